@@ -1,0 +1,1 @@
+"""ELM configs and the easydel command, with no JAX."""

@@ -1,0 +1,1 @@
+"""Enums, type aliases and command-line flags of the EasyDeL infra API."""

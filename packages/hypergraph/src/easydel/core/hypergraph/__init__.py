@@ -1,0 +1,1 @@
+"""A task engine that compiles a graph of nodes into one JAX step."""

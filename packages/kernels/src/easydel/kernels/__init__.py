@@ -1,0 +1,1 @@
+"""Fused attention, loss and matrix kernels for JAX, Pallas and Triton."""

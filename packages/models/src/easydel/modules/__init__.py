@@ -1,0 +1,1 @@
+"""A Flax NNX model zoo that reads and writes Hugging Face folders."""

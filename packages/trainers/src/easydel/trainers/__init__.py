@@ -1,0 +1,1 @@
+"""Fine-tuning and post-training from one ELM config."""
