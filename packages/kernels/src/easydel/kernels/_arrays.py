@@ -1,0 +1,49 @@
+"""Array helpers that the back ends share."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+
+
+def product(subscripts: str, a: Array, b: Array, precision: PrecisionLike = None) -> Array:
+    """A matrix product that accumulates, and returns, at least float32."""
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=wide(a))
+
+
+def wide(x: Array) -> jnp.dtype:
+    """The type in which sums over `x` are kept."""
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def cap(logits: Array, softcap: float | None) -> Array:
+    return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
+
+
+def cap_gradient(gradient: Array, capped: Array, softcap: float | None) -> Array:
+    """Carry a gradient back through `cap`, given its output."""
+    return gradient if softcap is None else gradient * (1 - jnp.square(capped / softcap))
+
+
+def check_softcap(softcap: float | None) -> None:
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap must be positive or None, not {softcap}.")
+
+
+def pad_to(x: Array, multiple: int, axis: int = 0, value: float = 0) -> Array:
+    """Extend an axis to the next multiple."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % multiple, 0)
+    return jax.lax.pad(x, jnp.asarray(value, x.dtype), widths) if widths[axis][1] else x
+
+
+def even_block(length: int, limit: int, multiple: int = 1) -> int:
+    """The block size that covers `length` in the fewest blocks of at most `limit`, with the least padding."""
+    blocks = -(-length // limit)
+    return -(-length // (blocks * multiple)) * multiple
+
+
+def add_at(total: Array, part: Array, start: tuple[Array | int, ...]) -> Array:
+    """Add `part` to the block of `total` at `start`; XLA does this in place."""
+    start = (*start, *[0] * (total.ndim - len(start)))
+    return jax.lax.dynamic_update_slice(total, jax.lax.dynamic_slice(total, start, part.shape) + part, start)

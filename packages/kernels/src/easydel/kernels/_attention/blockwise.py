@@ -1,0 +1,167 @@
+"""Flash attention in plain JAX: memory linear in length, and no work on blocks that are wholly masked.
+
+A tile is one block of queries, from all heads of one or more rows. The heads that share a key head are stacked
+along the query axis, so each product is one tall matrix product per key head and keys are never repeated.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._arrays import add_at, cap, cap_gradient, even_block, pad_to, product, wide
+from .problem import Mask, Options, live_span
+
+
+class _Tiling:
+    """How one call is cut into tiles, and the scores of each."""
+
+    def __init__(self, q: Array, k: Array, bias: Array | None, mask: Mask, options: Options) -> None:
+        (self.batch, queries, heads, _), (_, keys, self.kv_heads, _) = q.shape, k.shape
+        self.mask, self.options, self.group = mask, options, heads // self.kv_heads
+        # A CPU wants tiles that stay in cache, and then skips row by row. An accelerator wants few, large ones.
+        self.rows, limit = (1, 128) if options.backend == "cpu" else (self.batch, 512)
+        self.q_block, self.k_block = even_block(queries, limit, 16), even_block(keys, limit, 16)
+        self.q_segments, self.kv_segments = mask.padded_segments(q, k, self.q_block, self.k_block)
+        live = mask.live_blocks(self.q_segments, self.kv_segments, self.q_block, self.k_block)
+        _, self.q_blocks, self.k_blocks = live.shape
+        live = live.reshape(-1, self.rows, self.q_blocks, self.k_blocks).any(1).reshape(-1, self.k_blocks)
+        self.schedule = (jnp.arange(len(live)), *live_span(live))
+        if bias is not None:
+            for axis, block in (2, self.q_block), (3, self.k_block):
+                bias = bias if bias.shape[axis] == 1 else pad_to(bias, block, axis)
+        self.bias = bias
+
+    def cut(self, x: Array, block: int) -> Array:
+        """[batch, length, heads, dim] -> [tiles, rows * kv_heads, group * block, dim]."""
+        x = pad_to(x, block, 1)
+        _, length, heads, dim = x.shape
+        x = x.reshape(-1, self.rows, length // block, block, heads, dim).transpose(0, 2, 1, 4, 3, 5)
+        return x.reshape(-1, self.rows * self.kv_heads, heads // self.kv_heads * block, dim)
+
+    def join(self, x: Array, block: int, like: Array) -> Array:
+        """The inverse of `cut`, to the length, heads and type of `like`."""
+        _, length, heads, _ = like.shape
+        x = x.reshape(self.batch // self.rows, -1, self.rows, heads, block, x.shape[-1]).transpose(0, 2, 1, 4, 3, 5)
+        return x.reshape(self.batch, -1, heads, x.shape[-1])[:, :length].astype(like.dtype)
+
+    def per_query(self, per_head: Array) -> Array:
+        """[heads] -> a value for each query of a tile."""
+        return jnp.tile(jnp.repeat(per_head, self.q_block), self.rows).reshape(self.rows * self.kv_heads, -1, 1)
+
+    def key_tile(self, tile: Array, step: Array) -> Array:
+        return tile // self.q_blocks * self.k_blocks + step
+
+    def corner(self, tile: Array, step: Array) -> tuple[Array, int, Array, Array]:
+        """Where a block of scores starts in [batch, heads, queries, keys]."""
+        return tile // self.q_blocks * self.rows, 0, tile % self.q_blocks * self.q_block, step * self.k_block
+
+    def by_head(self, scores: Array) -> Array:
+        return scores.reshape(self.rows, -1, self.q_block, self.k_block)
+
+    def scores(self, q: Array, k: Array, tile: Array, step: Array) -> tuple[Array, Array]:
+        """A block's scores before and after the bias and the mask."""
+        capped = cap(product("hqd,hkd->hqk", q, k, self.options.precision) * self.options.scale, self.options.softcap)
+        scores = self.by_head(capped)
+        row, _, query, key = corner = self.corner(tile, step)
+        if self.bias is not None:
+            # Starts are clamped, so an axis that is broadcast is read at 0.
+            scores += jax.lax.dynamic_slice(self.bias, corner, tuple(map(min, self.bias.shape, scores.shape)))
+        visible = self.mask.visible(
+            query + jnp.arange(self.q_block),
+            key + jnp.arange(self.k_block),
+            jax.lax.dynamic_slice(self.q_segments, (row, query), (self.rows, self.q_block)),
+            jax.lax.dynamic_slice(self.kv_segments, (row, key), (self.rows, self.k_block)),
+        )
+        return capped, jnp.where(visible[:, None], scores, -jnp.inf).reshape(capped.shape)
+
+
+def _forward(
+    q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, mask: Mask, options: Options
+) -> tuple[Array, tuple]:
+    tiling = _Tiling(q, k, bias, mask, options)
+    q_tiles, k_tiles, v_tiles = tiling.cut(q, tiling.q_block), *(tiling.cut(x, tiling.k_block) for x in (k, v))
+    zeros = jnp.zeros((*q_tiles.shape[1:3], 1), wide(q))
+    # The finite floor keeps a fully masked row at zero rather than NaN. A sink is a key without a value.
+    floor = zeros + jnp.finfo(zeros.dtype).min
+    peak = floor if sinks is None else jnp.maximum(floor, tiling.per_query(sinks))
+    total = zeros if sinks is None else jnp.exp(tiling.per_query(sinks) - peak)
+    start = peak, total, jnp.zeros((*q_tiles.shape[1:3], v.shape[-1]), zeros.dtype)
+
+    def attend_tile(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        q_tile, tile, first, stop = inputs
+
+        def add_keys(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            old_peak, total, out = state
+            keys = tiling.key_tile(tile, step)
+            _, scores = tiling.scores(q_tile, k_tiles[keys], tile, step)
+            peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+            out = decay * out + product("hqk,hkd->hqd", weights.astype(v.dtype), v_tiles[keys], options.precision)
+            return peak, decay * total + weights.sum(-1, keepdims=True), out
+
+        peak, total, out = jax.lax.fori_loop(first, stop, add_keys, start)
+        total = jnp.where(total == 0, 1, total)
+        return (out / total).astype(q.dtype), peak + jnp.log(total)
+
+    out, lse = jax.lax.map(attend_tile, (q_tiles, *tiling.schedule))
+    out = tiling.join(out, tiling.q_block, q)
+    return out, (q, k, v, bias, sinks, mask, out, lse)
+
+
+def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
+    q, k, v, bias, sinks, mask, out, lse = saved
+    tiling = _Tiling(q, k, bias, mask, options)
+    delta = (out.astype(lse.dtype) * d_out).sum(-1, keepdims=True)
+    q_tiles, d_out_tiles, delta = (tiling.cut(x, tiling.q_block) for x in (q, d_out, delta))
+    k_tiles, v_tiles = (tiling.cut(x, tiling.k_block) for x in (k, v))
+    multiply = functools.partial(product, precision=options.precision)
+
+    def zeros_like(x: Array | None) -> Array | None:
+        return None if x is None else jnp.zeros(x.shape, lse.dtype)
+
+    def differentiate_tile(totals: tuple, inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
+        q_tile, d_out_tile, lse, delta, tile, first, stop = inputs
+
+        def add_keys(step: Array, state: tuple) -> tuple:
+            dq, dk, dv, d_bias = state
+            keys = tiling.key_tile(tile, step)
+            capped, scores = tiling.scores(q_tile, k_tiles[keys], tile, step)
+            weights = jnp.exp(scores - lse)
+            d_scores = weights * (multiply("hqd,hkd->hqk", d_out_tile, v_tiles[keys]) - delta)
+            if d_bias is not None:
+                broadcast = [axis for axis, size in enumerate(d_bias.shape) if size == 1]
+                d_bias = add_at(
+                    d_bias, tiling.by_head(d_scores).sum(broadcast, keepdims=True), tiling.corner(tile, step)
+                )
+            d_scores = cap_gradient(d_scores, capped, options.softcap).astype(q.dtype)
+            dq += multiply("hqk,hkd->hqd", d_scores, k_tiles[keys])
+            dk = add_at(dk, multiply("hqk,hqd->hkd", d_scores, q_tile)[None], (keys,))
+            dv = add_at(dv, multiply("hqk,hqd->hkd", weights.astype(v.dtype), d_out_tile)[None], (keys,))
+            return dq, dk, dv, d_bias
+
+        dq, *totals = jax.lax.fori_loop(first, stop, add_keys, (zeros_like(q_tile), *totals))
+        return tuple(totals), dq
+
+    totals = zeros_like(k_tiles), zeros_like(v_tiles), zeros_like(tiling.bias)
+    (dk, dv, d_bias), dq = jax.lax.scan(
+        differentiate_tile, totals, (q_tiles, d_out_tiles, lse, delta, *tiling.schedule)
+    )
+    if bias is not None:
+        d_bias = d_bias[:, :, : bias.shape[2], : bias.shape[3]].astype(bias.dtype)
+    d_sinks = None
+    if sinks is not None:
+        d_sinks = -(jnp.exp(tiling.per_query(sinks) - lse) * delta).reshape(-1, len(sinks), tiling.q_block).sum((0, 2))
+    dq, dk = tiling.join(dq * options.scale, tiling.q_block, q), tiling.join(dk * options.scale, tiling.k_block, k)
+    return dq, dk, tiling.join(dv, tiling.k_block, v), d_bias, d_sinks, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
+def attend(
+    q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, mask: Mask, options: Options
+) -> Array:
+    return _forward(q, k, v, bias, sinks, mask, options)[0]
+
+
+attend.defvjp(_forward, _backward)

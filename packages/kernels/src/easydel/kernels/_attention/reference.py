@@ -1,0 +1,30 @@
+"""Attention written plainly: all scores at once. Also the fastest way for a few queries."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._arrays import cap, product
+from .problem import Mask, Options
+
+
+def attend(
+    q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, mask: Mask, options: Options
+) -> Array:
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
+    grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, -1)
+    scores = product("bqhgd,bkhd->bhgqk", grouped, k, options.precision).reshape(batch, heads, queries, keys)
+    scores = cap(scores * options.scale, options.softcap)
+    if bias is not None:
+        scores += bias
+    visible = mask.visible(jnp.arange(queries), jnp.arange(keys), mask.q_segments, mask.kv_segments)
+    scores = jnp.where(visible[:, None], scores, -jnp.inf)
+
+    # A sink is a key without a value. The finite floor keeps a fully masked row at zero rather than NaN.
+    sink = -jnp.inf if sinks is None else sinks[:, None, None]
+    peak = jax.lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=jnp.finfo(scores.dtype).min), sink))
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True) + jnp.exp(sink - peak)
+    weights = (weights / jnp.where(total == 0, 1, total)).astype(v.dtype).reshape(batch, kv_heads, -1, queries, keys)
+    out = product("bhgqk,bkhd->bhgqd", weights, v, options.precision)
+    return out.reshape(batch, heads, queries, -1).swapaxes(1, 2).astype(q.dtype)

@@ -1,0 +1,127 @@
+"""The output head fused with its log-softmax, so that the logits of a whole batch never exist."""
+
+import importlib
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.sharding import PartitionSpec as P
+
+from .. import _mesh
+from .._arrays import check_softcap, wide
+from .._platform import announce, current_backend, resolve_platform
+from . import chunks
+from .problem import IGNORED, Head, Options
+
+_HEADS = {"jax": "tiled", "pallas": "pallas", "triton": "triton"}
+
+
+def linear_cross_entropy(
+    hidden: Array,
+    weight: Array,
+    labels: Array,
+    *,
+    softcap: float | None = None,
+    chunk_size: int | None = None,
+    platform: str | None = None,
+    precision: PrecisionLike = None,
+    interpret: bool = False,
+) -> tuple[Array, Array]:
+    """The summed cross-entropy of `softcap(hidden @ weight.T)`, and the number of labels in the sum.
+
+    Args:
+        hidden: [..., width]. Products are formed in its type, and accumulate in float32.
+        weight: [vocabulary, width].
+        labels: [...], not shifted. -100 is ignored, at no cost. Any other id outside the vocabulary is an error,
+            or makes the result NaN under `jit`.
+        softcap: Squash logits to `softcap * tanh(logit / softcap)`.
+        chunk_size: The most tokens whose logits exist at once.
+        platform: "jax", "pallas", "triton", or None to choose.
+        precision: Of the matrix products, as in `jax.lax.dot`.
+        interpret: Run Pallas kernels in their interpreter, on any device.
+
+    Returns:
+        Two float32 scalars. The count depends on `labels` alone.
+    """
+    options = _prepare(hidden, weight, labels, softcap, chunk_size, platform, precision, interpret)
+    count = jnp.sum(labels != IGNORED, dtype=jnp.float32)
+    if not labels.size:
+        return jnp.zeros((), wide(hidden)), count
+
+    def local(hidden: Array, weight: Array, labels: Array) -> Array:
+        return chunks.total_loss(hidden.reshape(labels.size, -1), weight, labels.ravel(), options)[None]
+
+    tokens, vocabulary = _mesh.token_axes(labels.shape), options.vocabulary_axes
+    specs = P(*tokens), P(vocabulary), P(*tokens)
+    shares = _mesh.on_shards(local, specs, P(sum(tokens, vocabulary)))(hidden, weight, jnp.asarray(labels, jnp.int32))
+    return shares.sum() + jnp.where(_unknown(labels, len(weight)).any(), jnp.nan, 0), count
+
+
+def token_logprobs(
+    hidden: Array,
+    weight: Array,
+    labels: Array,
+    *,
+    softcap: float | None = None,
+    chunk_size: int | None = None,
+    platform: str | None = None,
+    precision: PrecisionLike = None,
+    interpret: bool = False,
+) -> Array:
+    """The log-probability of each label: float32, shaped like `labels`, and 0 where the label is -100.
+
+    The arguments are those of `linear_cross_entropy`. The backward pass forms the logits again, so that function
+    is faster where only the sum is needed.
+    """
+    options = _prepare(hidden, weight, labels, softcap, chunk_size, platform, precision, interpret)
+    if not labels.size:
+        return jnp.zeros(labels.shape, wide(hidden))
+
+    def local(hidden: Array, weight: Array, labels: Array) -> list[Array]:
+        results = chunks.statistics(hidden.reshape(labels.size, -1), weight, labels.ravel(), options)
+        return [x.reshape(1, *labels.shape) for x in results]
+
+    tokens, vocabulary = _mesh.token_axes(labels.shape), options.vocabulary_axes
+    specs = P(*tokens), P(vocabulary), P(*tokens)
+    lse, picked = _mesh.on_shards(local, specs, P(vocabulary, *tokens))(hidden, weight, jnp.asarray(labels, jnp.int32))
+    logprobs = jnp.where(labels == IGNORED, 0, picked.sum(0) - jax.nn.logsumexp(lse, 0))
+    return logprobs + jnp.where(_unknown(labels, len(weight)), jnp.nan, 0)
+
+
+def _unknown(labels: Array | np.ndarray, vocabulary: int) -> Array | np.ndarray:
+    return (labels != IGNORED) & ((labels < 0) | (labels >= vocabulary))
+
+
+def _prepare(
+    hidden: Array,
+    weight: Array,
+    labels: Array,
+    softcap: float | None,
+    chunk_size: int | None,
+    platform: str | None,
+    precision: PrecisionLike,
+    interpret: bool,
+) -> Options:
+    if weight.ndim != 2 or not weight.size or hidden.shape != (*labels.shape, weight.shape[1]):
+        raise ValueError(
+            "The loss takes hidden [..., width], weight [vocabulary, width] and labels [...], "
+            f"but they are {hidden.shape}, {weight.shape} and {labels.shape}."
+        )
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise ValueError(f"labels must be integers, not {labels.dtype}.")
+    if not isinstance(labels, jax.core.Tracer) and getattr(labels, "is_fully_addressable", True):
+        ids = np.asarray(labels)
+        if (unknown := ids[_unknown(ids, len(weight))]).size:
+            raise ValueError(f"Label {unknown[0]} is outside the vocabulary of {len(weight)}. Only -100 is ignored.")
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}.")
+    check_softcap(softcap)
+    backend = current_backend()
+    platform = resolve_platform(platform, backend, interpret) or "jax"
+    announce("loss", platform, backend)
+    head = cast(Head, importlib.import_module(f"{__name__}.{_HEADS[platform]}"))
+    chunk_size = chunk_size or (512 if backend == "cpu" else 1024)
+    return Options(head, softcap, precision, backend, interpret, chunk_size, _mesh.split(len(weight), _mesh.TENSOR))

@@ -1,0 +1,46 @@
+"""What a loss back end provides. Chunking, ignored labels and differentiation are shared, in `chunks`."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from jax import Array
+from jax.lax import PrecisionLike
+
+IGNORED = -100
+
+
+class Head(Protocol):
+    """The output head on one chunk of tokens. A label outside [0, len(weight)) belongs to another shard."""
+
+    def forward(self, hidden: Array, weight: Array, labels: Array, options: "Options") -> tuple[Array, Array, Array]:
+        """Each token's log-sum-exp, its label's logit (else 0), and the logits in a layout that `backward` reads."""
+
+    def backward(
+        self,
+        hidden: Array,
+        weight: Array,
+        labels: Array,
+        logits: Array,
+        lse: Array,
+        d_lse: Array,
+        d_picked: Array,
+        d_weight: Array | None,
+        options: "Options",
+    ) -> tuple[Array, Array | None]:
+        """The gradient of `hidden`, and `d_weight` (unless None) plus this chunk's share.
+
+        The logits' gradient is `d_lse * exp(logits - lse) + d_picked * one_hot(labels)`.
+        """
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that are fixed when a call is traced."""
+
+    head: Head
+    softcap: float | None
+    precision: PrecisionLike
+    backend: str
+    interpret: bool
+    chunk_size: int
+    vocabulary_axes: tuple[str, ...]

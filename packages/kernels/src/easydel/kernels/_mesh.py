@@ -1,0 +1,50 @@
+"""Running a kernel on the shards of the ambient mesh."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AxisType
+
+BATCH = ("dp", "fsdp", "ep")
+SEQUENCE = ("sp",)
+TENSOR = ("tp",)
+
+Axes = tuple[str, ...]
+
+
+def split(size: int, candidates: Axes) -> Axes:
+    """Those of the candidate mesh axes that together divide `size`. Along the others, work is replicated."""
+    mesh = jax.sharding.get_abstract_mesh()
+    chosen: Axes = ()
+    for name in candidates:
+        if name in mesh.auto_axes and mesh.shape[name] > 1 and size % shards((*chosen, name)) == 0:
+            chosen += (name,)
+    return chosen
+
+
+def shards(axes: Axes) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in axes)
+
+
+def shard_index(axes: Axes) -> jax.Array | int:
+    """Inside `on_shards`: which of the pieces along `axes` this device holds."""
+    return jax.lax.axis_index(axes) if axes else 0
+
+
+def token_axes(shape: tuple[int, ...]) -> tuple[Axes, ...]:
+    """The mesh axes of each dimension of a [batch, ..., sequence] or [tokens] array."""
+    if len(shape) < 2:
+        return tuple(split(size, BATCH + SEQUENCE) for size in shape)
+    return (split(shape[0], BATCH), *[()] * (len(shape) - 2), split(shape[-1], SEQUENCE))
+
+
+def on_shards(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`function` mapped over the ambient mesh, or itself where there is nothing to map over."""
+    mesh = jax.sharding.get_abstract_mesh()
+    automatic = {name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Auto}
+    if shards(tuple(automatic)) == 1:
+        return function
+    mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=automatic, check_vma=False)
+    return jax.jit(mapped)
