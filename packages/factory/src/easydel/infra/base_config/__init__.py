@@ -25,7 +25,7 @@ class EasyDeLBaseConfigDict(TypedDict, total=False):
 
 
 class EasyDeLBaseConfig:
-    """The values of a `config.json`, as attributes. Equal values make equal configs, so `jit` can treat one as static."""
+    """The values of a `config.json`, as attributes. Compared and hashed by value, so `jit` can take one as static."""
 
     model_type: str = ""
 

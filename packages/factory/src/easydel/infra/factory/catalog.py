@@ -75,7 +75,7 @@ class Registry:
         """The config class of a `model_type`. Raises `KeyError` if there is none."""
         configs = self._configs[ConfigType(config_field)]
         if config_type not in configs:
-            self._import(config_type)
+            self.load(config_type)
         if config_type not in configs:
             raise KeyError(f"No config is registered as {config_type!r}. {self._advice(config_type, configs)}")
         return configs[config_type]
@@ -89,7 +89,7 @@ class Registry:
             near = get_close_matches(str(task_type), tasks) or tasks
             raise AssertionError(f"Unknown task {task_type!r}. Did you mean {' or '.join(near)}?") from None
         if model_type not in self._modules[task]:
-            self._import(model_type)
+            self.load(model_type)
         if model_type in self._modules[task]:
             return self._modules[task][model_type]
         others = [other.value for other, modules in self._modules.items() if model_type in modules]
@@ -102,7 +102,8 @@ class Registry:
 
         return tuple(entry_points(group=self._group)) if self._group else ()
 
-    def _import(self, model_type: str) -> None:
+    def load(self, model_type: str) -> None:
+        """Imports the modules that installed packages name for a `model_type`. Look-ups do this themselves."""
         for point in self._entry_points:
             if point.name == model_type:
                 point.load()

@@ -1,0 +1,55 @@
+"""`easydel doctor`: what is installed, and whether it works."""
+
+import platform
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, entry_points, version
+
+from easydel.infra.factory import registry
+
+_PARTS = ("etils", "factory", "elm", "kernels", "models", "hypergraph", "trainers")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "eformer", "jax-triton")
+_PROBE_SECONDS = 120
+_PROBE = "import jax; d = jax.devices(); print(f'{len(d)} x {d[0].device_kind} ({d[0].platform})')"
+
+
+def report() -> int:
+    """Prints the report. The status is 1 if something is broken; a part that is merely absent isn't."""
+    rows = {"python": f"{platform.python_version()} ({sys.executable})"}
+    rows |= {f"easydel-{part}": _version(f"easydel-{part}") or "not installed" for part in _PARTS}
+    rows |= {name: found for name in _LIBRARIES if (found := _version(name))}
+    rows["model types"] = ", ".join(registry.model_types()) or "none"
+    rows["more commands"] = ", ".join(sorted(entry_points(group="easydel.commands").names)) or "none"
+    problems = []
+    try:
+        rows["devices"] = _devices() if "jax" in rows else "unknown: jax is not installed"
+    except OSError as error:
+        problems.append(f"JAX can't list its devices: {error}")
+    if upstream := _version("easydel"):
+        problems.append(
+            f"PyPI's easydel {upstream} is installed too, and the two clash over the `easydel` import name. "
+            "Run `pip uninstall easydel` and reinstall these packages, or use a new environment."
+        )
+    for name, value in rows.items():
+        print(f"{name:<20}{value}")
+    for problem in problems:
+        print(f"error: {problem}", file=sys.stderr)
+    return int(bool(problems))
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return version(distribution)
+    except PackageNotFoundError:
+        return None
+
+
+def _devices() -> str:
+    """Asks another process, since a broken driver can crash or hang the one that starts it."""
+    try:
+        probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(f"no answer in {_PROBE_SECONDS} s") from None
+    if probe.returncode:
+        raise OSError(probe.stderr.strip().rpartition("\n")[2] or f"exit status {probe.returncode}")
+    return probe.stdout.strip()

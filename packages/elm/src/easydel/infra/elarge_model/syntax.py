@@ -1,0 +1,257 @@
+"""Reads JSON, YAML and TOML into data, with the line of every key.
+
+Sequences come back as tuples, and YAML's unquoted scalars as `Bare` text for the schema to interpret.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .problems import KeyPath, Problem
+from .values import MAX_DEPTH, Bare
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+NULLS = ("", "~", "null", "Null", "NULL")
+
+
+class Malformed(ValueError):
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class Entry(NamedTuple):
+    """An item of a list (`key` is its index) or of a mapping. YAML aliases share values, so these form a graph."""
+
+    key: str | int
+    line: int
+    value: Any
+
+
+class Items(list[Entry]):
+    pass
+
+
+class Pairs(list[Entry]):
+    pass
+
+
+@dataclass
+class Parsed:
+    data: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    repeats: list[tuple[int, Problem]] = field(default_factory=list)
+    values: int = 0
+    characters: int = 0
+
+    def expand(self, value: Any, path: KeyPath = ()) -> Any:
+        """Writes the graph out as a tree, and stops as soon as that passes a limit."""
+        self.values += 1
+        self.characters += (len(value) if isinstance(value, str) else 0) + (len(str(path[-1])) if path else 0)
+        _limit_depth(len(path), self.lines.get(path))
+        if self.values > MAX_VALUES or self.characters > 2 * MAX_BYTES:
+            limits = f"{MAX_VALUES:,} values or {2 * MAX_BYTES:,} characters"
+            raise Malformed(f"with its aliases expanded, the config passes the limit of {limits}")
+        if not isinstance(value, Items | Pairs):
+            return value
+        merged: dict[Any, Any] = {}
+        own: dict[Any, Any] = {}
+        first_lines: dict[Any, int] = {}
+        for key, line, item in sorted(value, key=lambda entry: not _is_merge(entry.key)):
+            if _is_merge(key):
+                for source in reversed([one.value for one in item] if isinstance(item, Items) else [item]):
+                    if not isinstance(source, Pairs):
+                        raise Malformed("`<<` takes a mapping or a list of mappings", line)
+                    merged |= self.expand(source, path)
+                continue
+            key = str(key) if isinstance(key, str) else key
+            if key in first_lines:
+                self.repeats.append((line, Problem((*path, key), f"repeated key, first on line {first_lines[key]}")))
+            first_lines.setdefault(key, line)
+            self.lines[*path, key] = line
+            own[key] = self.expand(item, (*path, key))
+        return tuple(own.values()) if isinstance(value, Items) else merged | own
+
+
+def parse(text: str, syntax: str) -> Parsed:
+    """`syntax` is `json`, `yaml` or `toml`. Raises `Malformed`."""
+    parsed = Parsed()
+    try:
+        parsed.data = parsed.expand({"json": _json, "yaml": _yaml, "toml": _toml}[syntax](text))
+    except RecursionError:
+        _limit_depth(MAX_DEPTH + 1, None)
+    return parsed
+
+
+def _is_merge(key: str | int) -> bool:
+    return isinstance(key, Bare) and key == "<<"
+
+
+def _limit_depth(depth: int, line: int | None) -> None:
+    if depth > MAX_DEPTH:
+        raise Malformed(f"the config nests deeper than the limit of {MAX_DEPTH} levels", line)
+
+
+_JSON_TOKEN = re.compile(r'\s+|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)|("(?:[^"\\\n]|\\.)*+"?|[^\s\[\]{},:"/]+|.)', re.DOTALL)
+
+
+def _json(text: str) -> Any:
+    """The standard library's reader gives no lines, and takes no comments or trailing commas."""
+
+    def scan() -> Iterator[tuple[str, int]]:
+        line = 1
+        for match in _JSON_TOKEN.finditer(text):
+            if match[1]:
+                yield match[1], line
+            line += match[0].count("\n")
+        while True:
+            yield "", line
+
+    def unexpected(wanted: str, token: str, line: int) -> Malformed:
+        # Only punctuation is quoted back: text could be a token.
+        got = "the end of the file" if not token else repr(token) if len(token) == 1 else "something else"
+        return Malformed(f"invalid JSON: expected {wanted}, found {got}", line)
+
+    def read(token: str, line: int, depth: int) -> Any:
+        _limit_depth(depth, line)
+        if token not in ("{", "["):
+            try:
+                return json.loads(token, strict=False)
+            except ValueError:
+                raise unexpected("a value (text needs double quotes, and `\\` is `\\\\`)", token, line) from None
+        entries, closer = (Pairs(), "}") if token == "{" else (Items(), "]")
+        token, line = next(tokens)
+        while token != closer:
+            key, key_line = len(entries), line
+            if closer == "}":
+                if not token.startswith('"'):
+                    raise unexpected("a key in double quotes", token, line)
+                key = read(token, line, depth)
+                if (colon := next(tokens))[0] != ":":
+                    raise unexpected("':'", *colon)
+                token, line = next(tokens)
+            entries.append(Entry(key, key_line, read(token, line, depth + 1)))
+            token, line = next(tokens)
+            if token == ",":
+                token, line = next(tokens)
+            elif token != closer:
+                raise unexpected(f"',' or '{closer}'", token, line)
+        return entries
+
+    tokens = scan()
+    first = next(tokens)
+    value = read(*first, 0) if first[0] else None
+    if (rest := next(tokens))[0]:
+        raise unexpected("the end of the file", *rest)
+    return value
+
+
+_YAML_TAGS = (None, "!", "str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
+
+
+def _yaml(text: str) -> Any:
+    """Built from the parser's events, so no tag constructs anything and no alias is expanded unseen."""
+    import yaml
+
+    events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    anchors: dict[str, Any] = {}
+
+    def read(event: Any, depth: int) -> Any:
+        line = event.start_mark.line + 1
+        _limit_depth(depth, line)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise Malformed(f"the alias *{event.anchor} comes before the end of its anchor, or has none", line)
+            return anchors[event.anchor]
+        tag = event.tag and event.tag.removeprefix("tag:yaml.org,2002:")
+        if tag not in _YAML_TAGS:
+            raise Malformed(f"the YAML tag {tag!r} is not supported: a config holds plain values", line)
+        if isinstance(event, yaml.ScalarEvent):
+            quoted = tag in ("!", "str") or (event.style and not tag)
+            value: Any = event.value if quoted else None if event.value in NULLS else Bare(event.value)
+        else:
+            value = Pairs() if isinstance(event, yaml.MappingStartEvent) else Items()
+            while not isinstance(item := next(events), yaml.CollectionEndEvent):
+                key, key_line = len(value), item.start_mark.line + 1
+                if isinstance(value, Pairs):
+                    key, item = read(item, depth + 1), next(events)
+                    if not isinstance(key, str):
+                        raise Malformed("a key must be text", key_line)
+                value.append(Entry(key, key_line, read(item, depth + 1)))
+        if event.anchor:
+            anchors[event.anchor] = value
+        return value
+
+    try:
+        starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
+        documents = [(start.start_mark.line + 1, read(next(events), 0)) for start in starts]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        tabbed = line and "\t" in "".join(text.split("\n")[line - 1 : line])
+        advice = " (indent with spaces, not tabs)" if tabbed else ""
+        raise Malformed(f"invalid YAML: {error.problem}{advice}", line) from None
+    except yaml.YAMLError:
+        raise Malformed("invalid YAML: the file holds control characters; is it text?") from None
+    documents = [document for document in documents if document[1] is not None]
+    if len(documents) > 1:
+        raise Malformed("a second YAML document starts here; a config file holds one", documents[1][0])
+    return documents[0][1] if documents else None
+
+
+_TOML_NAME = r"""[\w-]++|"[^"\n]*+"|'[^'\n]*+'"""
+_TOML_DOTTED = rf"(?:{_TOML_NAME})(?:[ \t]*+\.[ \t]*+(?:{_TOML_NAME}))*+"
+_TOML_LINE = rf"[ \t]*(\[\[?)?[ \t]*({_TOML_DOTTED})[ \t]*[=\]]"
+
+
+def _toml(text: str) -> Any:
+    import tomllib
+
+    # tomllib takes quadratic time over the parts of a dotted key.
+    for match in re.finditer(_TOML_DOTTED, text):
+        if match[0].count(".") > MAX_DEPTH:
+            _limit_depth(len(re.findall(_TOML_NAME, match[0])), text.count("\n", 0, match.start()) + 1)
+    try:
+        data = tomllib.loads(text)
+    except ValueError as error:
+        message, _, place = str(error).partition(" (at line ")
+        line = int(place.partition(",")[0]) if place else text.count("\n") + 1
+        if "overwrite" in message and (key := re.match(_TOML_LINE, text.split("\n")[line - 1])):
+            message = f"repeated key {key[2]}"
+        raise Malformed(f"invalid TOML: {message}", line) from None
+    lines = _toml_lines(text)
+
+    def entries(value: Any, path: KeyPath, line: int) -> Any:
+        if not isinstance(value, dict | list):
+            return value if isinstance(value, str | int | float) else value.isoformat()
+        result = Pairs() if isinstance(value, dict) else Items()
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            item_line = lines.get((*path, key), line)
+            result.append(Entry(key, item_line, entries(item, (*path, key), item_line)))
+        return result
+
+    return entries(data, (), 1)
+
+
+def _toml_lines(text: str) -> dict[KeyPath, int]:
+    """Where each table and key starts, which tomllib doesn't say. Inline values take their key's line."""
+    lines: dict[KeyPath, int] = {}
+    last_index: dict[KeyPath, int] = {}
+    table: KeyPath = ()
+    for number, line in enumerate(text.split("\n"), 1):
+        if not (match := re.match(_TOML_LINE, line)):
+            continue
+        path = () if match[1] else table
+        names = re.findall(_TOML_NAME, match[2])
+        for position, name in enumerate(names, 1):
+            path = (*path, name.strip("\"'"))
+            lines.setdefault(path, number)
+            if match[1] == "[[" and position == len(names):
+                last_index[path] = last_index.get(path, -1) + 1
+            if path in last_index:
+                path = (*path, last_index[path])
+                lines.setdefault(path, number)
+        table = path if match[1] else table
+    return lines
