@@ -1,0 +1,273 @@
+"""The nodes that a task selects, and the order in which a step runs them on the host and in the compiled program."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import logging
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .dataset import Batch, DatasetNode
+from .module import ModuleNode, is_variable, value_of
+from .nodes import MetricNode, Node, Outputs, Scope, current_scope
+from .placement import is_array, is_host_list
+from .step import NeedsInput, Report, Step
+
+if TYPE_CHECKING:
+    from .graph import HyperGraph
+    from .tasks import Task
+
+logger = logging.getLogger(__name__)
+
+
+class StepResult(NamedTuple):
+    """What a step gave. The numbers may still be on their way from the device."""
+
+    losses: dict[str, tuple[Any, Any]]
+    weights: dict[str, float]
+    scalars: dict[str, Any]
+    metrics: dict[str, Any]
+    size: float
+    ends_epoch: bool
+
+
+@dataclasses.dataclass
+class _Programs:
+    identity: list[Any]
+    inputs: list[str]  # The host nodes that traced nodes read, in the order found.
+    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+class ExecutableGraph:
+    """A selection of a graph's nodes, by name, with the programs compiled for it."""
+
+    def __init__(self, graph: HyperGraph, uids: tuple[str, ...]) -> None:
+        self.graph = graph
+        self.uids: dict[str, str] = {}
+        for uid in uids:
+            if (other := self.uids.setdefault(uid.split("/")[1], uid)) != uid:
+                raise ValueError(f"nodes {other!r} and {uid!r} share a name, so one task can't select both")
+        self.nodes: dict[str, Node] = {name: graph.nodes[uid] for name, uid in self.uids.items()}
+        self._datasets = {name: node for name, node in self.nodes.items() if isinstance(node, DatasetNode)}
+        self._hosts = {name: node for name, node in self.nodes.items() if not node.traced}
+        self._edges: set[tuple[str, str]] = set()
+        self._programs: list[_Programs] = []
+
+    def __getitem__(self, name: str) -> Node:
+        if name not in self.nodes:
+            raise ValueError(f"no node named {name!r} is selected; the nodes are {list(self.nodes)}")
+        return self.nodes[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.nodes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_programs": []}
+
+    def _narrowed(self, name: str) -> tuple[str, ...]:
+        """The uids of the node `name` and of all that it reads."""
+        found, waiting = {name}, [name]
+        while waiting:
+            reader = waiting.pop()
+            reads = self[reader]._mentions() | {read for by, read in self._edges if by == reader}
+            waiting += (reads & self.nodes.keys()) - found
+            found.update(waiting)
+        return tuple(uid for name, uid in self.uids.items() if name in found)
+
+
+class BoundGraph:
+    """An executable graph made ready for one task, for as long as nothing else changes its modules."""
+
+    def __init__(self, egraph: ExecutableGraph, task: Task) -> None:
+        self.egraph, self.task, self.graph, self.nodes = egraph, task, egraph.graph, egraph.nodes
+        graph, nodes = self.graph, self.nodes
+        self.placement = graph._placement
+        self.accumulation = graph.gradient_accumulation if task.train else 1
+        self.pacer = next(iter(egraph._datasets.values()), None)  # The dataset whose epochs are the task's.
+        if self.pacer is None and task.total_epochs is not None:
+            raise ValueError(f"{task} counts epochs, but has no DatasetNode among its nodes {list(nodes)}")
+        self.watches = [watch for watch in graph._watches if watch.applies_to(task) and watch.name in nodes]
+        self.step: Step | None = None
+        if traced := [node for node in nodes.values() if node.traced]:
+            for node in traced:
+                if isinstance(node, ModuleNode):
+                    graph._place(node)
+            readers = [node for name, node in egraph._hosts.items() if name not in egraph._datasets]
+            returned = {name for name, node in nodes.items() if node.keep} | {watch.name for watch in self.watches}
+            returned.update(*(node._mentions() for node in readers))
+            self.step = Step(
+                nodes,
+                train=task.train,
+                returned=frozenset(name for name in returned if name in nodes and nodes[name].traced),
+                return_small=bool(readers),
+                placement=self.placement,
+                dtype=graph.autocast_dtype if graph.is_autocast_enabled() else None,
+                scaler=graph.grad_scaler if graph.is_grad_scaler_enabled() else None,
+                edges=egraph._edges,
+            )
+            identity = [task.train, _frozen(task.config), *self.step.identity()]
+            known = next((programs for programs in egraph._programs if programs.identity == identity), None)
+            if known is None:
+                mentioned = set().union(*(node._mentions() for node in traced))
+                known = _Programs(identity, [name for name in egraph._datasets if name in mentioned])
+                egraph._programs.append(known)
+                if self.step.learning and not self.step.losses:
+                    logger.warning("%s has no LossNode, so it won't train %s", task, list(self.step.learning))
+            self.inputs, self.step.programs = known.inputs, known.compiled
+
+    def prepare_donation(self, owned: set[int]) -> None:
+        """Gives each trained variable a buffer of its own, since the step destroys the one that it holds.
+
+        Before a variable's first step the caller may still refer to its array; later, another variable may.
+        """
+        if self.step is None or not self.step.trained:
+            return
+        modules = [node for node in self.graph.nodes.values() if isinstance(node, ModuleNode)]
+        variables = {id(variable): variable for node in modules for variable in node._variables(frozen=True).values()}
+        holders = collections.Counter(id(value_of(variable)) for variable in variables.values())
+        for variable in self.step.trained.values():
+            if id(variable) not in owned or holders[id(value_of(variable))] > 1:
+                variable.set_raw_value(jax.block_until_ready(jax.device_put(value_of(variable), may_alias=False)))
+                owned.add(id(variable))
+        for node in self.step.optimized.values():
+            node._ensure_slots()
+
+    def run_step(self, number: int) -> StepResult:
+        clock = (self.graph._seed, int(self.task.train), number)
+        micro_batches = self._take()
+        edges = self.egraph._edges
+        scopes = [
+            Scope(self.nodes, self._before, edges, clock, index, {name: batch.value for name, batch in taken.items()})
+            for index, taken in enumerate(micro_batches)
+        ]
+        wholes = [any(batch.whole for batch in taken.values()) for taken in micro_batches]
+        report = self._run_compiled(scopes, wholes, clock) if self.step else Report({}, {}, {})
+
+        def after(scope: Scope, name: str) -> Any:
+            node = self.nodes[name]
+            if name in report.outputs:
+                return report.outputs[name]
+            if node.traced:
+                raise ValueError(f"the step did not return the output of {name!r}; give it arrays only, and keep=True")
+            parts = [(s.values[name], whole) for s, whole in zip(scopes, wholes, strict=True) if name in s.values]
+            if not parts:
+                return node.forward_impl(Outputs(scope))
+            # Beside the step's outputs, which cover the whole batch, a reader needs the rows of every process.
+            gather = len(scope.readers) > 1 and self.placement.data_shard[1] > 1
+            return _join([self._gather(value) if gather and not whole else value for value, whole in parts])
+
+        scope = Scope(self.nodes, after, edges, clock)
+        for name, node in self.nodes.items():
+            if name in scopes[-1].values:
+                node._last = scopes[-1].values[name]
+            elif node.keep or not node.traced:
+                node._last = scope[name]
+        for watch in self.watches:
+            watch.show(scope)
+        if self.task.train:
+            token = current_scope.set(scope)
+            try:
+                for node in self.egraph._hosts.values():
+                    node.backward()
+                for node in self.egraph._hosts.values():
+                    node.update()
+            finally:
+                current_scope.reset(token)
+
+        # Processes that hold the same rows each report their share of them.
+        share = self.placement.data_shard[1] / jax.process_count()
+        size = sum(b.size * (1 / jax.process_count() if b.whole else share) for m in micro_batches for b in m.values())
+        metrics = {name: self._detach(scope[name]) for name, node in self.nodes.items() if isinstance(node, MetricNode)}
+        weights = {name: node.weight for name, node in self.step.losses.items()} if self.step else {}
+        return StepResult(report.losses, weights, report.scalars, metrics, size, self._ends_epoch(micro_batches[-1]))
+
+    def lower(self, inputs: Mapping[str, Any]) -> jax.stages.Lowered:
+        if self.step is None:
+            raise ValueError(f"{self.task} has no traced node, so there is nothing to compile")
+        batch = {name: self.placement.batch(value, whole=True) for name, value in inputs.items()}
+        try:
+            return self.step.lower([batch] * self.accumulation)
+        except NeedsInput as need:
+            raise ValueError(f"the step reads {need.args[0]!r}, so inputs must hold an example of it") from None
+
+    def _take(self) -> list[dict[str, Batch]]:
+        arguments = self.task.mode, self.graph._seed, self.placement, self.accumulation
+        taken: list[dict[str, Batch]] = []
+        while len(taken) < self.accumulation and not (taken and self._ends_epoch(taken[-1])):
+            taken.append({name: node._next(*arguments) for name, node in self.egraph._datasets.items()})
+        return taken
+
+    @staticmethod
+    def _ends_epoch(taken: dict[str, Batch]) -> bool:
+        return bool(taken) and next(iter(taken.values())).ends_epoch
+
+    def _before(self, scope: Scope, name: str) -> Any:
+        if self.nodes[name].traced:
+            raise ValueError(
+                f"host node {scope.readers[-2]!r} reads the traced node {name!r}, but a traced node needs its output "
+                f"({' -> '.join(scope.readers)}); a step is one program, so make it a Node(traced=True)"
+            )
+        return self.nodes[name].forward_impl(Outputs(scope))
+
+    def _run_compiled(self, scopes: list[Scope], wholes: list[bool], clock: tuple[int, int, int]) -> Report:
+        assert self.step is not None
+        batches: list[dict[str, Any]] = [{} for _ in scopes]
+        while True:
+            for name in self.inputs[len(batches[0]) :]:
+                for batch, scope, whole in zip(batches, scopes, wholes, strict=True):
+                    batch[name] = self.placement.batch(scope[name], whole)
+            try:
+                return self.step(batches, clock)
+            except NeedsInput as need:
+                self.inputs.append(need.args[0])
+
+    def _gather(self, value: Any) -> Any:
+        def gather(leaf: Any) -> Any:
+            if not is_array(leaf) or not leaf.ndim:
+                return leaf
+            return np.asarray(jax.device_put(self.placement.batch(leaf, whole=False), self.placement.replicated))
+
+        return jax.tree.map(gather, value, is_leaf=is_host_list)
+
+    def _detach(self, metric: Any) -> Any:
+        """A metric is read a step late, by when a weight that it returned as it is would have been donated."""
+        trained = self.step.trained.values() if self.step else ()
+
+        def detach(leaf: Any) -> Any:
+            leaf = value_of(leaf)
+            return np.array(leaf) if any(leaf is variable.get_raw_value() for variable in trained) else leaf
+
+        return jax.tree.map(detach, metric, is_leaf=is_variable)
+
+
+def _join(parts: list[Any]) -> Any:
+    """Micro-batches as one batch: rows are concatenated, and scalars become a vector."""
+
+    def join(*leaves: Any) -> Any:
+        if isinstance(leaves[0], list):
+            return [item for leaf in leaves for item in leaf]
+        if (
+            not (is_array(leaves[0]) or isinstance(leaves[0], int | float))
+            or len({np.shape(x)[1:] for x in leaves}) > 1
+        ):
+            return list(leaves)
+        library = jnp if isinstance(leaves[0], jax.Array) else np
+        return library.concatenate([library.atleast_1d(leaf) for leaf in leaves])
+
+    return parts[0] if len(parts) == 1 else jax.tree.map(join, *parts, is_leaf=is_host_list)
+
+
+def _frozen(value: Any) -> Any:
+    """A task's config as a value to compare: a trace may have read any of it."""
+    if isinstance(value, Mapping):
+        return {key: _frozen(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_frozen(item) for item in value]
+    if is_array(value):
+        return value.shape, value.dtype, np.asarray(value).tobytes()
+    return value if isinstance(value, Hashable) else repr(value)

@@ -1,0 +1,224 @@
+"""A Flax module as a node, with its optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from .inspection import constants
+from .nodes import Forward, Node, Outputs
+
+
+def is_variable(leaf: Any) -> bool:
+    return isinstance(leaf, nnx.Variable)
+
+
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+
+
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def value_of(variable: Any) -> Any:
+    """A module's state may hold bare arrays beside its variables."""
+    return variable.get_raw_value() if isinstance(variable, nnx.Variable) else variable
+
+
+def _is_narrow(weight: Any) -> bool:
+    return jnp.issubdtype(weight.dtype, jnp.floating) and weight.dtype.itemsize < 4
+
+
+def widen(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32) if _is_narrow(array) else array
+
+
+class ModuleNode(Node):
+    """A Flax NNX module in the compiled step. `forward` must reach it through `node.module`.
+
+    Args:
+        optimizer: Updates the variables that `trainable`, an NNX filter, selects. Without one the module is frozen,
+            and stays in evaluation mode.
+        learning_rate: The optimizer's rate or schedule, only to report it.
+        clip_grad: The largest norm of this module's gradient. Cheaper than clipping in the optimizer, since the step
+            has that norm already.
+        dropout: False keeps dropout off while the module trains.
+        save_frozen: False leaves parameters that aren't trained out of checkpoints.
+    """
+
+    traced = True
+
+    def __init__(
+        self,
+        module: nnx.Module,
+        forward: Forward | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        *,
+        trainable: nnx.filterlib.Filter = nnx.Param,
+        learning_rate: float | optax.Schedule | None = None,
+        clip_grad: float | None = None,
+        dropout: bool = True,
+        save_frozen: bool = True,
+        keep: bool = False,
+    ) -> None:
+        super().__init__(forward, keep=keep)
+        if not isinstance(module, nnx.Module):
+            raise ValueError(f"a ModuleNode takes an nnx.Module, not {type(module).__name__}; nnx.bridge wraps Linen's")
+        if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise ValueError(f"optimizer must be an Optax transformation such as optax.adam(1e-3), not {optimizer!r}")
+        if clip_grad is not None and clip_grad < 0:
+            raise ValueError(f"clip_grad must be positive, or 0 or None for no clipping, not {clip_grad!r}")
+        self.module: Any = module
+        self.optimizer, self.trainable, self.learning_rate = optimizer, trainable, learning_rate
+        self.clip_grad, self.dropout, self.save_frozen = clip_grad, dropout, save_frozen
+        # The leaves of `_new_slots`, made when training first needs them. A flat list is cheap to pass to each step.
+        self._slots: list[jax.Array] | None = None
+        self._slot_layout: tuple[Any, Any] | None = None
+
+    def forward_impl(self, x: Outputs) -> Any:
+        """Without a forward, the output is the module itself, for other traced nodes to call."""
+        return self._forward(self, x) if self._forward else self.module
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"module": self._weights(self.save_frozen)}
+        if self._slots is not None:
+            state["optimizer"] = dict(zip(named_leaves(self._abstract_slots()), self._slots, strict=True))
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, variable in self._variables(frozen=True).items():
+            parts = named_leaves({name: value_of(variable)})
+            if parts.keys() & state["module"].keys():
+                leaves = [state["module"].get(key, leaf) for key, leaf in parts.items()]
+                variable.set_raw_value(jax.tree.structure(value_of(variable)).unflatten(leaves))
+        slots = state.get("optimizer")
+        self._slots = [slots[key] for key in named_leaves(self._abstract_slots())] if slots else None
+
+    def _params(self) -> nnx.State:
+        params = nnx.state(self.module, nnx.All(nnx.Variable, self.trainable))
+        if not jax.tree.leaves(params):
+            raise ValueError(f"node {self._uid!r} has an optimizer, but its `trainable` filter selects no variable")
+        return params
+
+    def _variables(self, frozen: bool) -> dict[str, nnx.Variable]:
+        """Random streams are left out: every step seeds them anew."""
+        changing = nnx.Any(nnx.Not(nnx.Param), self.trainable if self.optimizer else False)
+        wanted = nnx.All(nnx.Variable, nnx.Not(nnx.RngState), True if frozen else changing)
+        return named_leaves(nnx.state(self.module, wanted), is_variable)
+
+    def _weights(self, frozen: bool) -> dict[str, Any]:
+        return named_leaves({name: value_of(variable) for name, variable in self._variables(frozen).items()})
+
+    def _new_slots(self, params: nnx.State) -> dict[str, Any]:
+        """The optimizer's state, the number of updates, and what rounding has taken from 16-bit weights."""
+        assert self.optimizer is not None
+        narrow = {name: weight for name, weight in named_leaves(params).items() if _is_narrow(weight)}
+        return {
+            "state": self.optimizer.init(jax.tree.map(widen, params)),
+            "updates": jnp.zeros((), jnp.int32),
+            "remainder": {name: jnp.zeros(weight.shape, jnp.float32) for name, weight in narrow.items()},
+        }
+
+    def _abstract_slots(self) -> dict[str, Any]:
+        """The slots' shapes, each sharded like the weight that it belongs to."""
+        params = self._params()
+        weights = named_leaves(params)
+        signature = self.optimizer, [(name, w.shape, w.dtype, w.sharding) for name, w in weights.items()]
+        if self._slot_layout is None or self._slot_layout[0] != signature:
+            first = next(iter(weights.values())).sharding
+            whole = jax.NamedSharding(first.mesh, jax.P()) if isinstance(first, jax.NamedSharding) else first
+
+            def place(path: Any, slot: Any) -> jax.ShapeDtypeStruct:
+                alike = [name for name, weight in weights.items() if weight.shape == slot.shape]
+                owner = max(alike, key=lambda name: path_name(path).endswith(f".{name}") * len(name), default=None)
+                return jax.ShapeDtypeStruct(
+                    slot.shape, slot.dtype, sharding=weights[owner].sharding if owner else whole
+                )
+
+            self._slot_layout = signature, jax.tree.map_with_path(place, jax.eval_shape(self._new_slots, params))
+        return self._slot_layout[1]
+
+    def _ensure_slots(self) -> None:
+        abstract = jax.tree.leaves(self._abstract_slots())
+        shardings = [slot.sharding for slot in abstract]
+        if self._slots is None:
+            create = jax.jit(lambda params: jax.tree.leaves(self._new_slots(params)), out_shardings=shardings)
+            self._slots = create(self._params())
+        elif [slot.shape for slot in self._slots] != [slot.shape for slot in abstract]:
+            raise ValueError(f"the weights that {self._uid!r} trains have changed shape; give it a new ModuleNode")
+        elif [slot.sharding for slot in self._slots] != shardings:
+            self._slots = jax.device_put(self._slots, shardings)
+
+    def _apply(self, params: nnx.State, grads: nnx.State, slots: Any, norm: jax.Array) -> tuple[nnx.State, Any]:
+        """One update, in float32 whatever the weights' type, so that steps below their precision still add up."""
+        assert self.optimizer is not None
+        if self.clip_grad:
+            factor = self.clip_grad / jnp.maximum(norm, self.clip_grad)
+            grads = jax.tree.map(lambda grad: grad * factor, grads)
+        remainder = dict(slots["remainder"])
+
+        def exact(path: Any, weight: jax.Array) -> jax.Array:
+            return widen(weight) + remainder[path_name(path)] if _is_narrow(weight) else weight
+
+        def rounded(path: Any, weight: jax.Array, new: jax.Array) -> jax.Array:
+            if not _is_narrow(weight):
+                return new
+            # XLA may drop a cast down and back up, but never reduce_precision.
+            nearest = jax.lax.reduce_precision(new, jnp.finfo(weight.dtype).nexp, jnp.finfo(weight.dtype).nmant)
+            remainder[path_name(path)] = new - nearest
+            return nearest.astype(weight.dtype)
+
+        wide = jax.tree.map_with_path(exact, params)
+        updates, state = self.optimizer.update(grads, slots["state"], wide)
+        params = jax.tree.map_with_path(rounded, params, optax.apply_updates(wide, updates))
+        return params, {"state": state, "updates": slots["updates"] + 1, "remainder": remainder}
+
+    def _describe(self, thorough: bool) -> dict[str, Any]:
+        def shapes(arrays: dict[str, Any]) -> dict[str, str]:
+            return {name: f"{jnp.result_type(array)}{list(jnp.shape(array))}" for name, array in arrays.items()}
+
+        description: dict[str, Any] = {"module": shapes(self._weights(self.save_frozen))}
+        if self.optimizer:
+            description["optimizer"] = shapes(named_leaves(self._abstract_slots()["state"]))
+            description["clip_grad"] = self.clip_grad or None
+        if self.optimizer and thorough:
+            # Optax keeps its settings in closures. Step counts are left out, as a longer run stretches its schedule.
+            settings = description["settings"] = {}
+            for name, value in constants(self.optimizer.update):
+                if isinstance(value, float) and name in _OPTIMIZER_SETTINGS:
+                    settings.setdefault(name, []).append(value)
+        return description
+
+    def _template(self) -> dict[str, Any]:
+        slots = named_leaves(self._abstract_slots()) if self.optimizer else {}
+        return {"module": self._weights(frozen=True), "optimizer": slots}
+
+    def _reconcile(self, saved: Any) -> tuple[Any, list[str]]:
+        if not isinstance(saved, dict) or "module" not in saved:
+            return self.state_dict(), ["the saved node is not a module"]
+        template, problems = self._template(), []
+        problems += [f"{key} is not saved" for key in self._weights(self.save_frozen) if key not in saved["module"]]
+        module = {}
+        for key, array in saved["module"].items():
+            if key not in template["module"]:
+                problems.append(f"{key} is not in the module")
+            elif (shape := jnp.shape(template["module"][key])) != (found := getattr(array, "shape", ())):
+                problems.append(f"{key} has shape {shape}, but {found} was saved")
+            else:
+                module[key] = array
+        slots = saved.get("optimizer") if self.optimizer else None
+        if slots and {k: v.shape for k, v in slots.items()} != {k: v.shape for k, v in template["optimizer"].items()}:
+            problems.append("the saved state is another optimizer's")
+            slots = None
+        return {**saved, "module": module, "optimizer": slots}, problems
+
+
+_OPTIMIZER_SETTINGS = frozenset(
+    ("step_size", "init_value", "end_value", "b1", "b2", "eps", "decay", "weight_decay", "max_norm", "max_delta")
+)

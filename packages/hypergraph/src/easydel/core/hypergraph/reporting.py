@@ -1,0 +1,198 @@
+"""What people see of a run: progress, `metrics.jsonl`, and the TensorBoard events and plot made from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import sys
+import time
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from .arguments import selects
+
+if TYPE_CHECKING:
+    from .nodes import Scope
+    from .tasks import Task
+
+_SECONDS_BETWEEN_LINES = 1.0
+_SECONDS_BETWEEN_EVENTS = 15.0
+
+
+def _format(line: Mapping[str, Any]) -> str:
+    return "  ".join(f"{key} {value:.4g}" for key, value in line.items() if key != "step")
+
+
+class Progress:
+    """One task's progress on standard error: a bar on a terminal, and at most a line a second elsewhere."""
+
+    def __init__(self, task: Task, shown: bool) -> None:
+        self._task, self._label, self._shown = task, task.name or task.mode, shown
+        self._bar: Any = None
+        self._unprinted: str | None = None
+        self._printed_at = -math.inf
+        if shown and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                desc=self._label, initial=task.steps_done, unit="step", leave=task.train, dynamic_ncols=True
+            )
+
+    def update(self, done: int, line: Mapping[str, Any] | None) -> None:
+        if self._bar is not None:
+            self._bar.total = self._total()
+            if line:
+                self._bar.set_postfix_str(_format(line), refresh=False)
+            self._bar.update(done - self._bar.n)
+        elif self._shown and line:
+            total = self._total()
+            last = f"/{line['step'] - done + total}" if total else ""
+            self._unprinted = f"{self._label} step {line['step']}{last}  {_format(line)}"
+            if time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._unprinted:
+            print(self._unprinted, file=sys.stderr, flush=True)
+            self._unprinted, self._printed_at = None, time.monotonic()
+
+    def close(self, results: Mapping[str, Any] | None = None) -> None:
+        self.flush()
+        if self._bar is not None:
+            self._bar.close()
+        if self._shown and results:
+            text = f"{self._label} at step {results['step']}  {_format(results)}"
+            self._bar.write(text, sys.stderr) if self._bar is not None else print(text, file=sys.stderr, flush=True)
+
+    def _total(self) -> int | None:
+        task = self._task
+        by_epochs = task.total_epochs * task.epoch_size if task.total_epochs and task.epoch_size else None
+        return min(filter(None, (task.total_steps, by_epochs)), default=None)
+
+
+class MetricsLog:
+    """Appends to `metrics.jsonl`, first cutting off what a resumed run is about to write again."""
+
+    def __init__(self, out_dir: Path, keep_bytes: int) -> None:
+        self._folder = out_dir
+        self._file = open(out_dir / "metrics.jsonl", "a+b", buffering=0)  # noqa: SIM115
+        self._file.seek(0)
+        kept = self._file.read(keep_bytes) if keep_bytes else b""
+        self._file.truncate(kept.rfind(b"\n") + 1)
+        self._unsent = [(time.time(), line) for line in _parse(kept)]
+        self._events: Any = None
+        self._sent_at = time.monotonic()
+
+    def write(self, line: Mapping[str, Any]) -> None:
+        strict = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN.
+        self._file.write(json.dumps(strict).encode() + b"\n")
+        self._unsent.append((time.time(), strict))
+        if time.monotonic() - self._sent_at >= _SECONDS_BETWEEN_EVENTS:
+            self._send_events()
+
+    def sync(self) -> int:
+        """Puts the lines on disk and gives their size, for a checkpoint to record."""
+        os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        with self._file:
+            self._file.seek(0)
+            lines = _parse(self._file.readall())
+        if lines:
+            self._send_events()
+            self._events.close()
+            _plot(lines, self._folder / "loss.png")
+
+    def _send_events(self) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        if self._events is None:  # The new file repeats the kept lines, so each step appears once.
+            folder = self._folder / "tensorboard"
+            folder.mkdir(exist_ok=True)
+            for old in folder.glob("events.out.tfevents.*.hypergraph"):
+                old.unlink()
+            self._events = EventsWriter(str(folder / "events"), ".hypergraph")
+        for moment, line in self._unsent:
+            values = [Summary.Value(tag=k, simple_value=v) for k, v in line.items() if k != "step" and v is not None]
+            self._events.write_event(Event(wall_time=moment, step=line["step"], summary=Summary(value=values)))
+        self._events.flush()
+        self._unsent, self._sent_at = [], time.monotonic()
+
+
+def _parse(data: bytes) -> list[dict[str, Any]]:
+    lines = []
+    for text in data.splitlines():
+        try:
+            lines.append(json.loads(text))
+        except ValueError:  # Cut short by a crash, or edited: the curves do without it.
+            continue
+    return [line for line in lines if isinstance(line, dict) and "step" in line]
+
+
+def _plot(lines: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4))
+    axes = figure.subplots()
+    for key, label, marker in (("loss", "training", ""), ("eval_loss", "evaluation", "o")):
+        if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
+            axes.plot(*zip(*points, strict=True), label=label, marker=marker if len(points) > 1 else "o", markersize=4)
+            axes.legend(loc="upper right")
+    axes.set(xlabel="step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    figure.subplots_adjust(left=0.11, right=0.97, bottom=0.12, top=0.96)
+    figure.savefig(path, dpi=110)
+
+
+def start_wandb(options: bool | Mapping[str, Any], out_dir: Path | None) -> Any:
+    """A Weights & Biases run whose id is kept in the run folder, so a resumed run continues it."""
+    try:
+        import wandb
+    except ImportError:
+        raise ImportError("Weights & Biases is not installed: pip install 'easydel-hypergraph[wandb]'") from None
+    defaults: dict[str, Any] = {}
+    if out_dir:
+        if not (id_file := out_dir / "wandb_id").exists():
+            id_file.write_text(uuid.uuid4().hex[:12])
+        defaults = {"dir": str(out_dir), "id": id_file.read_text().strip(), "resume": "allow"}
+    try:
+        run = wandb.init(**{**defaults, **(options if isinstance(options, Mapping) else {})})
+    except wandb.Error as error:
+        raise OSError(f"Weights & Biases did not start: {error} (WANDB_MODE=offline needs no account)") from error
+    run.define_metric("*", step_metric="step")
+    return run
+
+
+@dataclasses.dataclass
+class Watch:
+    """A request of `HyperGraph.print_forward_output`."""
+
+    name: str
+    every: int
+    total: int | None
+    tags: tuple[str, ...]
+    train_only: bool
+    first_process_only: bool
+    seen: int = 0
+
+    def applies_to(self, task: Task) -> bool:
+        return (task.train or not self.train_only) and selects(task.tags, f"{','.join(self.tags)}/{self.name}")
+
+    def show(self, scope: Scope) -> None:
+        self.seen += 1
+        if self.seen % self.every or (self.total is not None and self.seen // self.every > self.total):
+            return
+        value = scope[self.name]
+        if jax.process_index() == 0 or not self.first_process_only:
+            with np.printoptions(threshold=64, precision=6):
+                print(f"step {scope.clock[2]} {self.name}: {jax.device_get(value)}", flush=True)

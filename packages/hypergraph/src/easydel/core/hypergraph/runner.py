@@ -1,0 +1,382 @@
+"""One run: resume, go through the tasks, and between steps report, save, pause or stop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from . import run_folder, snapshot
+from .arguments import whole_number
+from .checkpoint import Writer
+from .cluster import is_restart
+from .dataset import DatasetNode
+from .executable import BoundGraph, StepResult
+from .module import ModuleNode
+from .nodes import LossNode, MetricNode
+from .placement import exchange
+from .reporting import MetricsLog, Progress, start_wandb
+from .signals import catching_signals, global_shared_events
+from .tasks import Action, Repeat, Task
+
+if TYPE_CHECKING:
+    from .graph import HyperGraph
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPS_IN_A_ROW = 3
+_STOP_EVENT = 1000  # Stands beside signal numbers when processes compare their reasons to stop.
+
+
+@dataclasses.dataclass
+class RunOptions:
+    out_dir: Path | None = None
+    resume_from: Path | None = None
+    seed: int = 0
+    save_steps: int | None = None
+    save_total_limit: int | None = None
+    log_steps: int = 1
+    fingerprint: Mapping[str, Any] | None = None
+    wandb: bool | Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if whole_number("seed", self.seed, minimum=0) >= 2**32:
+            raise ValueError(f"seed must be below 2**32, not {self.seed}")
+        whole_number("log_steps", self.log_steps)
+        for name in ("save_steps", "save_total_limit"):
+            if getattr(self, name) is not None and whole_number(name, getattr(self, name)) and not self.out_dir:
+                raise ValueError(f"{name} needs an out_dir to save in")
+        self.fingerprint = run_folder.as_json(self.fingerprint)
+
+
+class Runner:
+    """The host stays one step ahead of the device: it reads a step's numbers only once the next one is running."""
+
+    def __init__(self, graph: HyperGraph, tasks: Repeat, options: RunOptions) -> None:
+        self.graph, self.tasks, self.options = graph, tasks, options
+        self.leads = jax.process_index() == 0
+        self.writer = Writer()
+        self._log: MetricsLog | None = None
+        self._wandb: Any = None
+        self._unread: Callable[[], None] | None = None
+        self._owned: set[int] = set()
+        self._signal = 0
+        self._stop, self._save, self._pause = 0, False, False  # As all processes have agreed.
+        self._skips = 0
+        self._unsaved = False
+        self._size, self._since = 0.0, time.perf_counter()
+
+    @property
+    def step(self) -> int:
+        return self.graph.global_counters.steps.train
+
+    def run(self) -> None:
+        graph, out_dir = self.graph, self.options.out_dir
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._release)
+            for node in graph.nodes.values():
+                if isinstance(node, ModuleNode):
+                    graph._place(node)
+            self._description = snapshot.describe(graph, thorough=self.options.fingerprint is None)
+            self.tasks._reset()
+            log_bytes = self._resume()
+            if out_dir and self.leads:
+                run_folder.tidy(out_dir, self.step if log_bytes is not None else -1)
+                self._log = stack.enter_context(_closing(MetricsLog(out_dir, log_bytes or 0)))
+                graph._back_up_sources()
+            if self.options.wandb and self.leads:
+                self._wandb = start_wandb(self.options.wandb, out_dir)
+                stack.callback(self._wandb.finish)
+            stack.callback(self.writer.wait)
+            stack.enter_context(catching_signals(self._on_signal))
+            finished = self._run_tasks(self.tasks, nested=False)
+            if out_dir and self._unsaved:
+                self.save()
+            self.writer.wait()
+            exchange([0])()  # No process goes on before the checkpoint is whole.
+            if not finished or self._signal:
+                self._announce_stop()
+
+    def save(self, folder: Path | None = None, tags: Any = "*") -> None:
+        """Starts to write a checkpoint: by default the numbered one, which makes older ones dispensable."""
+        if self.graph.dry_run:
+            return
+        self._read()
+        content, arrays = snapshot.capture(self.graph, tags)
+        content["run"] = {
+            "tasks": self.tasks.state_dict(),
+            "skips": self._skips,
+            "log_bytes": self._log.sync() if self._log else 0,
+            "description": self._description,
+            "fingerprint": self.options.fingerprint,
+        }
+        if folder:
+            return self.writer.write(folder, content, arrays)
+        out_dir, limit = self.options.out_dir, self.options.save_total_limit
+        assert out_dir is not None
+        self.writer.write(
+            out_dir / "checkpoints" / str(self.step), content, arrays, lambda: run_folder.prune(out_dir, limit)
+        )
+        self._unsaved = False
+
+    def _resume(self) -> int | None:
+        """Restores the run. Gives how much of the metrics file stands, or None if the folder has no past."""
+        out_dir, source = self.options.out_dir, self.options.resume_from
+        if source and not source.exists():
+            raise run_folder.MissingCheckpoint(f"resume_from: there is no checkpoint at {source}")
+        own = bool(out_dir and run_folder.checkpoints(out_dir))
+        if out_dir and own and (source is None or is_restart() or not source.is_relative_to(out_dir)):
+            source = out_dir  # Whatever the run first started from, its own checkpoints come later.
+        if source is None:
+            return None
+        folder, content = run_folder.open_checkpoint(source)
+        if run := content.get("run"):
+            run_folder.refuse_changes(folder, run["fingerprint"], self.options.fingerprint)
+            self.tasks.load_state_dict(run["tasks"], dry_run=True)
+            run_folder.refuse_changes(folder, run["description"], self._description)
+        snapshot.restore_nodes(self.graph, folder, content, "*", strict=self.graph.strict)
+        snapshot.restore_counters(self.graph, content)
+        if run:
+            self.tasks.load_state_dict(run["tasks"])
+            self.tasks._reopen()
+            self._skips = run["skips"]
+        if self.leads:
+            logger.info("resuming from step %d, in %s", self.step, folder)
+        return (run["log_bytes"] if run else 0) if own else None
+
+    def _run_tasks(self, tasks: Repeat, nested: bool) -> bool:
+        """False if the run stops first. Tasks nested in a step always finish, as its checkpoint comes after them."""
+        for task in tasks._remaining():
+            self._unsaved = True
+            if isinstance(task, Action):
+                task(self.graph)
+            elif not self._run_task(task, nested):
+                return False
+        return True
+
+    def _run_task(self, task: Task, nested: bool) -> bool:
+        graph = self.graph
+        egraph = graph._select_for(task)
+        progress = Progress(task, shown=graph.verbose and self.leads)
+        results = None
+        with graph._running(task), contextlib.ExitStack() as stack:
+            stack.callback(lambda: progress.close(results))
+            stack.callback(self._read)
+            for node in egraph.nodes.values():
+                # Whatever `prepare` resets, a task that resumes must find as it was saved.
+                state = node.state_dict() if task.steps_done and not isinstance(node, ModuleNode) else None
+                node.prepare()
+                stack.callback(node.clean_up)
+                if state:
+                    node.load_state_dict(state)
+            bound = None
+            while task._has_work():
+                if not nested and self._attend():
+                    return False
+                if bound is None:
+                    bound = BoundGraph(egraph, task)
+                    bound.prepare_donation(self._owned)
+                    self._size, self._since = 0.0, time.perf_counter()
+                self._run_step(bound, progress)
+                if due := [hooks for interval, hooks in task.every if task.steps_done % interval == 0]:
+                    self._read()
+                    progress.flush()
+                    for hooks in due:
+                        hooks._reset()
+                        self._run_tasks(hooks, nested=True)
+                    bound = None
+                every = self.options.save_steps
+                if task.train and not nested and every and self.step % every == 0:
+                    self.save()
+            self._read()
+            self._conclude(task, egraph.nodes)
+            results = None if task.train else task.results
+        return True
+
+    def _run_step(self, bound: BoundGraph, progress: Progress) -> None:
+        task, counters, pacer = bound.task, self.graph.global_counters, bound.pacer
+        if pacer and pacer._starts_epoch(task.mode):
+            for node in bound.nodes.values():
+                node.epoch_start()
+        number = counters.steps[task.mode] + 1
+        result = bound.run_step(number)
+        counters.steps[task.mode] = number
+        task.steps_done += 1
+        self._unsaved = True
+        if pacer and pacer._epoch_batches:
+            task.epoch_size = math.ceil(pacer._epoch_batches / bound.accumulation)
+        self._read()
+        # Other processes hear of a request with the step's numbers, so agreeing never stalls the device.
+        shared = exchange([result.size, *self._requests()]) if jax.process_count() > 1 else None
+        done = task.steps_done
+        self._unread = lambda: self._account(bound, number, done, result, shared, progress)
+        if result.ends_epoch:
+            counters.epochs[task.mode] += 1
+            task.epochs_done += 1
+            for node in bound.nodes.values():
+                node.epoch_end()
+
+    def _read(self) -> None:
+        unread, self._unread = self._unread, None
+        if unread:
+            unread()
+
+    def _account(
+        self, bound: BoundGraph, number: int, done: int, result: StepResult, shared: Any, progress: Progress
+    ) -> None:
+        task = bound.task
+        losses = {name: (float(total), float(count)) for name, (total, count) in result.losses.items()}
+        metrics = {name: _sum_and_weight(name, value) for name, value in result.metrics.items()}
+        scalars = {name: float(value) for name, value in result.scalars.items()}
+        if shared:
+            self._agree((rows := shared())[:, 1:])
+        self._size += float(rows[:, 0].sum()) if shared else result.size
+        skipped = not math.isfinite(scalars.get("grad_norm", 0))
+        for name, (total, count) in () if skipped else (losses | metrics).items():
+            sums = task.sums.setdefault(name, [0.0, 0.0])
+            sums[:] = sums[0] + total, sums[1] + count
+        line = None
+        if task.train and number % self.options.log_steps == 0:
+            line = {"step": number, **_means(losses | metrics, result.weights, bound.nodes), **scalars}
+            now = time.perf_counter()
+            if unit := next((node.size[0] for node in bound.egraph._datasets.values() if node.size), None):
+                line[f"{unit}_per_second"] = self._size / (now - self._since)
+            self._size, self._since = 0.0, now
+            self._record(line)
+        progress.update(done, line)
+        if skipped:
+            self._skip(number, scalars.get("loss_scale", 0))
+        elif "grad_norm" in scalars:
+            self._skips = 0
+            if number == 1 and scalars["grad_norm"] == 0 and self.leads:
+                logger.warning("the first gradient is zero; does each forward reach its module through node.module?")
+
+    def _skip(self, number: int, loss_scale: float) -> None:
+        if loss_scale > 1:  # Overflows are how a scaler finds its level.
+            logger.info("step %d overflowed at loss scale %g, so its update was skipped", number, loss_scale)
+            return
+        self._skips += 1
+        if self._skips >= _MOST_SKIPS_IN_A_ROW:
+            raise FloatingPointError(
+                f"the gradient was non-finite in {self._skips} steps in a row, up to step {number}; the weights took "
+                "none of them. Lower the learning rate, or check the data and the precision."
+            )
+        if self.leads:
+            logger.warning("step %d has a non-finite gradient, so its update was skipped", number)
+
+    def _conclude(self, task: Task, nodes: Mapping[str, Any]) -> None:
+        weights = {name: node.weight for name, node in nodes.items() if isinstance(node, LossNode)}
+        means = _means(task.sums, weights, nodes)
+        for name, node in nodes.items():
+            if isinstance(node, MetricNode):
+                node.result = means.get(name)
+        task.results = {"step": self.step, **{k if task.train else f"eval_{k}": v for k, v in means.items()}}
+        if means and not task.train:
+            self._record(task.results)
+
+    def _record(self, line: dict[str, Any]) -> None:
+        if self._log:
+            self._log.write(line)
+        if self._wandb:
+            self._wandb.log(dict(line))
+
+    def _on_signal(self, number: int) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # The second Ctrl-C doesn't wait.
+        self._signal = number
+
+    def _requests(self) -> list[float]:
+        events = global_shared_events
+        if events["resume"].is_set():
+            events["pause"].clear()
+            events["resume"].clear()
+        if save := events["save"].is_set():
+            events["save"].clear()
+        return [self._signal or events["stop"].is_set() * _STOP_EVENT, save, events["pause"].is_set()]
+
+    def _agree(self, requests: np.ndarray) -> None:
+        stop, save, pause = requests.max(axis=0)
+        self._stop, self._save, self._pause = self._stop or int(stop), self._save or bool(save), bool(pause)
+
+    def _attend(self) -> bool:
+        """Serves the requests that have come in. True if the run must stop."""
+        self.writer.check()
+        if jax.process_count() == 1:
+            self._agree(np.array([self._requests()]))
+        while True:
+            if self._save:
+                self._read()
+                self._save = False
+                if self.options.out_dir:
+                    self.save()
+                elif self.graph.save_to:
+                    self.graph.save_checkpoint()
+                else:
+                    logger.warning("asked to save, but the run has no out_dir and the graph no save_to")
+            if self._stop or not self._pause:
+                return bool(self._stop)
+            self._read()
+            time.sleep(0.02)
+            self._agree(exchange(self._requests())())
+
+    def _announce_stop(self) -> None:
+        reason = self._stop or self._signal
+        global_shared_events["stop"].clear()
+        self.graph.interrupted = True if reason == _STOP_EVENT else reason
+        if self.leads:
+            cause = "the stop event" if reason == _STOP_EVENT else signal.Signals(reason).name
+            saved = self.options.out_dir and not self.graph.dry_run
+            advice = f"Saved in {self.options.out_dir}: run the same command again to resume."
+            logger.warning(
+                "stopped by %s after step %d. %s", cause, self.step, advice if saved else "Nothing is saved."
+            )
+
+    def _release(self) -> None:
+        for node in self.graph.nodes.values():
+            if isinstance(node, DatasetNode):
+                node._close()
+
+
+@contextlib.contextmanager
+def _closing(log: MetricsLog) -> Iterator[MetricsLog]:
+    """Closes the log without letting a second failure, as on a full disk, hide the first."""
+    try:
+        yield log
+    except BaseException:
+        with contextlib.suppress(OSError):
+            log.close()
+        raise
+    log.close()
+
+
+def _sum_and_weight(name: str, metric: Any) -> tuple[float, float]:
+    value, weight = metric if isinstance(metric, tuple) and len(metric) == 2 else (metric, None)
+    if value is None:
+        return 0.0, 0.0
+    try:
+        value = np.asarray(value, np.float64)
+        if weight is None:
+            return float(value.mean()), 1.0
+        weight = np.asarray(weight, np.float64)
+        value, weight = np.broadcast_arrays(value if weight.ndim else value.mean(), weight)
+    except (TypeError, ValueError):
+        raise ValueError(f"metric {name!r} must give a number or a (value, weight) pair, not {metric!r}") from None
+    return float(value[weight != 0] @ weight[weight != 0]), float(weight.sum())
+
+
+def _means(sums: Mapping[str, Any], weights: Mapping[str, float], nodes: Mapping[str, Any]) -> dict[str, float]:
+    """The weighted total as `loss`, each loss if there are several, and each metric that has a weight."""
+    means = {name: total / (count or 1) for name, (total, count) in sums.items() if count or name in weights}
+    losses = {name: means.pop(name) for name in weights if name in means}
+    total = {"loss": sum(weights[name] * loss for name, loss in losses.items())} if losses else {}
+    metrics = {name: nodes[name]._finish(mean) for name, mean in means.items() if name in nodes}
+    return total | (losses if len(losses) > 1 else {}) | total | metrics

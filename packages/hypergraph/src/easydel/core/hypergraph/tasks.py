@@ -1,0 +1,295 @@
+"""What to run and how far it has got: tasks, repeats and counters."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .arguments import Tags, parse_tags, whole_number
+from .signals import global_shared_events
+
+if TYPE_CHECKING:
+    from .executable import ExecutableGraph
+    from .graph import HyperGraph
+    from .launcher import ElasticLauncher
+    from .nodes import Node
+
+
+class ResumeTaskFailed(ValueError):
+    """The tasks to run are not structured like those in the checkpoint."""
+
+
+@dataclasses.dataclass
+class Counter:
+    """A count for training and one for evaluation, under the keys `"train"` and `"eval"`."""
+
+    train: int = 0
+    eval: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.train + self.eval
+
+    def __getitem__(self, key: str) -> int:
+        return self.total if key == "total" else getattr(self, self._checked(key))
+
+    def __setitem__(self, key: str, value: int) -> None:
+        setattr(self, self._checked(key), value)
+
+    @staticmethod
+    def _checked(key: str) -> str:
+        if key not in ("train", "eval"):
+            raise KeyError(f"a counter has the keys 'train' and 'eval', not {key!r}")
+        return key
+
+
+@dataclasses.dataclass
+class GlobalCounters:
+    """The steps and the epochs that a graph has completed, over all its tasks."""
+
+    steps: Counter = dataclasses.field(default_factory=Counter)
+    epochs: Counter = dataclasses.field(default_factory=Counter)
+
+
+def _either(**spellings: Any) -> Any:
+    given = {name: value for name, value in spellings.items() if value is not None}
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} mean the same; give one of them")
+    return next(iter(given.values()), None)
+
+
+class _Runnable:
+    hypergraph: HyperGraph | None = None
+    events = global_shared_events
+
+    @property
+    def launcher(self) -> ElasticLauncher | None:
+        return self.hypergraph.launcher if self.hypergraph else None
+
+
+class Task(_Runnable):
+    """Runs the nodes that `tags` selects for `steps` or `epochs`, whichever ends first.
+
+    Args:
+        node: A node, its name or its uid: only it and what it reads run. An `ExecutableGraph` replaces `tags`.
+        name: A label for progress lines.
+        config: Values that nodes read as `node.config`.
+        every: Pairs `(n, tasks)`: those tasks and callables run after every n-th step, before its checkpoint.
+
+    `results` holds the mean loss and metrics once the task has ended.
+    """
+
+    def __init__(
+        self,
+        node: Node | ExecutableGraph | str | None = None,
+        name: str | None = None,
+        *,
+        train: bool = True,
+        steps: int | None = None,
+        epochs: int | None = None,
+        tags: Tags = "*",
+        config: Mapping[str, Any] | None = None,
+        every: Iterable[tuple[int, Any]] = (),
+        total_steps: int | None = None,
+        total_epochs: int | None = None,
+    ) -> None:
+        steps, epochs = _either(steps=steps, total_steps=total_steps), _either(epochs=epochs, total_epochs=total_epochs)
+        if steps is None and epochs is None:
+            raise ValueError("a Task needs steps= or epochs=")
+        self.total_steps = None if steps is None else whole_number("steps", steps, minimum=0)
+        self.total_epochs = None if epochs is None else whole_number("epochs", epochs, minimum=0)
+        self.node, self.name, self.train, self.tags = node, name, bool(train), parse_tags(tags)
+        self.config = dict(config or {})
+        self.every = [(whole_number("the interval in every", n), Repeat(tasks, 1)) for n, tasks in every]
+        self.epoch_size: int | None = None
+        self.results: dict[str, float] = {}
+        self._reset()
+
+    def __repr__(self) -> str:
+        return f"Task({f'name={self.name!r}, ' if self.name else ''}train={self.train}, tags={','.join(self.tags)!r})"
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.train else "eval"
+
+    @property
+    def global_auto_steps(self) -> int:
+        """The graph's count of steps in this task's mode."""
+        return self.hypergraph.global_counters.steps[self.mode] if self.hypergraph else 0
+
+    @property
+    def global_auto_epochs(self) -> int:
+        """The graph's count of epochs in this task's mode."""
+        return self.hypergraph.global_counters.epochs[self.mode] if self.hypergraph else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"structure": self._structure(), **{key: copy.deepcopy(getattr(self, key)) for key in _TASK_STATE}}
+
+    def load_state_dict(self, _state_dict: Mapping[str, Any], dry_run: bool = False) -> None:
+        """Takes a saved progress, or raises `ResumeTaskFailed`. With `dry_run` it only checks."""
+        _check_structure(self._structure(), _state_dict)
+        if not dry_run:
+            for key in _TASK_STATE:
+                setattr(self, key, copy.deepcopy(_state_dict[key]))
+
+    def _structure(self) -> str:
+        node = self.node if isinstance(self.node, str) else getattr(self.node, "_uid", None)
+        narrowed = f" narrowed to {node.rpartition('/')[2]}" if node else ""
+        return f"{'a training' if self.train else 'an evaluation'} task on {','.join(sorted(self.tags))}{narrowed}"
+
+    def _reset(self) -> None:
+        self.steps_done = self.epochs_done = 0
+        self.ended_early = False
+        self.sums: dict[str, list[float]] = {}  # name: [sum, count]
+
+    def _has_work(self) -> bool:
+        limits = (self.steps_done, self.total_steps), (self.epochs_done, self.total_epochs)
+        return not self.ended_early and all(limit is None or done < limit for done, limit in limits)
+
+
+_TASK_STATE = ("steps_done", "epochs_done", "ended_early", "sums", "results")
+
+
+class Action(Task):
+    """A task that calls one function with the graph."""
+
+    def __init__(self, name: str, function: Callable[[HyperGraph], Any]) -> None:
+        super().__init__(name=name, train=False, steps=0)
+        self._function = function
+
+    def __call__(self, graph: HyperGraph) -> Any:
+        return self._function(graph)
+
+    def _structure(self) -> str:
+        return "a callable"
+
+
+def SaveCheckpointTask(save_to: str | os.PathLike[str] | None = None, tags: Tags = "*") -> Task:
+    """A task that calls `HyperGraph.save_checkpoint`."""
+    return Action("save", lambda graph: graph.save_checkpoint(save_to, tags))
+
+
+def LoadCheckpointTask(resume_from: str | os.PathLike[str] | None, strict: bool = False, tags: Tags = "*") -> Task:
+    """A task that calls `HyperGraph.load_checkpoint`."""
+    return Action("load", lambda graph: graph.load_checkpoint(resume_from, strict, tags))
+
+
+class Repeat(_Runnable):
+    """Runs tasks, repeats and callables in order, `times` times. A callable receives the graph."""
+
+    def __init__(
+        self, tasks: Any = None, times: int | None = None, *, task: Any = None, repeat: int | None = None
+    ) -> None:
+        self.task = _either(tasks=tasks, task=task)
+        self.repeat = whole_number("times", _either(times=times, repeat=repeat), minimum=0)
+        self.tasks = _as_list(self.task)
+        self._items: list[Task | Repeat] = [
+            item if isinstance(item, Task | Repeat) else Action("call", item) for item in self.tasks
+        ]
+        self._round = self._index = 0
+
+    @property
+    def times(self) -> int:
+        return self.repeat
+
+    @property
+    def total_steps(self) -> int | None:
+        """The steps of all rounds, where the tasks count steps."""
+        return self._total([item.total_steps for item in self._items if not isinstance(item, Action)])
+
+    @property
+    def total_epochs(self) -> int | None:
+        """The epochs of all rounds, where the tasks count epochs."""
+        return self._total([item.total_epochs for item in self._items if not isinstance(item, Action)])
+
+    @property
+    def epoch_size(self) -> int | None:
+        """Steps per epoch in the first task that has read a dataset of known length."""
+        return next((item.epoch_size for item in self._items if item.epoch_size), None)
+
+    def state_dict(self) -> dict[str, Any]:
+        tasks = [item.state_dict() for item in self._items]
+        return {"structure": self._structure(), "round": self._round, "index": self._index, "tasks": tasks}
+
+    def load_state_dict(self, _state_dict: Mapping[str, Any], dry_run: bool = False) -> None:
+        """Takes a saved progress, or raises `ResumeTaskFailed`. With `dry_run` it only checks."""
+        _check_structure(self._structure(), _state_dict)
+        if not dry_run:
+            self._round, self._index = _state_dict["round"], _state_dict["index"]
+            for item, state in zip(self._items, _state_dict["tasks"], strict=True):
+                item.load_state_dict(state)
+
+    def _total(self, counts: list[int | None]) -> int | None:
+        known = [count for count in counts if count is not None]
+        return self.repeat * sum(known) if known else None
+
+    def _structure(self) -> str:
+        return f"[{'; '.join(item._structure() for item in self._items)}]"
+
+    def _reset(self) -> None:
+        self._round = 0
+        self._move_to(0)
+
+    def _move_to(self, index: int) -> None:
+        self._index = index
+        if index < len(self._items):
+            self._items[index]._reset()
+
+    def _remaining(self) -> Iterator[Task]:
+        """The tasks still to run. Asking for the next one records that the last is done."""
+        while self._round < self.repeat:
+            while self._index < len(self._items):
+                item = self._items[self._index]
+                if isinstance(item, Action):  # A checkpoint that it writes must resume after it.
+                    self._move_to(self._index + 1)
+                    yield item
+                else:
+                    yield from item._remaining() if isinstance(item, Repeat) else [item]
+                    self._move_to(self._index + 1)
+            if self._round + 1 == self.repeat:
+                return  # The last round keeps its progress, in case a later run is longer.
+            self._round += 1
+            self._move_to(0)
+
+    def _reopen(self) -> bool | None:
+        """Goes back to the latest training if it has been made longer. None: no training has run in here."""
+        for index in reversed(range(min(self._index + 1, len(self._items)))):
+            item = self._items[index]
+            if isinstance(item, Repeat):
+                longer = item._reopen()
+            else:
+                longer = item._has_work() if item.train and item.steps_done else None
+            if longer:
+                self._index = index
+            if longer is not None:
+                return longer or self._round + 1 < self.repeat
+        return True if 0 < self._round < self.repeat else None
+
+    def _walk(self) -> Iterator[Task | Repeat]:
+        yield self
+        for item in self._items:
+            if isinstance(item, Repeat):
+                yield from item._walk()
+            else:
+                yield item
+                for _, hooks in item.every:
+                    yield from hooks._walk()
+
+
+def _as_list(tasks: Any) -> list[Any]:
+    if isinstance(tasks, list | tuple):
+        return [item for part in tasks for item in _as_list(part)]
+    if not (isinstance(tasks, Task | Repeat) or callable(tasks)):
+        raise ValueError(f"a task list holds Task, Repeat and functions of the graph, not {tasks!r}")
+    return [tasks]
+
+
+def _check_structure(structure: str, state: Mapping[str, Any]) -> None:
+    if (saved := state.get("structure")) != structure:
+        raise ResumeTaskFailed(
+            f"the checkpoint was saved running {saved}, but this run has {structure}; "
+            "restore those tasks, or use another output folder"
+        )
