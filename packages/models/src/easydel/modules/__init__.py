@@ -1,1 +1,7 @@
-"""A Flax NNX model zoo that reads and writes Hugging Face folders."""
+"""The model zoo. Families register themselves when the registry first asks for them."""
+
+from easydel.infra.base_module.mesh import build_mesh
+
+from .auto import load_model
+
+__all__ = ["build_mesh", "load_model"]

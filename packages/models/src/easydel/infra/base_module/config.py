@@ -1,0 +1,54 @@
+"""The part of config.json that all families read alike."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, Self
+
+from easydel.infra.base_config import EasyDeLBaseConfig
+
+
+class ModelConfig(EasyDeLBaseConfig):
+    """A config.json. A subclass gives, as class attributes, what transformers assumes for keys that are left out."""
+
+    initializer_range: float = 0.02
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+    id2label: Any = None
+    label2id: Any = None
+    problem_type: str | None = None
+
+    @property
+    def num_labels(self) -> int:
+        return len(self.id2label) if self.id2label else vars(self).get("num_labels", 2)
+
+    @classmethod
+    def with_overrides(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        known = {*values, *dir(cls)}
+        for key in overrides.keys() - known:
+            hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(key, known, n=1))
+            raise ValueError(f"A {cls.model_type} config has no key {key!r}.{hint}")
+        merged = {**values, **overrides}
+        if overrides.keys() & {"num_labels", "id2label"}:
+            merged |= _label_maps(merged.get("id2label"), overrides)
+            merged.pop("num_labels", None)
+        return cls(**merged)
+
+    def exported(self) -> dict[str, Any]:
+        """The values to write to config.json."""
+        return self.to_dict()
+
+
+def _label_maps(id2label: Mapping[Any, str] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    names = [name for _, name in sorted((int(index), name) for index, name in (id2label or {}).items())]
+    count = overrides.get("num_labels", len(names))
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"num_labels must be a positive integer, not {count!r}")
+    if count != len(names):
+        if "id2label" in overrides:
+            raise ValueError(f"num_labels is {count}, but id2label names {len(names)} labels")
+        names = [f"LABEL_{index}" for index in range(count)]
+    return {
+        "id2label": {str(index): name for index, name in enumerate(names)},
+        "label2id": {name: index for index, name in enumerate(names)},
+    }

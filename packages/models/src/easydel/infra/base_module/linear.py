@@ -1,0 +1,75 @@
+"""The one class behind every projection."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel import kernels
+
+from .params import Init, Kind, param
+from .runtime import Runtime
+
+
+class Linear(nnx.Module):
+    """`x @ kernel + bias`, with `kernel` as [inputs, outputs]; with `groups`, one such map per expert.
+
+    `adapter` may hold a module whose `adapter(x, group_sizes)` is added to the output, and whose `delta()` is the
+    same change as a kernel. `quantized` may hold one that stands in for `kernel`, through `dequantize(dtype)`.
+    In a stack, all of their arrays lead with the layer axis, and then with the expert axis.
+
+    `hf_name` is the module's name in a checkpoint, with a `{}` for each range of `hf_indices` (layers, experts).
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        runtime: Runtime,
+        *,
+        bias: bool = False,
+        axes: tuple[str | None, str | None] = ("embed", None),
+        groups: int | None = None,
+        kind: Kind = "matrix",
+        init: Init = "normal",
+    ) -> None:
+        experts, expert_axis = ((groups,), ("expert",)) if groups else ((), ())
+        self.runtime = runtime
+        self.groups = groups
+        self.hf_name = ""
+        self.hf_indices: tuple[range, ...] = ()
+        self.kernel: Any = param(
+            (*experts, inputs, outputs), runtime, kind=kind, axes=(*expert_axis, *axes), init=init, stacked=len(experts)
+        )
+        self.bias: Any = nnx.data(None)
+        if bias:
+            self.bias = param(
+                (*experts, outputs), runtime, kind="bias", axes=(*expert_axis, None), init="zeros", stacked=len(experts)
+            )
+        self.adapter: Any = nnx.data(None)
+        self.quantized: Any = nnx.data(None)
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
+        """With `groups`, `x` is [rows, inputs], sorted by expert, and `group_sizes` counts each expert's rows."""
+        dtype, precision = self.runtime.dtype, self.runtime.precision
+        x, kernel = x.astype(dtype), self._dense(dtype)
+        if group_sizes is None:
+            # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
+            y = jnp.matmul(x.reshape(-1, x.shape[-1]), kernel, precision=precision).reshape(*x.shape[:-1], -1)
+        else:
+            y = kernels.grouped_matmul(x, kernel, group_sizes, platform=self.runtime.platform, precision=precision)
+        if self.bias is not None:
+            bias = self.bias[...].astype(dtype)
+            y += bias if group_sizes is None else jnp.repeat(bias, group_sizes, axis=0, total_repeat_length=len(x))
+        return y if self.adapter is None else y + self.adapter(x, group_sizes).astype(dtype)
+
+    def merged(self) -> jax.Array:
+        """The kernel in the parameter dtype: dequantized, and with the adapter folded in."""
+        dtype = self.runtime.param_dtype
+        if self.adapter is None:
+            return self._dense(dtype)
+        return (self._dense(jnp.float32) + self.adapter.delta()).astype(dtype)
+
+    def _dense(self, dtype: Any) -> jax.Array:
+        return self.kernel.get_value().astype(dtype) if self.quantized is None else self.quantized.dequantize(dtype)

@@ -1,0 +1,138 @@
+"""Filling a declared model: each device's part of a weight is read from the checkpoint, or drawn at random."""
+
+import functools
+import logging
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from .linear import Linear
+from .source import StoredTensor
+from .table import Entry, WeightTable, entries, matches
+
+logger = logging.getLogger(__name__)
+
+_BLOCK = 1 << 21  # values read at a time
+_TILE = 64  # rows transposed at a time, which stay in the processor's cache
+
+
+def fill(
+    model: Any,
+    stored: Mapping[str, StoredTensor] | None,
+    seed: int,
+    on_projection: Callable[[Linear], None] | None = None,
+) -> None:
+    """Gives every weight its value: from `stored`, or else at random. `on_projection` sees each kernel as it lands."""
+    weights = list(entries(model, model.weight_table))
+    found = {} if stored is None else _match(weights, stored, model.weight_table, type(model).__name__)
+    # A weight is on the host and on its devices for a moment, so the largest go first, while there is room.
+    for entry in sorted(weights, key=lambda entry: -entry.variable.get_value().size):
+        random = functools.partial(_random, entry, seed, model.config.initializer_range)
+        entry.variable.set_value(_assemble(entry, lambda name, random=random: found.get(name) or random(name)))  # type: ignore[misc]
+        if on_projection and isinstance(entry.owner, Linear) and entry.attribute == "kernel":
+            on_projection(entry.owner)
+
+
+def _match(
+    weights: list[Entry], stored: Mapping[str, StoredTensor], table: WeightTable, architecture: str
+) -> dict[str, StoredTensor]:
+    """The stored tensor for each name that the model needs, new heads aside. Anything amiss is an error."""
+    shapes = {name: e.stored_shape(e.variable.get_value().shape) for e in weights for _, name in e.tensors()}
+    needed = set(map(table.key, shapes))
+    available = {table.key(name): tensor for name, tensor in stored.items()}
+    for copy, original in ((table.key(copy), table.key(original)) for copy, original in table.tied.items()):
+        if copy in available and copy not in needed and original in needed:
+            tensor = available.pop(copy)
+            if not matches(table.droppable, copy) or original not in available:
+                _check_tied(tensor, available.setdefault(original, tensor))
+
+    found, missing, new = {}, [], []
+    for name, shape in shapes.items():
+        match = available.pop(table.key(name), None)
+        if match is not None and match.shape == shape:
+            found[name] = match
+        elif matches(table.heads, name):
+            new.append(name)
+        elif match is None:
+            missing.append(name)
+        else:
+            raise ValueError(f"{match.path}: {name} has shape {match.shape}, but config.json implies {shape}")
+    where = next(iter(stored.values())).path.parent if stored else "The checkpoint"
+    if missing:
+        raise ValueError(f"{where} lacks weights that {architecture} needs: {_some(missing)}")
+    if unused := [
+        t.name for key, t in available.items() if not any(matches(table.droppable, n) for n in (key, t.name))
+    ]:
+        raise ValueError(f"{where} has weights that {architecture} with this config.json doesn't use: {_some(unused)}")
+    if new:
+        logger.warning("Newly initialised, so train the model before you use it: %s", ", ".join(new))
+    return found
+
+
+def _check_tied(copy: StoredTensor, original: StoredTensor) -> None:
+    blocks = (block for _, block in _blocks(tuple(slice(0, size) for size in copy.shape)))
+    if copy is not original and (
+        copy.shape != original.shape or not all(np.array_equal(copy[block], original[block]) for block in blocks)
+    ):
+        raise ValueError(
+            f"{copy.path}: {copy.name} differs from {original.name}, though config.json ties them; "
+            "set tie_word_embeddings to false"
+        )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _random(entry: Entry, seed: int, default_std: float, name: str) -> np.ndarray:
+    """A tensor's first value. It depends on the seed and the name alone, so every mesh starts alike."""
+    shape, init = entry.stored_shape(entry.variable.get_value().shape), entry.variable.init
+    if init in ("zeros", "ones"):
+        return np.full(shape, init == "ones", np.float32)
+    values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
+    values *= default_std if init == "normal" else init
+    return values
+
+
+def _assemble(entry: Entry, tensor_named: Callable[[str], Any]) -> jax.Array:
+    declared = entry.variable.get_value()
+    shape, sharding, depth = declared.shape, declared.sharding, len(entry.indices)
+    indices = sharding.addressable_devices_indices_map(shape) if sharding else {None: (slice(None),) * len(shape)}
+    places = {
+        device: tuple(range(n)[s] for n, s in zip(shape, index, strict=True)) for device, index in indices.items()
+    }
+    shards = {place: np.empty([len(span) for span in place], declared.dtype) for place in set(places.values())}
+    for position, name in entry.tensors():
+        tensor = tensor_named(name)
+        for place, shard in shards.items():
+            if all(i in span for i, span in zip(position, place, strict=False)):
+                target = shard[(*(i - span.start for i, span in zip(position, place, strict=False)), ...)]
+                _copy(tensor, tuple(slice(span.start, span.stop) for span in place[depth:]), target, entry.transposed)
+        del tensor
+    parts = jax.block_until_ready([jax.device_put(shards[place], device) for device, place in places.items()])
+    return jax.make_array_from_single_device_arrays(shape, sharding, parts) if sharding else parts[0]
+
+
+def _copy(tensor: Any, index: tuple[slice, ...], target: np.ndarray, transposed: bool) -> None:
+    if transposed:
+        index, target = (*index[:-2], index[-1], index[-2]), target.swapaxes(-1, -2)
+    if not index:
+        target[...] = tensor[()]
+        return
+    for start, block in _blocks(index):
+        values = tensor[block].astype(target.dtype, copy=False)
+        rows = target[start : start + len(values)]
+        for row in range(0, len(values), _TILE):
+            rows[row : row + _TILE] = values[row : row + _TILE]
+
+
+def _blocks(index: tuple[slice, ...]) -> Iterator[tuple[int, tuple[slice, ...]]]:
+    """Splits a region along its first axis; yields each block's offset in the region, and its index."""
+    rows, *rest = index
+    step = max(1, _BLOCK // math.prod(part.stop - part.start for part in rest))
+    for start in range(rows.start, rows.stop, step):
+        yield start - rows.start, (slice(start, min(start + step, rows.stop)), *rest)

@@ -1,0 +1,136 @@
+"""The base class of every model."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from easydel.infra.base_config import EasyDeLBaseConfig
+
+from .config import ModelConfig
+from .export import export
+from .loading import fill
+from .runtime import Runtime
+from .source import Source
+from .table import WeightTable, entries, label
+
+
+class EasyDeLBaseModule(nnx.Module):
+    """A model that reads and writes Hugging Face folders.
+
+    A subclass has the name of its class in transformers. Its constructor only declares weights: get a model that
+    has values from `from_pretrained` or `from_config`. It is a pytree, so it can be an argument of `jax.jit`.
+    """
+
+    config_class: ClassVar[type[ModelConfig]]
+
+    def __init__(self, config: Any, runtime: Runtime) -> None:
+        self.config = config
+        self.runtime = runtime
+
+    @property
+    def weight_table(self) -> WeightTable:
+        """A subclass may set this as a class attribute."""
+        return WeightTable()
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self.runtime.mesh
+
+    @property
+    def kernel_options(self) -> dict[str, Any]:
+        """Keyword arguments that make a loss kernel run as the model's own kernels do."""
+        return {"platform": self.runtime.platform, "precision": self.runtime.precision}
+
+    @property
+    def aux_loss_coef(self) -> float:
+        """The default weight of the experts' balancing loss."""
+        return getattr(self.config, "router_aux_loss_coef", 0.0)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        *,
+        dtype: Any = None,
+        param_dtype: Any = None,
+        precision: Any = None,
+        base_config: Mapping[str, Any] | None = None,
+        sharding: Mapping[str, Any] | Mesh | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        from_scratch: bool = False,
+        abstract: bool = False,
+        seed: int = 0,
+        **overrides: Any,
+    ) -> Self:
+        """Loads a folder or a Hub model, in evaluation mode and by default in float32 on one device.
+
+        `from_scratch` draws random weights and `abstract` leaves shapes and shardings in their place; neither reads
+        any weights. Other keywords override config.json. docs/models.md describes `base_config` and `sharding`.
+        """
+        runtime = Runtime.from_settings(dtype, param_dtype, precision, base_config, sharding)
+        source = Source(name_or_path, revision, token, cache_dir)
+        values = source.config()
+        if (found := values.get("model_type")) not in (None, cls.config_class.model_type):
+            raise ValueError(f"{source} is a {found} model, which {cls.__name__} can't load; use load_model")
+        if values.pop("quantization_config", None) and not (from_scratch or abstract):
+            raise ValueError(f"{source} holds quantized weights; load the unquantized model and set quantization.model")
+        if ((base_config or {}).get("quantization") or {}).get("model") or adapter:
+            raise ValueError("Adapters and quantization are not available")
+        model = cls._declare(cls.config_class.with_overrides(values, overrides), runtime, seed)
+        model._read_extras(source)
+        if not abstract:
+            fill(model, None if from_scratch else source.tensors(), seed)
+        return model
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any] | EasyDeLBaseConfig, *, seed: int = 0, **settings: Any) -> Self:
+        """A model with random weights. `settings` are dtype, param_dtype, precision, base_config and sharding."""
+        values = config.to_dict() if isinstance(config, EasyDeLBaseConfig) else config
+        model = cls._declare(cls.config_class(**values), Runtime.from_settings(**settings), seed)
+        fill(model, None, seed)
+        return model
+
+    @classmethod
+    def _declare(cls, config: ModelConfig, runtime: Runtime, seed: int) -> Self:
+        model = cls(config, runtime)
+        label(model, model.weight_table)
+        for entry in entries(model, model.weight_table):
+            declared = entry.variable.get_value()
+            sharding = runtime.weight_sharding(declared.shape, entry.variable.axes)
+            entry.variable.set_value(jax.ShapeDtypeStruct(declared.shape, declared.dtype, sharding=sharding))
+        everywhere = None if runtime.mesh is None else NamedSharding(runtime.mesh, PartitionSpec())
+        model.rngs = jax.jit(_new_rngs, out_shardings=everywhere)(seed)
+        return model
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, stop_ids: Iterable[int] = (), max_shard_bytes: int = 2 * 10**9
+    ) -> None:
+        """Writes a folder that transformers loads, in the parameter dtype and with any adapter merged.
+
+        `stop_ids`, such as a tokenizer's, join those in the generation config. Call it in every process.
+        """
+        dtype = jax.numpy.dtype(self.runtime.param_dtype).name
+        config = self.config.exported() | {"architectures": [type(self).__name__], "dtype": dtype, "torch_dtype": dtype}
+        for stale in ("auto_map", "_name_or_path"):
+            config.pop(stale, None)
+        documents = {"config.json": config} | self._extras(list(stop_ids))
+        export(self, Path(folder).expanduser(), documents, max_shard_bytes)
+
+    def _read_extras(self, source: Source) -> None:
+        """Reads what a subclass needs beside config.json and the weights."""
+
+    def _extras(self, stop_ids: list[int]) -> dict[str, Any]:
+        """More JSON documents to export, by file name."""
+        return {}
+
+
+def _new_rngs(seed: Any) -> nnx.Rngs:
+    return nnx.Rngs(dropout=jax.random.key(seed))

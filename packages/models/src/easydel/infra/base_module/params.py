@@ -1,0 +1,38 @@
+"""Declaring weights. Constructors allocate nothing: they declare shapes, and the loader fills them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from .runtime import Axes, Runtime
+
+Kind = Literal["matrix", "embedding", "norm", "bias", "other"]
+Init = Literal["normal", "zeros", "ones"] | float
+
+
+class Buffer(nnx.Variable):
+    """A float32 tensor of the checkpoint that is not trained."""
+
+
+def param(
+    shape: Sequence[int],
+    runtime: Runtime,
+    *,
+    kind: Kind = "other",
+    axes: Axes | None = None,
+    init: Init = "normal",
+    stacked: int = 0,
+) -> nnx.Param:
+    """Declares a weight. `init` is a standard deviation, or "normal" for the config's `initializer_range`."""
+    return _declare(nnx.Param, shape, runtime.param_dtype, kind=kind, axes=axes, init=init, stacked=stacked)
+
+
+def buffer(shape: Sequence[int], init: Init = "zeros") -> Buffer:
+    return _declare(Buffer, shape, jnp.float32, kind="other", axes=None, init=init, stacked=0)
+
+
+def _declare(cls: type, shape: Sequence[int], dtype: Any, axes: Axes | None, **metadata: Any) -> Any:
+    return cls(jax.ShapeDtypeStruct(tuple(shape), dtype), axes=tuple(axes or [None] * len(shape)), **metadata)

@@ -1,0 +1,59 @@
+"""Gradient checkpointing: which of a layer's values are kept for the backward pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, get_args
+
+from jax import checkpoint_policies as policies
+
+from easydel.infra.etils import AVAILABLE_GRADIENT_CHECKPOINT_TARGETS, EasyDeLGradientCheckPointers
+
+Policy = Callable[..., Any]
+_TARGETS: tuple[str, ...] = get_args(AVAILABLE_GRADIENT_CHECKPOINT_TARGETS)
+_MLP = ("mlp_gate", "mlp_up")  # the widest values of a layer
+_ATTENTION = ("attn_query", "attn_key", "attn_value", "attn_context", "attn_output")
+
+
+def _anything_except(*names: str) -> Policy:
+    # JAX's policy drops a named value but keeps the product that it names, which frees nothing.
+    # Here a projection is kept only through its name.
+    by_name = policies.save_anything_except_these_names(*names)
+    is_projection = policies.dots_with_no_batch_dims_saveable
+    return lambda *args, **params: by_name(*args, **params) and not is_projection(*args, **params)
+
+
+def _dots_and(*names: str) -> Policy:
+    by_name = policies.save_only_these_names(*names)
+    return policies.save_from_both_policies(policies.dots_with_no_batch_dims_saveable, by_name)
+
+
+# value -> (the policy for some names, the names if none are given)
+_BY_NAME: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
+    "save_only_these_names": (policies.save_only_these_names, _ATTENTION),
+    "save_any_names_but_these": (policies.save_any_names_but_these, _MLP),
+    "save_anything_except_these_names": (_anything_except, _MLP),
+    "save_from_both_policies": (_dots_and, _ATTENTION),
+}
+
+
+@dataclass(frozen=True)
+class Remat:
+    """A `gradient_checkpointing` value with its targets."""
+
+    name: str
+    targets: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, value: str | None, targets: Sequence[str] | None) -> Self | None:
+        name = EasyDeLGradientCheckPointers(value or "").value
+        if unknown := sorted(set(targets or ()) - set(_TARGETS)):
+            raise ValueError(f"gradient_checkpointing_targets {unknown} are not among {', '.join(_TARGETS)}")
+        if name in _BY_NAME:
+            return cls(name, tuple(targets or _BY_NAME[name][1]))
+        if targets:
+            raise ValueError(f"gradient_checkpointing_targets need gradient_checkpointing: {' or '.join(_BY_NAME)}")
+        return cls(name) if name else None
+
+    @property
+    def policy(self) -> Policy:
+        return _BY_NAME[self.name][0](*self.targets) if self.name in _BY_NAME else getattr(policies, self.name)

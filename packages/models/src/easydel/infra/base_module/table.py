@@ -1,0 +1,119 @@
+"""The two-way map between a model's weights and a checkpoint's tensors."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from flax import nnx
+
+from .linear import Linear
+from .stack import Stack
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightTable:
+    """The exceptions to one rule: a tensor is named by its attribute path, as in `model.layers.3.mlp.up_proj.weight`.
+
+    A pattern is a regular expression that matches whole parts of a dotted name. In our own names `{}` stands for
+    the index of a layer or an expert; renaming it away stores that axis within one tensor.
+    """
+
+    rename: Mapping[str, str] = field(default_factory=dict)
+    """Our names to the checkpoint's, applied in order."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other spellings in checkpoints to the one that is written."""
+    prefix: str = "model"
+    """The name of the base model, which checkpoints of the base model alone leave out."""
+    untransposed: tuple[str, ...] = ()
+    """Projections that the checkpoint stores as [inputs, outputs]."""
+    tied: Mapping[str, str] = field(default_factory=dict)
+    """Full names of tensors that a checkpoint may hold a second time, from the copy to the original."""
+    droppable: tuple[str, ...] = ()
+    """Tensors that may go unused."""
+    heads: tuple[str, ...] = ()
+    """Task heads, which start from random values if the checkpoint has none of their shape."""
+
+    def name(self, path: str) -> str:
+        """The checkpoint's name for one of ours."""
+        return _substitute(self.rename, path)
+
+    def key(self, name: str) -> str:
+        """What all spellings of a checkpoint's name have in common."""
+        return _substitute(self.aliases, name).removeprefix(f"{self.prefix}.")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One weight of a model and the tensors that hold it."""
+
+    owner: nnx.Module
+    attribute: str
+    template: str
+    indices: tuple[range, ...]
+    transposed: bool
+
+    @property
+    def variable(self) -> Any:
+        return getattr(self.owner, self.attribute)
+
+    def tensors(self) -> Iterator[tuple[tuple[int, ...], str]]:
+        """Each tensor's position along the weight's leading axes, and its name."""
+        for position in itertools.product(*(range(len(span)) for span in self.indices)):
+            yield position, self.template.format(*(span[i] for span, i in zip(self.indices, position, strict=True)))
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        shape = shape[len(self.indices) :]
+        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
+
+
+def entries(model: nnx.Module, table: WeightTable) -> Iterator[Entry]:
+    """Every weight that belongs in a checkpoint. An adapter's don't."""
+    for module, path, indices in _modules(model, "", ()):
+        if isinstance(module, Linear):
+            names = {"kernel": "weight"} | ({} if module.bias is None else {"bias": "bias"})
+        else:
+            names = {name: name for name, value in vars(module).items() if isinstance(value, nnx.Variable)}
+        for attribute, name in names.items():
+            template = table.name(path + name)
+            is_kernel = isinstance(module, Linear) and attribute == "kernel"
+            transposed = is_kernel and not matches(table.untransposed, template)
+            yield Entry(module, attribute, template, indices[: template.count("{}")], transposed)
+
+
+def label(model: nnx.Module, table: WeightTable) -> None:
+    """Tells each projection its name in a checkpoint, and each weight whether it belongs to a task head."""
+    for entry in entries(model, table):
+        entry.variable.set_metadata(head=matches(table.heads, entry.template))
+        if isinstance(entry.owner, Linear) and entry.attribute == "kernel":
+            entry.owner.hf_name, entry.owner.hf_indices = entry.template.removesuffix(".weight"), entry.indices
+
+
+def matches(patterns: tuple[str, ...], name: str) -> bool:
+    return any(re.search(_whole(pattern), name) for pattern in patterns)
+
+
+def _substitute(rules: Mapping[str, str], name: str) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(_whole(pattern), replacement, name)
+    return ".".join(filter(None, name.split(".")))
+
+
+def _whole(pattern: str) -> str:
+    return rf"(?<![^.])(?:{pattern})(?![^.])"
+
+
+def _modules(module: Any, path: str, indices: tuple[range, ...]) -> Iterator[tuple[nnx.Module, str, tuple[range, ...]]]:
+    if isinstance(module, Stack):
+        for run, span in zip(module.runs, module.spans, strict=True):
+            yield from _modules(run, path + "{}.", (*indices, span))
+        return
+    yield module, path, indices
+    if isinstance(module, Linear):
+        return
+    for name, child in enumerate(module) if isinstance(module, nnx.List) else vars(module).items():
+        if isinstance(child, Linear) and child.groups:
+            yield from _modules(child, f"{path}{{}}.{name}.", (*indices, range(child.groups)))
+        elif isinstance(child, nnx.Module):
+            yield from _modules(child, f"{path}{name}.", indices)

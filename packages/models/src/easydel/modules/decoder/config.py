@@ -1,0 +1,127 @@
+"""From config.json to a decoder's spec."""
+
+from typing import Any, ClassVar
+
+from easydel.infra.base_module import ModelConfig, WeightTable
+
+from ..layers import AttentionSpec, ExpertsSpec, MLPSpec, NormSpec, Rotary
+from .network import DecoderSpec, LayerSpec
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class DecoderConfig(ModelConfig):
+    """Describes Llama. Another family overrides the defaults and the methods in which it differs."""
+
+    weight_table: ClassVar[WeightTable] = WeightTable()
+    supports_partial_rotary: ClassVar[bool] = False
+
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 2048
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    attention_dropout: float = 0.0
+    mlp_bias: bool = False
+    sliding_window: int | None = None
+    layer_types: list[str] | None = None
+    rope_theta: float = 10000.0
+    rope_scaling: Any = None
+    rope_parameters: Any = None
+    partial_rotary_factor: float | None = None
+    original_max_position_embeddings: int | None = None
+
+    def decoder_spec(self) -> DecoderSpec:
+        for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"):
+            if type(size := getattr(self, key)) is not int or size < 1:
+                raise ValueError(f"{key} in config.json must be a positive integer, not {size!r}")
+        for key in ("use_bidirectional_attention", "add_cross_attention"):
+            if getattr(self, key, False):
+                raise ValueError(f"{key} in config.json is not supported")
+        indices = range(self.num_hidden_layers)
+        return DecoderSpec(
+            vocabulary=self.vocab_size,
+            width=self.hidden_size,
+            layers=tuple(map(self.layer_spec, indices)),
+            windows=tuple(self.sliding_window if self.slides(index) else None for index in indices),
+            rotaries=tuple(map(self.rotary_spec, indices)),
+            norm=self.norm_spec(),
+            padding_id=self.pad_token_id,
+        )
+
+    def layer_spec(self, index: int) -> LayerSpec:
+        return LayerSpec(self.attention_spec(), self.mlp_spec(index), self.norm_spec())
+
+    def norm_spec(self) -> NormSpec:
+        return NormSpec("rms", self.rms_norm_eps)
+
+    def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
+        return MLPSpec(self.intermediate_size, self.hidden_act, bias=self.mlp_bias)
+
+    def attention_spec(self) -> AttentionSpec:
+        return AttentionSpec(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            bias=self.attention_bias,
+            output_bias=self.attention_bias,
+            dropout=self.attention_dropout,
+        )
+
+    def slides(self, index: int) -> bool:
+        """Whether a layer sees only the last `sliding_window` tokens."""
+        return False
+
+    def listed_as_sliding(self, index: int, default: bool) -> bool:
+        """What `layer_types` says of a layer, for the families that read it."""
+        if self.layer_types is None:
+            return default
+        if index >= len(self.layer_types) or self.layer_types[index] not in (FULL, SLIDING):
+            raise ValueError(f"layer_types in config.json needs {FULL!r} or {SLIDING!r} for each layer")
+        return self.layer_types[index] == SLIDING
+
+    def rotary_spec(self, index: int) -> Rotary | None:
+        return Rotary.from_parameters(self.rope(), self.attention_spec().head_dim, self.max_position_embeddings)
+
+    def rope(self) -> dict[str, Any]:
+        """The rotary settings as transformers 5 spells them, from either its spelling or that of transformers 4."""
+        return self.completed_rope(self.rope_scaling or self.rope_parameters, self.rope_theta)
+
+    def completed_rope(self, given: dict[str, Any] | None, theta: float) -> dict[str, Any]:
+        rope = {"rope_theta": theta, "rope_type": (given or {}).get("type", "default")} | (given or {})
+        if self.partial_rotary_factor is not None:
+            rope.setdefault("partial_rotary_factor", self.partial_rotary_factor)
+        if rope.get("partial_rotary_factor", 1) != 1 and not self.supports_partial_rotary:
+            raise ValueError(f"config.json has a partial_rotary_factor, which a {self.model_type} model can't use")
+        if self.original_max_position_embeddings and rope["rope_type"] in ("llama3", "yarn", "longrope"):
+            rope["original_max_position_embeddings"] = self.original_max_position_embeddings
+        return rope
+
+    def rope_spellings(self) -> dict[str, Any]:
+        """The rotary settings for both major versions of transformers."""
+        rope = self.rope()
+        keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        scaling = {key: value for key, value in rope.items() if key not in keys}
+        return keys | {
+            "rope_parameters": rope,
+            "rope_scaling": None if scaling == {"rope_type": "default"} else scaling,
+        }
+
+    def exported(self) -> dict[str, Any]:
+        return super().exported() | self.rope_spellings()
+
+    @classmethod
+    def with_overrides(cls, values: Any, overrides: Any) -> Any:
+        # An exported config.json has both spellings, and an override of one must not lose to the other.
+        if overrides.keys() & {"rope_theta", "rope_scaling", "partial_rotary_factor"}:
+            values = {**values, **cls(**values).rope_spellings(), "rope_parameters": None}
+        elif "rope_parameters" in overrides:
+            values = {**values, **cls(**values).rope_spellings(), "rope_scaling": None}
+        return super().with_overrides(values, overrides)

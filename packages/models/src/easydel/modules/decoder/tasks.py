@@ -1,0 +1,140 @@
+"""The decoder as a base model, a language model and a classifier."""
+
+import types
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from easydel.infra.base_module import EasyDeLBaseModule, Features, GenerativeModule, Runtime, WeightTable, compiled
+from easydel.infra.factory import TaskType, register_config, register_module
+
+from ..layers import Linear
+from .config import DecoderConfig
+from .network import Cache, Decoder, DecoderOutput
+
+_NOT_WEIGHTS = ("rotary_emb.inv_freq",)
+_HEADS = ("^lm_head", "^embed_out", "^score")
+
+
+class Logits(NamedTuple):
+    logits: jax.Array
+    aux_loss: jax.Array | None = None
+
+
+class DecoderModule(EasyDeLBaseModule):
+    def __init__(self, config: DecoderConfig, runtime: Runtime) -> None:
+        super().__init__(config, runtime)
+        self.model = Decoder(config.decoder_spec(), runtime)
+
+    def _table(self, droppable: tuple[str, ...], **changes: Any) -> WeightTable:
+        table = self.config.weight_table
+        return replace(table, droppable=table.droppable + _NOT_WEIGHTS + droppable, **changes)
+
+    @property
+    def _tied_head(self) -> dict[str, str]:
+        table = self.config.weight_table
+        return {table.name("lm_head.weight"): table.name("model.embed_tokens.weight")}
+
+
+class BaseDecoder(DecoderModule):
+    @property
+    def weight_table(self) -> WeightTable:
+        table = self.config.weight_table
+        return self._table(_HEADS, tied=self._tied_head, rename={**table.rename, f"^{table.prefix}": ""})
+
+    @compiled
+    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> DecoderOutput:
+        """`inputs` are `segment_ids` (0 is padding), `position_ids` and `inputs_embeds`."""
+        return self.model(input_ids, attention_mask, **inputs)
+
+
+class CausalLM(DecoderModule, GenerativeModule):
+    def __init__(self, config: DecoderConfig, runtime: Runtime) -> None:
+        super().__init__(config, runtime)
+        sizes = config.hidden_size, config.vocab_size
+        tied = config.tie_word_embeddings
+        self.lm_head = None if tied else Linear(*sizes, runtime, axes=("embed", "vocab"), kind="embedding")
+
+    @property
+    def weight_table(self) -> WeightTable:
+        return self._table(("^score",), tied=self._tied_head)
+
+    @property
+    def max_positions(self) -> int | None:
+        return self.model.spec.learned_positions
+
+    @property
+    def cache_expires_at(self) -> int | None:
+        return next((r.limit for r in self.model.spec.rotaries if r and r.long_frequencies), None)
+
+    @compiled
+    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Logits:
+        """`inputs` are `segment_ids` (0 is padding), `position_ids` and `inputs_embeds`."""
+        features = self._head(*self.model(input_ids, attention_mask, **inputs))
+        return Logits(features.logits(self.runtime.precision), features.aux_loss)
+
+    @compiled
+    def features(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Features:
+        return self._head(*self.model(input_ids, attention_mask, **inputs))
+
+    def prompt(self, input_ids: Any, attention_mask: Any, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+        if inputs:
+            raise ValueError(f"generate has no option {', '.join(inputs)}")
+        return input_ids, attention_mask, inputs
+
+    def prefill(self, input_ids: Any, attention_mask: Any, length: int, **inputs: Any) -> tuple[Features, Cache]:
+        hidden, cache = self.model.prefill(input_ids, attention_mask, length)
+        return self._head(hidden), cache
+
+    def step(self, token: jax.Array, cache: Cache) -> tuple[Features, Cache]:
+        hidden, cache = self.model.step(token, cache)
+        return self._head(hidden), cache
+
+    def _head(self, hidden: jax.Array, aux_loss: jax.Array | None = None) -> Features:
+        weight = self.model.embed_tokens.weight[...] if self.lm_head is None else self.lm_head.merged().T
+        return Features(hidden * self.model.spec.logit_scale, weight, self.model.spec.logit_softcap, aux_loss)
+
+
+class SequenceClassifier(DecoderModule):
+    def __init__(self, config: DecoderConfig, runtime: Runtime) -> None:
+        super().__init__(config, runtime)
+        self.score = Linear(config.hidden_size, config.num_labels, runtime)
+
+    @property
+    def weight_table(self) -> WeightTable:
+        return self._table(_HEADS, tied=self._tied_head, heads=("^score",))
+
+    @compiled
+    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Logits:
+        """Scores each row's last token that is neither masked nor, as in transformers, `pad_token_id`."""
+        hidden, aux_loss = self.model(input_ids, attention_mask, **inputs)
+        real = jnp.ones(hidden.shape[:2], bool)
+        for mask in (attention_mask, inputs.get("segment_ids")):
+            real = real if mask is None else real & (mask != 0)
+        if input_ids is not None and self.config.pad_token_id is not None:
+            real &= input_ids != self.config.pad_token_id
+        last = (real * jnp.arange(real.shape[1])).argmax(1)
+        pooled = jnp.take_along_axis(hidden, last[:, None, None], axis=1)[:, 0]
+        return Logits(self.score(pooled).astype(jnp.float32), aux_loss)
+
+
+def register_decoder(config: type[DecoderConfig], causal_lm: str | None = None) -> tuple[Any, Any, Any]:
+    """Registers a family. Returns its base model, language model and classifier, named as in transformers.
+
+    The names follow the config's: `XModel`, `XForCausalLM`, `XForSequenceClassification`. `causal_lm` replaces one.
+    """
+    register_config(config.model_type)(config)
+
+    def register(task: TaskType, base: type, name: str) -> type:
+        members = {"config_class": config, "__module__": config.__module__}
+        cls = types.new_class(name, (base,), exec_body=lambda namespace: namespace.update(members))
+        return register_module(task, config, config.model_type)(cls)
+
+    family = config.__name__.removesuffix("Config")
+    return (
+        register(TaskType.BASE_MODULE, BaseDecoder, f"{family}Model"),
+        register(TaskType.CAUSAL_LM, CausalLM, causal_lm or f"{family}ForCausalLM"),
+        register(TaskType.SEQUENCE_CLASSIFICATION, SequenceClassifier, f"{family}ForSequenceClassification"),
+    )

@@ -1,0 +1,30 @@
+"""SmolLM3: Llama with some layers that have no position encoding."""
+
+from ..decoder import DecoderConfig, register_decoder
+from ..layers import Rotary
+
+
+class SmolLM3Config(DecoderConfig):
+    model_type = "smollm3"
+    vocab_size = 128256
+    hidden_size = 2048
+    num_hidden_layers = 36
+    num_attention_heads = 16
+    num_key_value_heads = 4
+    max_position_embeddings = 32768
+    tie_word_embeddings = True
+    pad_token_id = 128004
+    rope_theta = 2e6
+    use_sliding_window = False
+    no_rope_layers: list[int] | None = None  # despite the name, 1 marks a layer with rotary positions
+    no_rope_layer_interval = 4
+
+    def rotary_spec(self, index: int) -> Rotary | None:
+        rotary = self.no_rope_layers[index] if self.no_rope_layers else (index + 1) % self.no_rope_layer_interval
+        return super().rotary_spec(index) if rotary else None
+
+    def slides(self, index: int) -> bool:
+        return self.listed_as_sliding(index, self.use_sliding_window and self.rotary_spec(index) is None)
+
+
+SmolLM3Model, SmolLM3ForCausalLM, SmolLM3ForSequenceClassification = register_decoder(SmolLM3Config)

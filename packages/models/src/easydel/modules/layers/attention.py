@@ -1,0 +1,196 @@
+"""Multi-head attention: over a sequence, over another sequence, or one token at a time over a cache."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from easydel import kernels
+from easydel.infra.base_module.linear import Linear
+from easydel.infra.base_module.params import param
+from easydel.infra.base_module.runtime import Runtime
+from easydel.infra.base_module.tracing import Dropout
+
+from .norms import NormSpec
+from .rotary import Angles, rotate
+
+
+class Scope(NamedTuple):
+    """Which keys a query sees: those of its own segment, where 0 is padding."""
+
+    segment_ids: Any = None  # [batch, queries]
+    kv_segment_ids: Any = None  # [batch, keys], if the keys are other tokens
+    window: Any = None  # counts the query itself
+    bias: Any = None  # broadcasts to [batch, heads, queries, keys]
+    offset: Any = None  # where in a cache the queries are written; None leaves the cache as it is
+
+
+class KeyValues(NamedTuple):
+    """One layer's cache, [batch, heads, length, dim]: the order in which a product reads it without a copy."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    def with_room(self, length: int, runtime: Runtime) -> Self:
+        padding = ((0, 0), (0, 0), (0, length - self.keys.shape[2]), (0, 0))
+        dtype = runtime.kv_dtype or runtime.dtype
+        return self._make(runtime.constrain(jnp.pad(x.astype(dtype), padding), "batch", "kv_heads") for x in self)
+
+    def write(self, new: "KeyValues", offset: jax.Array) -> Self:
+        return self._make(
+            jax.lax.dynamic_update_slice_in_dim(old, x.astype(old.dtype), offset, axis=2)
+            for old, x in zip(self, new, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    causal: bool = True
+    bias: bool = False  # of the query, key and value projections
+    key_bias: bool = True  # False leaves the key's out
+    output_bias: bool = False
+    scale: float | None = None  # None is head_dim ** -0.5
+    softcap: float | None = None
+    dropout: float = 0.0
+    sinks: bool = False  # a learned logit per head that takes its share of the softmax
+    qk_norm: NormSpec | None = None
+    qk_norm_per_head: bool = True
+    fused: Literal["thirds", "per_head"] | None = None  # how one projection holds query, key and value
+
+    def build(self, width: int, runtime: Runtime) -> "BaseAttention":
+        return Attention(self, width, runtime)
+
+
+class BaseAttention(nnx.Module):
+    """Everything after the query, key and value projections, which a subclass supplies."""
+
+    def __init__(self, spec: AttentionSpec, width: int, value_dim: int, runtime: Runtime) -> None:
+        if spec.kv_heads < 1 or spec.heads % spec.kv_heads:
+            raise ValueError(f"config.json: {spec.heads} attention heads can't share {spec.kv_heads} key-value heads")
+        self.spec: Any = spec
+        self.runtime = runtime
+        self.o_proj = Linear(spec.heads * value_dim, width, runtime, bias=spec.output_bias, axes=("heads", "embed"))
+        self.sinks: Any = param((spec.heads,), runtime) if spec.sinks else None
+        self.dropout = Dropout(spec.dropout)
+
+    def project(self, x: jax.Array, memory: jax.Array, angles: Angles | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Queries from `x`, and keys and values from `memory`, as [batch, length, heads, dim]."""
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        x: jax.Array,
+        scope: Scope,
+        *,
+        angles: Angles | None = None,
+        memory: jax.Array | None = None,
+        cache: KeyValues | None = None,
+        gain: Any = None,
+    ) -> tuple[jax.Array, KeyValues]:
+        """Returns the output, and the keys and values that were attended to. `gain` multiplies the scores."""
+        q, k, v = self.project(x, x if memory is None else memory, angles)
+        if gain is not None:
+            q = (q * gain).astype(q.dtype)
+        dtype = self.runtime.attn_dtype or x.dtype
+        q, k, v = (checkpoint_name(a.astype(dtype), f"attn_{n}") for a, n in ((q, "query"), (k, "key"), (v, "value")))
+        seen = KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2))
+        if cache is not None:
+            seen = cache if scope.offset is None else cache.write(seen, scope.offset)
+            context = self._dense(q, seen, scope)
+        elif self.dropout.active:
+            if self.runtime.platform not in (None, "jax") or self.runtime.mechanism not in ("auto", "vanilla"):
+                raise ValueError("Fused attention has no dropout: set the model's attention dropout to 0")
+            context = self._dense(q, seen, scope)
+        else:
+            context = self._fused(q, k, v, scope)
+        context = checkpoint_name(context, "attn_context").reshape(*x.shape[:-1], -1)
+        return checkpoint_name(self.o_proj(context), "attn_output"), seen
+
+    def _fused(self, q: jax.Array, k: jax.Array, v: jax.Array, scope: Scope) -> jax.Array:
+        spec, runtime = self.spec, self.runtime
+        unbounded = isinstance(scope.window, int) and scope.window >= k.shape[1]
+        return kernels.attention(
+            q,
+            k,
+            v,
+            causal=spec.causal,
+            segment_ids=scope.segment_ids,
+            kv_segment_ids=scope.kv_segment_ids,
+            window=None if unbounded else scope.window,
+            bias=scope.bias,
+            sinks=None if self.sinks is None else self.sinks[...],
+            softcap=spec.softcap,
+            scale=spec.scale,
+            platform=runtime.platform,
+            mechanism=runtime.mechanism,
+            precision=runtime.precision,
+        )
+
+    def _dense(self, q: jax.Array, seen: KeyValues, scope: Scope) -> jax.Array:
+        """Attention with all of its weights in memory: few for one new token, and needed for dropout."""
+        spec, (batch, queries, heads, dim), (_, groups, keys, _) = self.spec, q.shape, seen.keys.shape
+        options: dict[str, Any] = {"precision": self.runtime.precision, "preferred_element_type": jnp.float32}
+        grouped = q.swapaxes(1, 2).reshape(batch, groups, -1, dim)
+        scores = jnp.einsum("bgqd,bgkd->bgqk", grouped, seen.keys.astype(q.dtype), **options)
+        scores = scores.reshape(batch, heads, queries, keys) * (dim**-0.5 if spec.scale is None else spec.scale)
+        if spec.softcap:
+            scores = jnp.tanh(scores / spec.softcap) * spec.softcap
+        if scope.bias is not None:
+            scores += scope.bias
+        scores = jnp.where(_visible(scope, queries, keys, spec.causal), scores, jnp.finfo(jnp.float32).min)
+        total = jax.nn.logsumexp(scores, -1, keepdims=True)
+        if self.sinks is not None:
+            total = jnp.logaddexp(total, self.sinks[...][:, None, None])
+        weights = self.dropout(jnp.exp(scores - total)).astype(q.dtype).reshape(batch, groups, -1, keys)
+        context = jnp.einsum("bgqk,bgkd->bgqd", weights, seen.values.astype(q.dtype), **options)
+        return context.astype(q.dtype).reshape(batch, heads, queries, -1).swapaxes(1, 2)
+
+
+def _visible(scope: Scope, queries: int, keys: int, causal: bool) -> jax.Array:
+    distance = jnp.arange(queries)[:, None] + (0 if scope.offset is None else scope.offset) - jnp.arange(keys)
+    visible = distance >= 0 if causal else jnp.ones_like(distance, bool)
+    if scope.window is not None:
+        visible &= abs(distance) < scope.window
+    key_ids = scope.segment_ids if scope.kv_segment_ids is None else scope.kv_segment_ids
+    if key_ids is not None:
+        query_ids = 1 if scope.segment_ids is None else scope.segment_ids[:, None, :, None]
+        visible = visible & (query_ids == key_ids[:, None, None, :])
+    return visible
+
+
+class Attention(BaseAttention):
+    def __init__(self, spec: AttentionSpec, width: int, runtime: Runtime) -> None:
+        super().__init__(spec, width, spec.head_dim, runtime)
+        q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        if spec.fused:
+            self.qkv_proj = Linear(width, q_width + 2 * kv_width, runtime, bias=spec.bias, axes=("embed", "heads"))
+        else:
+            self.q_proj = Linear(width, q_width, runtime, bias=spec.bias, axes=("embed", "heads"))
+            self.k_proj = Linear(width, kv_width, runtime, bias=spec.bias and spec.key_bias, axes=("embed", "kv_heads"))
+            self.v_proj = Linear(width, kv_width, runtime, bias=spec.bias, axes=("embed", "kv_heads"))
+        if spec.qk_norm:
+            self.q_norm = spec.qk_norm.build(spec.head_dim if spec.qk_norm_per_head else q_width, runtime)
+            self.k_norm = spec.qk_norm.build(spec.head_dim if spec.qk_norm_per_head else kv_width, runtime)
+
+    def project(self, x: jax.Array, memory: jax.Array, angles: Angles | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+        spec = self.spec
+        if spec.fused == "thirds":
+            q, k, v = jnp.split(
+                self.qkv_proj(x), [n * spec.head_dim for n in (spec.heads, spec.heads + spec.kv_heads)], -1
+            )
+        elif spec.fused == "per_head":
+            q, k, v = jnp.split(self.qkv_proj(x).reshape(*x.shape[:2], spec.heads, -1), 3, -1)
+        else:
+            q, k, v = self.q_proj(x), self.k_proj(memory), self.v_proj(memory)
+        if spec.qk_norm and not spec.qk_norm_per_head:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k, v = (a.reshape(*a.shape[:2], -1, spec.head_dim) for a in (q, k, v))
+        if spec.qk_norm and spec.qk_norm_per_head:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return (q, k, v) if angles is None else (rotate(q, angles), rotate(k, angles), v)

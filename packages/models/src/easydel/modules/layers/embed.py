@@ -1,0 +1,25 @@
+"""Look-up tables."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.infra.base_module.params import Init, param
+from easydel.infra.base_module.runtime import Runtime
+
+
+class Embed(nnx.Module):
+    """An id outside the table gives NaN, never a neighbour's row. As in PyTorch, `padding_id` gets no gradient."""
+
+    def __init__(
+        self, count: int, width: int, runtime: Runtime, *, padding_id: int | None = None, init: Init = "normal"
+    ) -> None:
+        self.runtime = runtime
+        self.padding_id = padding_id
+        self.weight = param((count, width), runtime, kind="embedding", axes=("vocab", "embed"), init=init)
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        rows = jnp.take(self.weight[...], ids, axis=0, mode="fill").astype(self.runtime.dtype)
+        if self.padding_id is None:
+            return rows
+        return jnp.where((ids == self.padding_id)[..., None], jax.lax.stop_gradient(rows), rows)

@@ -1,0 +1,147 @@
+"""Mixtures of experts. Tokens are sorted by expert for a grouped product, so none is dropped and none is padded."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
+
+from easydel.infra.base_module.mesh import partition
+from easydel.infra.base_module.params import buffer, param
+from easydel.infra.base_module.runtime import Runtime
+from easydel.infra.base_module.tracing import Dropout
+
+from .mlp import MLP, MLPSpec
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    experts: int
+    active: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # the chosen experts' weights sum to 1
+    scale: float = 1.0
+    bias: bool = False
+    selection_bias: bool = False  # an untrained offset that affects only who is chosen
+    groups: int = 1
+    active_groups: int = 1
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    router: RouterSpec
+    expert: MLPSpec
+    shared: int = 0  # experts that see every token
+    jitter: float = 0.0
+
+    def build(self, width: int, runtime: Runtime) -> "MixtureOfExperts":
+        return MixtureOfExperts(self, width, runtime)
+
+
+class Router(nnx.Module):
+    """Scores in float32, since a rounding error here sends a token to another expert."""
+
+    def __init__(self, spec: RouterSpec, width: int, runtime: Runtime) -> None:
+        if not 0 < spec.active <= spec.experts // spec.groups * spec.active_groups or spec.experts % spec.groups:
+            raise ValueError(
+                f"config.json: can't choose {spec.active} of {spec.experts} experts in {spec.groups} groups"
+            )
+        self.spec = spec
+        self.weight = param((spec.experts, width), runtime, kind="matrix", axes=(None, "embed"))
+        self.bias: Any = param((spec.experts,), runtime, kind="bias", init="zeros") if spec.bias else None
+        self.e_score_correction_bias: Any = buffer((spec.experts,)) if spec.selection_bias else None
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each token's chosen experts, their weights, and its probabilities over all experts."""
+        spec = self.spec
+        logits = jnp.einsum("btw,ew->bte", x.astype(jnp.float32), self.weight[...], precision="highest")
+        logits = checkpoint_name(logits + self.bias[...] if spec.bias else logits, "moe_router_logits")
+        scores = jax.nn.softmax(logits) if spec.scoring == "softmax" else jax.nn.sigmoid(logits)
+        merit = jax.lax.stop_gradient(scores + self.e_score_correction_bias[...] if spec.selection_bias else scores)
+        if spec.groups > 1:
+            grouped = merit.reshape(*merit.shape[:-1], spec.groups, -1)
+            _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), spec.active_groups)
+            allowed = jax.nn.one_hot(best, spec.groups, dtype=bool).any(-2)
+            merit = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(merit.shape)
+        _, chosen = jax.lax.top_k(merit, spec.active)
+        weights = jnp.take_along_axis(scores, chosen, -1)
+        if spec.normalize:
+            weights /= weights.sum(-1, keepdims=True) + 1e-20
+        return chosen, weights * spec.scale, scores / scores.sum(-1, keepdims=True)
+
+
+class Jitter(Dropout):
+    """Multiplies by noise within `rate` of 1 during training."""
+
+    def perturb(self, x: jax.Array, key: jax.Array) -> jax.Array:
+        return x * jax.random.uniform(key, x.shape, x.dtype, 1 - self.rate, 1 + self.rate)
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, spec: ExpertsSpec, width: int, runtime: Runtime) -> None:
+        self.spec = spec
+        self.runtime = runtime
+        self.jitter = Jitter(spec.jitter)
+        self.gate = Router(spec.router, width, runtime)
+        self.experts = spec.expert.build(width, runtime, groups=spec.router.experts)
+        shared = replace(spec.expert, hidden=spec.expert.hidden * spec.shared)
+        self.shared_experts: Any = shared.build(width, runtime) if spec.shared else None
+
+    def __call__(self, x: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the output and the load [2, experts]: over `real` tokens, mean choices and mean probabilities."""
+        x = self.jitter(x)
+        chosen, weights, probabilities = self.gate(x)
+        y = self._dispatch(x, chosen, weights)
+        if self.shared_experts is not None:
+            y += self.shared_experts(x)
+        choices = jax.nn.one_hot(chosen, self.spec.router.experts).sum(-2)
+        load = jnp.where(real[..., None], jnp.stack([choices, probabilities]), 0).sum((1, 2))
+        return checkpoint_name(y, "moe_output"), load / jnp.maximum(real.sum(), 1)
+
+    def _dispatch(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
+        runtime, count = self.runtime, self.spec.router.experts
+        if runtime.mesh is None:
+            return _run_experts(self.experts, x, chosen, weights, count, count)
+        # The devices along the expert axes see the same tokens, run their own experts, and add up the results.
+        # All other axes split the tokens.
+        (across,) = runtime.spec([count], ["expert"])
+        across = (across,) if isinstance(across, str) else across or ()
+        wanted = runtime.mesh_axes("batch"), runtime.mesh_axes("sequence", "mlp")
+        tokens = partition(runtime.mesh, x.shape[:2], [[a for a in axes if a not in across] for axes in wanted])
+        owned = PartitionSpec(across or None)
+
+        @functools.partial(jax.shard_map, in_specs=(owned, tokens, tokens, tokens), out_specs=tokens, check_vma=False)
+        def on_shard(experts: MLP, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
+            if not across:
+                return _run_experts(experts, x, chosen, weights, count, count)
+            local = count // jax.lax.axis_size(across)
+            own_first = (chosen - local * jax.lax.axis_index(across)) % count
+            return jax.lax.psum(_run_experts(experts, x, own_first, weights, local, count), across)
+
+        return on_shard(self.experts, x, chosen, weights)
+
+
+def _run_experts(
+    experts: MLP, x: jax.Array, chosen: jax.Array, weights: jax.Array, local: int, count: int
+) -> jax.Array:
+    """The weighted sum of each token's chosen experts, of which only the first `local` of `count` are here."""
+    choices = chosen.ravel()
+    order = jnp.argsort(choices)
+
+    def own(rows: jax.Array) -> jax.Array:
+        return rows if local == count else jnp.where(choices[order, None] < local, rows, 0)
+
+    rows = own(x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]])
+    rows = own(experts(rows, jnp.bincount(choices, length=count)[:local]))
+    outputs = rows.at[jnp.argsort(order)].get(unique_indices=True).reshape(*chosen.shape, -1)
+    return (outputs * weights[..., None]).sum(-2).astype(x.dtype)
+
+
+def balancing_loss(loads: list[jax.Array]) -> jax.Array:
+    """The Switch Transformer's loss, over the tokens of all layers together as in transformers."""
+    choices, probabilities = jnp.mean(jnp.stack(loads), 0)
+    return len(choices) * (choices * probabilities).sum()

@@ -1,0 +1,152 @@
+"""Every decoder family, as a language model, a base model and a classifier."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from easydel.modules import load_model
+from tests.parity.models import suite
+
+TINY = {
+    "vocab_size": 67,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def decoder(model_type, saved=None, without=(), **config):
+    config = {key: value for key, value in (TINY | config).items() if key not in without}
+    return suite.Case(model_type, config, prompts=suite.left_padded_text, saved=saved or {})
+
+
+def version_4(**rope):
+    """Rotary settings as transformers 4 saves them."""
+    return {"rope_parameters": None} | rope
+
+
+FAMILIES = {
+    "llama": decoder("llama", version_4(rope_scaling=LLAMA3), head_dim=16, attention_bias=True, mlp_bias=True),
+    "mistral": decoder("mistral", sliding_window=5, rope_parameters={"rope_type": "linear", "factor": 3.0}),
+    "qwen2": decoder("qwen2", {"layer_types": None}, **WINDOW, max_window_layers=1, tie_word_embeddings=True),
+    "qwen3": decoder("qwen3", head_dim=16, rope_parameters=YARN),
+    "smollm3": decoder("smollm3", {"layer_types": None, "no_rope_layers": None}, **WINDOW, no_rope_layer_interval=2),
+    "granite": decoder(
+        "granite", embedding_multiplier=3.0, attention_multiplier=0.6, residual_multiplier=0.5, logits_scaling=2.0
+    ),
+    "olmo2": decoder("olmo2", version_4(rope_theta=500.0)),
+    "phi3": decoder("phi3", sliding_window=5, partial_rotary_factor=0.5),
+    "gemma": decoder("gemma", {"hidden_act": "gelu"}, head_dim=16, num_key_value_heads=1),
+    "gemma2": decoder(
+        "gemma2",
+        {"layer_types": None},
+        head_dim=8,
+        sliding_window=5,
+        query_pre_attn_scalar=4,
+        attn_logit_softcapping=1.5,
+        final_logit_softcapping=2.0,
+    ),
+    "gemma3_text": decoder(
+        "gemma3_text",
+        version_4(rope_theta=900.0, rope_local_base_freq=30.0, rope_scaling={"rope_type": "linear", "factor": 2.0})
+        | {"layer_types": None, "sliding_window_pattern": 2},
+        head_dim=8,
+        sliding_window=5,
+        query_pre_attn_scalar=4,
+    ),
+    "gpt2": decoder("gpt2", without=("num_key_value_heads", "intermediate_size"), scale_attn_by_inverse_layer_idx=True),
+    "gpt_neox": decoder("gpt_neox", version_4(rotary_pct=0.5, rotary_emb_base=300), without=("num_key_value_heads",)),
+    "mixtral": decoder("mixtral", num_local_experts=4),
+    "qwen3_moe": decoder(
+        "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, decoder_sparse_step=2
+    ),
+    "deepseek_v3": decoder(
+        "deepseek_v3",
+        num_hidden_layers=3,
+        num_key_value_heads=4,
+        first_k_dense_replace=1,
+        q_lora_rank=12,
+        kv_lora_rank=10,
+        qk_nope_head_dim=6,
+        qk_rope_head_dim=4,
+        v_head_dim=12,
+        moe_intermediate_size=16,
+        n_routed_experts=8,
+        n_group=4,
+        topk_group=2,
+        num_experts_per_tok=3,
+        rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    ),
+    "gpt_oss": decoder(
+        "gpt_oss", head_dim=8, sliding_window=5, num_local_experts=4, num_experts_per_tok=2, swiglu_limit=0.5
+    ),
+}
+
+
+def variant(family, **config):
+    return replace(FAMILIES[family], config=FAMILIES[family].config | config, saved={})
+
+
+VARIANTS = {
+    "gpt_neox-sequential": variant(
+        "gpt_neox", use_parallel_residual=False, attention_bias=False, tie_word_embeddings=True
+    ),
+    "gpt2-unscaled": variant("gpt2", scale_attn_weights=False, n_inner=20, tie_word_embeddings=False),
+    "gemma3_text-listed": variant("gemma3_text", layer_types=["full_attention", "sliding_attention"]),
+    "qwen3_moe-normalized": variant("qwen3_moe", **WINDOW, decoder_sparse_step=1, norm_topk_prob=True),
+    "deepseek_v3-plain": variant("deepseek_v3", q_lora_rank=None, rope_interleave=False, norm_topk_prob=False),
+}
+BASE = {"auto": "AutoModel", "output": "last_hidden_state"}
+HEADS = {f"{name}-base": replace(case, **BASE) for name, case in FAMILIES.items()} | {
+    f"{name}-classifier": replace(
+        case, auto="AutoModelForSequenceClassification", config=case.config | {"num_labels": 3}
+    )
+    for name, case in FAMILIES.items()
+}
+
+family = suite.each(FAMILIES)
+other = suite.each(VARIANTS | HEADS)
+
+
+def test_outputs_and_gradients(family, tmp_path):
+    suite.check_outputs_and_gradients(family, tmp_path)
+
+
+def test_export(family, tmp_path):
+    suite.check_export(family, tmp_path)
+
+
+def test_greedy_tokens(family):
+    # The penalty keeps a random model from repeating one token. transformers penalizes padding too, so it is banned.
+    suite.check_greedy_tokens(family, repetition_penalty=1.5, suppress_tokens=[0])
+
+
+def test_other_heads_and_variants(other, tmp_path):
+    suite.check_outputs(other)
+    suite.check_export(other, tmp_path)
+
+
+@pytest.mark.slow
+def test_gradients_of_other_heads_and_variants(other, tmp_path):
+    suite.check_outputs_and_gradients(other, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_balancing_loss(name, tmp_path):
+    FAMILIES[name].save(tmp_path)
+    reference = FAMILIES[name].load_reference(tmp_path)
+    inputs = suite.padded_text(reference.config)
+    expected = reference(**suite.tensors(inputs), output_router_logits=True).aux_loss.item()
+    model = load_model(tmp_path)
+    np.testing.assert_allclose(model.features(**inputs).aux_loss, expected, atol=1e-5)
+    assert model.aux_loss_coef == reference.config.router_aux_loss_coef
