@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 
@@ -14,6 +15,11 @@ def product(subscripts: str, a: Array, b: Array, precision: PrecisionLike = None
 def wide(x: Array) -> jnp.dtype:
     """The type in which sums over `x` are kept."""
     return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def needs_full_precision(x: Array, precision: PrecisionLike) -> bool:
+    """Whether products of `x` were asked to be more exact than an accelerator's default for float32."""
+    return x.dtype.itemsize > 2 and precision not in (None, "default", "fastest", jax.lax.Precision.DEFAULT)
 
 
 def cap(logits: Array, softcap: float | None) -> Array:
@@ -30,6 +36,11 @@ def check_softcap(softcap: float | None) -> None:
         raise ValueError(f"softcap must be positive or None, not {softcap}.")
 
 
+def known_values(x: Array) -> np.ndarray | None:
+    """The values of `x`, if they can be checked now: it is not traced, and no other process holds a part of it."""
+    return None if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True) else np.asarray(x)
+
+
 def pad_to(x: Array, multiple: int, axis: int = 0, value: float = 0) -> Array:
     """Extend an axis to the next multiple."""
     widths = [(0, 0, 0)] * x.ndim
@@ -41,6 +52,11 @@ def even_block(length: int, limit: int, multiple: int = 1) -> int:
     """The block size that covers `length` in the fewest blocks of at most `limit`, with the least padding."""
     blocks = -(-length // limit)
     return -(-length // (blocks * multiple)) * multiple
+
+
+def dividing_block(length: int, limit: int, multiple: int) -> int:
+    """The largest multiple of `multiple` up to `limit` that divides `length`; `length` itself if there is none."""
+    return next((size for size in range(limit, 0, -multiple) if length % size == 0), length)
 
 
 def add_at(total: Array, part: Array, start: tuple[Array | int, ...]) -> Array:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AxisType
 
 BATCH = ("dp", "fsdp", "ep")
 SEQUENCE = ("sp",)
 TENSOR = ("tp",)
+EXPERTS = ("ep",)
 
 Axes = tuple[str, ...]
 
@@ -42,9 +42,8 @@ def token_axes(shape: tuple[int, ...]) -> tuple[Axes, ...]:
 
 def on_shards(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """`function` mapped over the ambient mesh, or itself where there is nothing to map over."""
-    mesh = jax.sharding.get_abstract_mesh()
-    automatic = {name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Auto}
-    if shards(tuple(automatic)) == 1:
+    automatic = jax.sharding.get_abstract_mesh().auto_axes
+    if shards(automatic) == 1:
         return function
-    mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=automatic, check_vma=False)
+    mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=set(automatic), check_vma=False)
     return jax.jit(mapped)

@@ -1,8 +1,9 @@
 """Attention: the interface, the choice of back end, and the split over a mesh."""
 
 import importlib
-from dataclasses import replace
+import math
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,10 @@ from jax.sharding import PartitionSpec as P
 from .. import _mesh
 from .._arrays import check_softcap, wide
 from .._platform import announce, current_backend, resolve_mechanism
-from . import reference
-from .problem import Mask, Options
+from .problem import UNLIMITED, Mask, Operands, Options
+
+# Beyond this, automatic choice keeps memory linear in length rather than hand a native kernel a whole mask.
+_LARGEST_DENSE_MASK = 8192**2
 
 
 def attention(
@@ -70,58 +73,57 @@ def attention(
     sinks = None if sinks is None else sinks.astype(wide(q))
     if 0 in q.shape or 0 in k.shape:
         return jnp.zeros((*q.shape[:3], v.shape[-1]), q.dtype)
-    return _attend_on_shards(q, k, v, bias, sinks, mask, options, platform, name)
+    return _attend_on_shards(Operands(q, k, v, bias, sinks), mask, options, platform, name)
 
 
 def _attend_on_shards(
-    q: Array,
-    k: Array,
-    v: Array,
-    bias: Array | None,
-    sinks: Array | None,
-    mask: Mask,
-    options: Options,
-    platform: str | None,
-    name: str | None,
+    operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None
 ) -> Array:
     """Each device takes some rows, heads and queries, with all the keys of those rows and heads."""
+    q, k, v, bias, _ = operands
     batch, sequence = _mesh.token_axes(q.shape[:2])
     heads = _mesh.split(q.shape[2], _mesh.TENSOR)
-    if k.shape[2] % _mesh.shards(heads):
-        # The fewest copies of each key head that let every device hold the ones that its queries use.
-        copies = next(n for n in range(2, q.shape[2] + 1) if n * k.shape[2] % _mesh.shards(heads) == 0)
-        k, v = jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)
+    # The fewest copies of each key head that let every device hold the ones that its queries use.
+    copies = math.lcm(k.shape[2], _mesh.shards(heads)) // k.shape[2]
+    if copies > 1:
+        operands = operands._replace(k=jnp.repeat(k, copies, 2), v=jnp.repeat(v, copies, 2))
 
-    def local(q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, *segments: Array | None) -> Array:
-        offset = mask.offset + _mesh.shard_index(sequence) * q.shape[1]
-        own = replace(mask, q_segments=segments[0], kv_segments=segments[1], offset=offset)
-        return _choose(platform, name, q, k, v, bias, sinks, own, options).attend(q, k, v, bias, sinks, own, options)
+    def local(operands: Operands, q_segments: Array | None, kv_segments: Array | None) -> Array:
+        offset = mask.offset + _mesh.shard_index(sequence) * operands.q.shape[1]
+        own = Mask(q_segments, kv_segments, offset, mask.window, mask.causal)
+        return _choose(platform, name, operands, own, options).attend(operands, own, options)
 
     q_spec, kv_spec = P(batch, sequence, heads), P(batch, None, heads)
-    bias_shape = () if bias is None else bias.shape
-    bias_spec = P(
-        *(axes if size > 1 else None for axes, size in zip((batch, heads, sequence), bias_shape, strict=False))
-    )
-    specs = q_spec, kv_spec, kv_spec, bias_spec, P(heads), P(batch, sequence), P(batch)
-    return _mesh.on_shards(local, specs, q_spec)(q, k, v, bias, sinks, mask.q_segments, mask.kv_segments)
+    bias_axes = zip((batch, heads, sequence), () if bias is None else bias.shape, strict=False)
+    bias_spec = P(*(axes if size > 1 else None for axes, size in bias_axes))
+    specs: Any = (q_spec, kv_spec, kv_spec, bias_spec, P(heads))
+    mapped = _mesh.on_shards(local, (Operands(*specs), P(batch, sequence), P(batch)), q_spec)
+    return mapped(operands, mask.q_segments, mask.kv_segments)
 
 
-def _choose(
-    platform: str | None,
-    name: str | None,
-    q: Array,
-    k: Array,
-    v: Array,
-    bias: Array | None,
-    sinks: Array | None,
-    mask: Mask,
-    options: Options,
-) -> ModuleType:
-    if name is None:
-        # Decoding, and rows of one block, have nothing to skip and little to store.
-        name = "vanilla" if q.shape[1] <= 8 or max(q.shape[1], k.shape[1]) <= 128 else "blockwise"
+def _choose(platform: str | None, name: str | None, operands: Operands, mask: Mask, options: Options) -> ModuleType:
+    """The implementation that was asked for, or else the fastest of JAX's own that applies."""
+    name = name or {"pallas": "splash", "triton": "triton"}.get(platform or "")
+    queries, keys = operands.q.shape[1], operands.k.shape[1]
+    if name in ("cudnn", "splash", "triton"):
+        if obstacle := _load(name).obstacle(operands, mask, options):
+            raise ValueError(f"{name} attention {obstacle}. Leave platform and attn_mechanism unset to choose another.")
+    elif name is None:
+        name = "blockwise"
+        if queries <= 8 or max(queries, keys) <= 128:
+            name = "vanilla"  # Decoding, and rows of one block, have nothing to skip and little to store.
+        elif native := {"gpu": "cudnn", "tpu": None if platform else "splash"}.get(options.backend):
+            module = _load(native)
+            fits = queries * keys <= _LARGEST_DENSE_MASK or not module.needs_dense_mask(operands, mask)
+            if fits and not module.obstacle(operands, mask, options):
+                name = native
     announce("attention", name, options.backend)
-    return reference if name == "vanilla" else importlib.import_module(f"{__name__}.{name}")
+    return _load(name)
+
+
+def _load(name: str) -> ModuleType:
+    """Back ends are imported on first use: Pallas is slow to import, and Triton is optional."""
+    return importlib.import_module(".reference" if name == "vanilla" else f".{name}", __name__)
 
 
 def _check_shapes(q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None) -> None:
@@ -171,8 +173,9 @@ def _build_mask(
             raise ValueError(f"{name} must be a scalar, but is {jnp.shape(value)}.")
         return value.astype(jnp.int32) if isinstance(value, jax.core.Tracer) else int(value)
 
-    window = None if window is None else scalar("window", window)
+    window = UNLIMITED if window is None else scalar("window", window)
     if isinstance(window, int) and window < 1:
         raise ValueError(f"window counts the query's own token, so it must be at least 1 or None, not {window}.")
+    window = min(window, UNLIMITED) if isinstance(window, int) else jnp.minimum(window, UNLIMITED)
     offset = k.shape[1] - q.shape[1] if offset is None else scalar("q_offset", offset)
     return Mask(q_segments, kv_segments, offset, window, bool(causal))

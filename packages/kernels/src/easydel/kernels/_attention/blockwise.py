@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays import add_at, cap, cap_gradient, even_block, pad_to, product, wide
-from .problem import Mask, Options, live_span
+from .problem import Mask, Operands, Options, broadcast_axes, live_span, pad_bias
 
 
 class _Tiling:
@@ -28,10 +28,7 @@ class _Tiling:
         _, self.q_blocks, self.k_blocks = live.shape
         live = live.reshape(-1, self.rows, self.q_blocks, self.k_blocks).any(1).reshape(-1, self.k_blocks)
         self.schedule = (jnp.arange(len(live)), *live_span(live))
-        if bias is not None:
-            for axis, block in (2, self.q_block), (3, self.k_block):
-                bias = bias if bias.shape[axis] == 1 else pad_to(bias, block, axis)
-        self.bias = bias
+        self.bias = None if bias is None else pad_bias(bias, self.q_block, self.k_block)
 
     def cut(self, x: Array, block: int) -> Array:
         """[batch, length, heads, dim] -> [tiles, rows * kv_heads, group * block, dim]."""
@@ -77,9 +74,8 @@ class _Tiling:
         return capped, jnp.where(visible[:, None], scores, -jnp.inf).reshape(capped.shape)
 
 
-def _forward(
-    q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, mask: Mask, options: Options
-) -> tuple[Array, tuple]:
+def _forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, tuple]:
+    q, k, v, bias, sinks = operands
     tiling = _Tiling(q, k, bias, mask, options)
     q_tiles, k_tiles, v_tiles = tiling.cut(q, tiling.q_block), *(tiling.cut(x, tiling.k_block) for x in (k, v))
     zeros = jnp.zeros((*q_tiles.shape[1:3], 1), wide(q))
@@ -107,11 +103,11 @@ def _forward(
 
     out, lse = jax.lax.map(attend_tile, (q_tiles, *tiling.schedule))
     out = tiling.join(out, tiling.q_block, q)
-    return out, (q, k, v, bias, sinks, mask, out, lse)
+    return out, (operands, mask, out, lse)
 
 
 def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
-    q, k, v, bias, sinks, mask, out, lse = saved
+    (q, k, v, bias, sinks), mask, out, lse = saved
     tiling = _Tiling(q, k, bias, mask, options)
     delta = (out.astype(lse.dtype) * d_out).sum(-1, keepdims=True)
     q_tiles, d_out_tiles, delta = (tiling.cut(x, tiling.q_block) for x in (q, d_out, delta))
@@ -123,6 +119,9 @@ def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
 
     def differentiate_tile(totals: tuple, inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
         q_tile, d_out_tile, lse, delta, tile, first, stop = inputs
+        # XLA's CPU products run at half their rate if the left operand is transposed. So the small operands
+        # are turned once, here, and dk and dv accumulate transposed.
+        q_turned, d_out_turned = q_tile.mT, d_out_tile.mT
 
         def add_keys(step: Array, state: tuple) -> tuple:
             dq, dk, dv, d_bias = state
@@ -131,20 +130,18 @@ def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
             weights = jnp.exp(scores - lse)
             d_scores = weights * (multiply("hqd,hkd->hqk", d_out_tile, v_tiles[keys]) - delta)
             if d_bias is not None:
-                broadcast = [axis for axis, size in enumerate(d_bias.shape) if size == 1]
-                d_bias = add_at(
-                    d_bias, tiling.by_head(d_scores).sum(broadcast, keepdims=True), tiling.corner(tile, step)
-                )
+                part = tiling.by_head(d_scores).sum(broadcast_axes(d_bias), keepdims=True)
+                d_bias = add_at(d_bias, part, tiling.corner(tile, step))
             d_scores = cap_gradient(d_scores, capped, options.softcap).astype(q.dtype)
             dq += multiply("hqk,hkd->hqd", d_scores, k_tiles[keys])
-            dk = add_at(dk, multiply("hqk,hqd->hkd", d_scores, q_tile)[None], (keys,))
-            dv = add_at(dv, multiply("hqk,hqd->hkd", weights.astype(v.dtype), d_out_tile)[None], (keys,))
+            dk = add_at(dk, multiply("hdq,hqk->hdk", q_turned, d_scores)[None], (keys,))
+            dv = add_at(dv, multiply("hdq,hqk->hdk", d_out_turned, weights.astype(v.dtype))[None], (keys,))
             return dq, dk, dv, d_bias
 
         dq, *totals = jax.lax.fori_loop(first, stop, add_keys, (zeros_like(q_tile), *totals))
         return tuple(totals), dq
 
-    totals = zeros_like(k_tiles), zeros_like(v_tiles), zeros_like(tiling.bias)
+    totals = zeros_like(k_tiles.mT), zeros_like(v_tiles.mT), zeros_like(tiling.bias)
     (dk, dv, d_bias), dq = jax.lax.scan(
         differentiate_tile, totals, (q_tiles, d_out_tiles, lse, delta, *tiling.schedule)
     )
@@ -153,15 +150,13 @@ def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
     d_sinks = None
     if sinks is not None:
         d_sinks = -(jnp.exp(tiling.per_query(sinks) - lse) * delta).reshape(-1, len(sinks), tiling.q_block).sum((0, 2))
-    dq, dk = tiling.join(dq * options.scale, tiling.q_block, q), tiling.join(dk * options.scale, tiling.k_block, k)
-    return dq, dk, tiling.join(dv, tiling.k_block, v), d_bias, d_sinks, None
+    dq, dk = tiling.join(dq * options.scale, tiling.q_block, q), tiling.join(dk.mT * options.scale, tiling.k_block, k)
+    return Operands(dq, dk, tiling.join(dv.mT, tiling.k_block, v), d_bias, d_sinks), None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
-def attend(
-    q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, mask: Mask, options: Options
-) -> Array:
-    return _forward(q, k, v, bias, sinks, mask, options)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def attend(operands: Operands, mask: Mask, options: Options) -> Array:
+    return _forward(operands, mask, options)[0]
 
 
 attend.defvjp(_forward, _backward)

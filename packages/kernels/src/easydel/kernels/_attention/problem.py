@@ -1,7 +1,7 @@
 """What every attention back end is given, and the rule for which keys a query sees."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,28 @@ from jax.lax import PrecisionLike
 
 from .._arrays import pad_to
 
+UNLIMITED = 2**30  # A window beyond any length, to which an index can still be added in 32 bits.
 
-def _static() -> Any:
-    return field(metadata={"static": True})
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that are fixed when a call is traced."""
+
+    scale: float
+    softcap: float | None
+    precision: PrecisionLike
+    backend: str
+    interpret: bool
+
+
+class Operands(NamedTuple):
+    """Everything that has a gradient. `bias` has four axes, and `sinks` is at least float32."""
+
+    q: Array
+    k: Array
+    v: Array
+    bias: Array | None
+    sinks: Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -23,24 +42,29 @@ class Mask:
     q_segments: Array | None
     kv_segments: Array | None
     offset: Array | int
-    window: Array | int | None
-    causal: bool = _static()
+    window: Array | int
+    causal: bool = field(metadata={"static": True})
 
-    def in_reach(self, least: Array, greatest: Array) -> Array:
-        """Whether position allows any pair whose query index minus key index lies in [least, greatest]."""
-        least, greatest = least + self.offset, greatest + self.offset
-        allowed = greatest >= 0 if self.causal else jnp.ones(least.shape, bool)
-        if self.window is not None:
-            allowed &= (least < self.window) & (greatest > -self.window)
-        return allowed
+    @property
+    def is_static(self) -> bool:
+        return isinstance(self.offset, int) and isinstance(self.window, int)
+
+    def reach(self, queries: Array) -> tuple[Array, Array]:
+        """The first and the last key index that position allows to each of these queries."""
+        own = queries + self.offset
+        return own - (self.window - 1), own if self.causal else own + (self.window - 1)
 
     def visible(self, queries: Array, keys: Array, q_segments: Array | None, kv_segments: Array | None) -> Array:
         """[batch or 1, queries, keys], for the given indices and their segments."""
-        distance = (queries[:, None] - keys)[None]
-        allowed = self.in_reach(distance, distance)
+        first, last = self.reach(queries[None, :, None])
+        allowed = (first <= keys) & (keys <= last)
         if q_segments is not None and kv_segments is not None:
             allowed &= (q_segments[:, :, None] == kv_segments[:, None]) & (kv_segments[:, None] != 0)
         return allowed
+
+    def dense(self, q: Array, k: Array) -> Array:
+        """`visible` for all queries and keys."""
+        return self.visible(jnp.arange(q.shape[1]), jnp.arange(k.shape[1]), self.q_segments, self.kv_segments)
 
     def padded_segments(self, q: Array, k: Array, q_block: int, k_block: int) -> tuple[Array, Array]:
         """Both segment arrays, made up if absent, with padding up to whole blocks."""
@@ -57,8 +81,11 @@ class Mask:
 
         (q_low, q_high), (k_low, k_high) = id_range(q_segments, q_block), id_range(kv_segments, k_block)
         shared = (q_low[:, :, None] <= k_high[:, None]) & (k_low[:, None] <= q_high[:, :, None])
-        corner = jnp.arange(q_low.shape[1])[:, None] * q_block - jnp.arange(k_low.shape[1]) * k_block
-        return shared & self.in_reach(corner - (k_block - 1), corner + (q_block - 1))
+        queries, keys = (
+            jnp.arange(0, q_segments.shape[1], q_block)[:, None],
+            jnp.arange(0, kv_segments.shape[1], k_block),
+        )
+        return shared & (self.reach(queries)[0] < keys + k_block) & (keys <= self.reach(queries + q_block - 1)[1])
 
 
 def live_span(live: Array) -> tuple[Array, Array]:
@@ -67,12 +94,10 @@ def live_span(live: Array) -> tuple[Array, Array]:
     return jnp.where(live, index, len(index)).min(-1), jnp.where(live, index + 1, 0).max(-1)
 
 
-@dataclass(frozen=True)
-class Options:
-    """The settings that are fixed when a call is traced."""
+def pad_bias(bias: Array, q_block: int, k_block: int) -> Array:
+    """Extend to whole blocks the axes that aren't broadcast."""
+    return pad_to(pad_to(bias, q_block if bias.shape[2] > 1 else 1, 2), k_block if bias.shape[3] > 1 else 1, 3)
 
-    scale: float
-    softcap: float | None
-    precision: PrecisionLike
-    backend: str
-    interpret: bool
+
+def broadcast_axes(bias: Array) -> list[int]:
+    return [axis for axis, size in enumerate(bias.shape) if size == 1]

@@ -5,20 +5,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays import cap, product
-from .problem import Mask, Options
+from .problem import Mask, Operands, Options
 
 
-def attend(
-    q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None, mask: Mask, options: Options
-) -> Array:
+def attend(operands: Operands, mask: Mask, options: Options) -> Array:
+    q, k, v, bias, sinks = operands
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
     grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, -1)
     scores = product("bqhgd,bkhd->bhgqk", grouped, k, options.precision).reshape(batch, heads, queries, keys)
     scores = cap(scores * options.scale, options.softcap)
     if bias is not None:
         scores += bias
-    visible = mask.visible(jnp.arange(queries), jnp.arange(keys), mask.q_segments, mask.kv_segments)
-    scores = jnp.where(visible[:, None], scores, -jnp.inf)
+    scores = jnp.where(mask.dense(q, k)[:, None], scores, -jnp.inf)
 
     # A sink is a key without a value. The finite floor keeps a fully masked row at zero rather than NaN.
     sink = -jnp.inf if sinks is None else sinks[:, None, None]

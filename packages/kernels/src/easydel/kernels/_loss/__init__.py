@@ -11,7 +11,7 @@ from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec as P
 
 from .. import _mesh
-from .._arrays import check_softcap, wide
+from .._arrays import check_softcap, known_values, wide
 from .._platform import announce, current_backend, resolve_platform
 from . import chunks
 from .problem import IGNORED, Head, Options
@@ -38,7 +38,7 @@ def linear_cross_entropy(
         labels: [...], not shifted. -100 is ignored, at no cost. Any other id outside the vocabulary is an error,
             or makes the result NaN under `jit`.
         softcap: Squash logits to `softcap * tanh(logit / softcap)`.
-        chunk_size: The most tokens whose logits exist at once.
+        chunk_size: How many tokens' logits exist at once, before rounding to the device's tiles.
         platform: "jax", "pallas", "triton", or None to choose.
         precision: Of the matrix products, as in `jax.lax.dot`.
         interpret: Run Pallas kernels in their interpreter, on any device.
@@ -112,10 +112,8 @@ def _prepare(
         )
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise ValueError(f"labels must be integers, not {labels.dtype}.")
-    if not isinstance(labels, jax.core.Tracer) and getattr(labels, "is_fully_addressable", True):
-        ids = np.asarray(labels)
-        if (unknown := ids[_unknown(ids, len(weight))]).size:
-            raise ValueError(f"Label {unknown[0]} is outside the vocabulary of {len(weight)}. Only -100 is ignored.")
+    if (ids := known_values(labels)) is not None and (unknown := ids[_unknown(ids, len(weight))]).size:
+        raise ValueError(f"Label {unknown[0]} is outside the vocabulary of {len(weight)}. Only -100 is ignored.")
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}.")
     check_softcap(softcap)

@@ -29,7 +29,7 @@ def _sweep(
     `extras` and `results` have an entry for each token. The last chunk is filled with tokens whose inputs are all
     zero and whose results are dropped. Labels arrive relative to this device's part of the vocabulary.
     """
-    tokens, size = len(labels), even_block(len(labels), options.chunk_size, 16)
+    tokens, size = len(labels), even_block(len(labels), options.chunk_size, 16 if options.backend == "cpu" else 128)
     labelled = labels != IGNORED
     order = pad_to(jnp.nonzero(labelled, size=tokens, fill_value=tokens)[0], size, value=tokens).reshape(-1, size)
     labels = labels - shard_index(options.vocabulary_axes) * len(weight)

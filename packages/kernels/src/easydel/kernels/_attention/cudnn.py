@@ -1,0 +1,60 @@
+"""cuDNN's fused attention, through `jax.nn.dot_product_attention`."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .problem import UNLIMITED, Mask, Operands, Options
+
+
+def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
+    """Why this kernel can't take the call, if it can't."""
+    q, k, v, bias, sinks = operands
+    if q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"takes bfloat16 or float16, not {q.dtype}"
+    if options.softcap is not None or sinks is not None or bias is not None:
+        return "takes no soft cap, sinks or bias"
+    if (generation := _generation()) < 8:
+        return "needs an NVIDIA GPU from Ampere on"
+    limit = 256 if generation == 9 else 128
+    if q.shape[-1] != v.shape[-1] or q.shape[-1] % 8 or q.shape[-1] > limit:
+        return f"needs one head size, a multiple of 8 up to {limit}, not {q.shape[-1]} and {v.shape[-1]}"
+    if needs_dense_mask(operands, mask) and (q.shape[1] % 2 or k.shape[1] % 2):
+        return f"needs even lengths with this mask, not {q.shape[1]} and {k.shape[1]}"
+    return None
+
+
+def _generation() -> int:
+    """The major compute capability; 0 for a GPU that isn't NVIDIA's."""
+    major = str(getattr(jax.local_devices(backend="gpu")[0], "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+def _on_diagonal(operands: Operands, mask: Mask) -> bool:
+    """Whether cuDNN's own causal rule, under which query i sits at key i, is ours."""
+    return (
+        mask.causal and isinstance(mask.offset, int) and not mask.offset and operands.q.shape[1] == operands.k.shape[1]
+    )
+
+
+def needs_dense_mask(operands: Operands, mask: Mask) -> bool:
+    if mask.q_segments is not None or not mask.is_static:
+        return True
+    return not _on_diagonal(operands, mask) and (mask.causal or mask.window != UNLIMITED)
+
+
+def attend(operands: Operands, mask: Mask, options: Options) -> Array:
+    q, k, v, _, _ = operands
+    causal = _on_diagonal(operands, mask)
+    if not needs_dense_mask(operands, mask):
+        window = (int(mask.window) - 1, 0) if causal and mask.window < k.shape[1] else None
+        return jax.nn.dot_product_attention(
+            q, k, v, scale=options.scale, is_causal=causal, local_window_size=window, implementation="cudnn"
+        )
+    # A query that sees nothing is shown everything, which keeps its row finite, and then zeroed.
+    visible = mask.dense(q, k)
+    blind = ~visible.any(-1, keepdims=True)
+    out = jax.nn.dot_product_attention(
+        q, k, v, mask=(visible | blind)[:, None], scale=options.scale, is_causal=causal, implementation="cudnn"
+    )
+    return jnp.where(blind[..., None], 0, out)

@@ -1,0 +1,67 @@
+"""JAX's splash attention, a Pallas kernel for TPUs."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+from .._arrays import even_block, needs_full_precision, pad_to
+from .problem import UNLIMITED, Mask, Operands, Options
+
+
+def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
+    """Why this kernel can't take the call, if it can't."""
+    if operands.q.dtype not in (jnp.bfloat16, jnp.float32):
+        return f"takes bfloat16 or float32, not {operands.q.dtype}"
+    if operands.bias is not None:
+        return "takes no bias"
+    if needs_full_precision(operands.q, options.precision):
+        return "has no precision setting"
+    return None
+
+
+def needs_dense_mask(operands: Operands, mask: Mask) -> bool:
+    """Splash plans its blocks while tracing, unless it is handed the mask as an array."""
+    queries, keys = operands.q.shape[1], operands.k.shape[1]
+    return not mask.is_static or not 0 <= mask.offset <= keys - queries
+
+
+def attend(operands: Operands, mask: Mask, options: Options) -> Array:
+    q, k, v, _, sinks = operands
+    q_block, k_block = even_block(q.shape[1], 512, 128), even_block(k.shape[1], 512, 128)
+    q_segments, kv_segments = mask.padded_segments(q, k, q_block, k_block)
+    queries, keys, group = q_segments.shape[1], kv_segments.shape[1], q.shape[2] // k.shape[2]
+    if needs_dense_mask(operands, mask):
+        positions = mask.visible(jnp.arange(queries), jnp.arange(keys), None, None)
+        positions = jnp.broadcast_to(positions, (group, queries, keys))
+    else:
+        side = None if mask.window == UNLIMITED else int(mask.window) - 1
+        head = splash.LocalMask((queries, keys), (side, 0 if mask.causal else side), int(mask.offset))
+        positions = splash.MultiHeadMask(
+            [splash.FullMask(head.shape) if side is None and not mask.causal else head] * group
+        )
+    blocks = splash.BlockSizes(
+        block_q=q_block,
+        block_kv=k_block,
+        block_q_dq=q_block,
+        block_kv_dq=k_block,
+        block_q_dkv=q_block,
+        block_kv_dkv=k_block,
+    )
+    kernel = splash.make_splash_mqa_single_device(
+        positions, block_sizes=blocks, attn_logits_soft_cap=options.softcap, interpret=options.interpret
+    )
+    # JAX 0.10 traces this flag with the mask, then tests it in Python to name a profiler scope.
+    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
+
+    # The kernel takes one key head of one row, with the query heads that share it.
+    over_rows_and_heads = jax.vmap(jax.vmap(kernel, (0, 0, 0, None, 0)), (0, 0, 0, 0, None))
+    out = over_rows_and_heads(
+        pad_to(q * options.scale, q_block, 1).swapaxes(1, 2).reshape(len(q), -1, group, queries, q.shape[-1]),
+        *(pad_to(x, k_block, 1).swapaxes(1, 2) for x in (k, v)),
+        splash.SegmentIds(q_segments, kv_segments),
+        None if sinks is None else sinks.reshape(-1, group),
+    )
+    out = out.reshape(len(q), -1, queries, v.shape[-1]).swapaxes(1, 2)[:, : q.shape[1]]
+    # Splash treats padding as one more segment, and averages over a row that is fully masked.
+    return jnp.where(mask.dense(q, k).any(-1)[..., None, None], out, 0)

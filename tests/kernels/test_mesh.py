@@ -1,0 +1,114 @@
+"""Kernels on the shards of a mesh. The checks run in one child process, which has eight virtual devices."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from easydel.kernels import attention, grouped_matmul, linear_cross_entropy, token_logprobs
+from tests.kernels import oracle
+from tests.kernels.cases import PACKED, attention_case, grouped_case, loss_case
+from tests.kernels.compare import assert_exact
+
+PALLAS = {"platform": "pallas", "interpret": True}
+
+
+def mesh(**sizes):
+    devices = np.array(jax.devices()[: np.prod([*sizes.values()])])
+    return jax.set_mesh(Mesh(devices.reshape(*sizes.values()), tuple(sizes)))
+
+
+def total(*arrays, **options):
+    return linear_cross_entropy(*arrays, **options)[0]
+
+
+def attention_over_a_split_sequence(**back_end):
+    """Three key heads don't divide over tp, so each device needs one and a half."""
+    case = attention_case(2, 150, 150, 6, 3, segment_ids=PACKED[[0, 0]], window=100, sinks=True, bias=(6, 150, 150))
+    if back_end == PALLAS:
+        del case.shapes["bias"]
+    with mesh(fsdp=2, tp=2, sp=2):
+        assert_exact(case, partial(attention, **back_end), oracle.attention)
+
+
+def attention_where_nothing_divides():
+    with mesh(dp=2, tp=2, sp=2):
+        assert_exact(attention_case(1, 1, 9, 3, 1), attention, oracle.attention)
+
+
+def loss_over_a_split_vocabulary(**back_end):
+    case = loss_case((2, 80), 8, 258, chunk_size=16, softcap=5.0)
+    case.options["labels"][0, 3:] = -100  # Devices then loop a different number of times.
+    with mesh(fsdp=2, tp=2, sp=2):
+        assert_exact(replace(case, result=()), partial(total, **back_end), oracle.cross_entropy)
+        assert_exact(case, partial(token_logprobs, **back_end), oracle.token_logprobs)
+
+
+def loss_where_the_vocabulary_does_not_divide():
+    with mesh(dp=2, tp=2):
+        assert_exact(replace(loss_case((2, 2, 5), 8, 257), result=()), total, oracle.cross_entropy)
+
+
+def no_logits_or_whole_head_cross_the_mesh():
+    tokens, width, vocabulary = 512, 8, 4000
+    with mesh(fsdp=4, tp=2):
+        hidden = jax.device_put(np.ones((4, tokens, width), np.float32), P("fsdp"))
+        weight = jax.device_put(np.ones((vocabulary, width), np.float32), P("tp", "fsdp"))
+        labels = jax.device_put(np.ones((4, tokens), np.int32), P("fsdp"))
+        text = jax.jit(jax.value_and_grad(total, (0, 1))).lower(hidden, weight, labels).compile().as_text()
+
+    def largest(text):
+        return max(np.prod([*map(int, shape.split(","))]) for shape in re.findall(r"f32\[([\d,]+)\]", text))
+
+    collectives = re.findall(r"= (.*) (?:all-gather|all-reduce|reduce-scatter|all-to-all)[-\w]*\(", text)
+    assert largest(" ".join(collectives)) <= vocabulary // 2 * width
+    assert largest(text) <= tokens * vocabulary // 2
+
+
+def experts_split_over_devices(**back_end):
+    with mesh(fsdp=2, ep=2, tp=2):
+        assert_exact(grouped_case(40, 8, 6, [3, 0, 25, 9]), partial(grouped_matmul, **back_end), oracle.grouped_matmul)
+
+
+CHECKS = {
+    "jax": [
+        partial(attention_over_a_split_sequence, mechanism="blockwise"),
+        attention_where_nothing_divides,
+        loss_over_a_split_vocabulary,
+        loss_where_the_vocabulary_does_not_divide,
+        no_logits_or_whole_head_cross_the_mesh,
+        experts_split_over_devices,
+    ],
+    "pallas": [
+        partial(check, **PALLAS)
+        for check in (attention_over_a_split_sequence, loss_over_a_split_vocabulary, experts_split_over_devices)
+    ],
+}
+
+
+@pytest.mark.parametrize("platform", ["jax", pytest.param("pallas", marks=pytest.mark.slow)])
+def test_shards_give_the_float64_result(platform):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.test_mesh", platform],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("holds") == len(CHECKS[platform])
+
+
+if __name__ == "__main__":
+    for check in CHECKS[sys.argv[1]]:
+        check()
+        print("holds")

@@ -1,0 +1,30 @@
+"""Lowering for a TPU checks block shapes and operations that interpret mode accepts."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from easydel.kernels import attention, grouped_matmul, token_logprobs
+from tests.kernels.cases import ATTENTION, GROUPED, LOSS, attention_case, grouped_case, loss_case
+
+IDS = np.ones((2, 2048), np.int32)
+
+
+@pytest.mark.parametrize(
+    ("function", "case", "dtype", "kernels"),
+    [
+        (attention, attention_case(2, 2048, 2048, 8, 2, 128, 128, segment_ids=IDS), "bfloat16", 3),
+        (attention, ATTENTION["window_cap_sinks"], "float32", 3),
+        (attention, ATTENTION["one_token_and_a_cache"], "bfloat16", 3),
+        (token_logprobs, loss_case((2, 2048), 2048, 128_256), "bfloat16", 4),
+        (token_logprobs, LOSS["ragged"], "float32", 4),
+        (token_logprobs, LOSS["one_token"], "bfloat16", 4),
+        (grouped_matmul, grouped_case(4096, 2048, 768, [512] * 8), "bfloat16", 3),
+        (grouped_matmul, GROUPED["uneven"], "float32", 3),
+    ],
+)
+def test_lowers_for_tpu(monkeypatch, function, case, dtype, kernels):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert case.lower(partial(function, platform="pallas"), dtype, "tpu").count("@tpu_custom_call") == kernels

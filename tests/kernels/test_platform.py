@@ -1,0 +1,104 @@
+import logging
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from easydel.infra.etils import EasyDeLBackends, EasyDeLPlatforms
+from easydel.kernels import _platform, attention, check_platform, grouped_matmul, linear_cross_entropy, rms_norm
+from tests.kernels import stand_ins
+
+X = np.ones((2, 2), np.float32)
+CALLS = [
+    partial(attention, *[X[None, None]] * 3),
+    partial(linear_cross_entropy, X, X, np.arange(2)),
+    partial(rms_norm, X, X[0]),
+    partial(grouped_matmul, X, X[None], np.int32([2])),
+]
+
+
+@pytest.fixture
+def choices(caplog):
+    """A function that gives the choices logged so far."""
+    _platform.announce.cache_clear()
+    caplog.set_level(logging.INFO, "easydel.kernels")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "easydel.kernels"]
+
+
+def test_enums_and_upstream_names_are_accepted(choices):
+    check_platform(EasyDeLPlatforms.JAX, EasyDeLBackends.CPU, "sdpa")
+    x = jax.ShapeDtypeStruct((1, 256, 1, 8), "float32")
+    for mechanism in "sdpa", "flash_attn2", "vanilla", "blocksparse":
+        jax.eval_shape(partial(attention, mechanism=mechanism, interpret=True), x, x, x)
+    assert choices() == [f"attention: {name} kernel on cpu" for name in ("blockwise", "vanilla", "splash")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"platform": "cuda"}, "Choose from jax, pallas, triton"),
+        ({"backend": "tt"}, "Tenstorrent's JAX plug-in"),
+        ({"backend": "tpu"}, r"easydel-kernels\[tpu\]"),
+        ({"mechanism": "cudnn"}, "needs a GPU"),
+        ({"mechanism": "splash"}, "needs a TPU"),
+        ({"mechanism": "ragged_page_attention_v3"}, "no kernel here. Choose from auto"),
+        ({"mechanism": "vanilla", "platform": "triton"}, "belongs to platform 'jax', not 'triton'"),
+    ],
+)
+def test_a_choice_that_cannot_run_says_why(settings, message):
+    with pytest.raises(ValueError, match=message):
+        check_platform(**settings)
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(("platform", "device"), [("pallas", "TPU"), ("triton", "GPU")])
+def test_an_explicit_platform_never_falls_back(call, platform, device):
+    with pytest.raises(ValueError, match=f"needs a {device}, and the backend is 'cpu'"):
+        call(platform=platform)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    with pytest.raises(ImportError, match=r"easydel-kernels\[triton\]"):
+        check_platform("triton")
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "length", "options", "expected"),
+    [
+        ("cpu", "float32", 1, {}, "vanilla"),
+        ("cpu", "bfloat16", 512, {}, "blockwise"),
+        ("gpu", "bfloat16", 512, {"segment_ids": np.ones((1, 512), int)}, "cudnn"),
+        ("gpu", "bfloat16", 16384, {"segment_ids": np.ones((1, 16384), int)}, "blockwise"),
+        ("gpu", "bfloat16", 512, {"softcap": 30.0}, "blockwise"),
+        ("gpu", "float32", 512, {}, "blockwise"),
+        ("tpu", "bfloat16", 512, {}, "splash"),
+        ("tpu", "bfloat16", 512, {"platform": "jax"}, "blockwise"),
+        ("tpu", "float32", 512, {"precision": "highest"}, "blockwise"),
+    ],
+)
+def test_automatic_attention(monkeypatch, choices, backend, dtype, length, options, expected):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr("easydel.kernels._attention.cudnn._generation", lambda: 9)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_ins.cudnn_through_xla)
+    jax.eval_shape(partial(attention, **options), *[jax.ShapeDtypeStruct((1, length, 1, 8), dtype)] * 3)
+    assert choices() == [f"attention: {expected} kernel on {backend}"]
+
+
+@pytest.mark.parametrize(("backend", "experts"), [("cpu", "tiled"), ("gpu", "ragged_dot"), ("tpu", "megablox")])
+def test_unmeasured_kernels_are_never_chosen_and_each_choice_is_logged_once(monkeypatch, choices, backend, experts):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    for call in CALLS[1:] * 2:
+        jax.eval_shape(lambda call=call: call())
+    chosen = "loss: jax", "rms_norm: jax", f"grouped_matmul: {experts}"
+    assert choices() == [f"{choice} kernel on {backend}" for choice in chosen]
+
+
+def test_import_starts_no_device_and_loads_no_optional_back_end():
+    check = "assert not {'triton', 'torch', 'jax.experimental.pallas'} & set(sys.modules)"
+    program = f"import sys, jax; jax.config.update('jax_platforms', 'absent'); import easydel.kernels; {check}"
+    subprocess.run([sys.executable, "-c", program], check=True)
