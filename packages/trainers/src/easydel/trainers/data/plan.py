@@ -1,0 +1,126 @@
+"""Decides which examples share a row and which rows share a step: pure functions of lengths and a seed."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from easydel.trainers.data.kind import round_up
+
+_PACKING_WINDOW = 2**14  # examples
+_MOST_BUCKETS = 4
+_WORTH_A_COMPILATION = 0.08  # the share of all positions that one more bucket must save
+
+
+class Plan(NamedTuple):
+    examples: np.ndarray  # row after row
+    row_starts: np.ndarray  # [rows + 1], in `examples`
+    widths: np.ndarray  # [steps]
+
+    def row(self, index: int) -> list[int]:
+        """Empty past the end."""
+        return (
+            self.examples[slice(*self.row_starts[index : index + 2])].tolist()
+            if index + 1 < len(self.row_starts)
+            else []
+        )
+
+
+def best_fit_decreasing(lengths: np.ndarray, width: int) -> np.ndarray:
+    """The row of each example: the longest go first, each into the fullest row that has room for it."""
+    count = len(lengths)
+    by_length = np.argsort(-lengths, kind="stable")
+    spaces: list[int] = []  # room * count + row, sorted
+    rows = []
+    for length in lengths[by_length].tolist():
+        place = bisect_left(spaces, length * count)
+        space = spaces.pop(place) if place < len(spaces) else width * count + len(spaces)
+        rows.append(space % count)
+        insort(spaces, space - length * count)
+    row_of = np.empty(count, np.int32)
+    row_of[by_length] = rows
+    return row_of
+
+
+def packed_plan(
+    order: np.ndarray, lengths: np.ndarray, width: int, step_rows: int, rng: np.random.Generator | None
+) -> Plan:
+    """Rows come in random order within each window, or with no `rng` in the order of their first examples."""
+    examples, starts = np.empty_like(order), [np.zeros(1, np.int64)]
+    done = 0
+    for window in np.array_split(order, max(len(order) // _PACKING_WINDOW, 1)):
+        row_of = best_fit_decreasing(lengths[window], width)
+        firsts = np.unique(row_of, return_index=True)[1]
+        row_of = (rng.permutation(len(firsts)) if rng else firsts.argsort().argsort())[row_of]
+        examples[done : done + len(window)] = window[np.argsort(row_of, kind="stable")]
+        starts.append(done + np.cumsum(np.bincount(row_of)))
+        done += len(window)
+    row_starts = np.concatenate(starts)
+    return Plan(examples, row_starts, np.full(-(-(len(row_starts) - 1) // step_rows), width))
+
+
+def bucketed_plan(
+    order: np.ndarray, lengths: np.ndarray, buckets: Sequence[int], step_rows: int, rng: np.random.Generator | None
+) -> Plan:
+    """An example to a row. With `rng`, a step draws from one bucket where it can, and the steps are shuffled."""
+    bucket_of = np.searchsorted(buckets, np.arange(buckets[-1] + 1)).astype(np.int8)[lengths]
+    if rng and len(buckets) > 1:
+        whole = order[: len(order) - len(order) % step_rows]
+        steps = whole[np.argsort(bucket_of[whole], kind="stable")].reshape(-1, step_rows)
+        order = np.concatenate([rng.permutation(steps).ravel(), order[len(whole) :]])
+    widest = np.maximum.reduceat(bucket_of[order], np.arange(0, len(order), step_rows))
+    return Plan(order, np.arange(len(order) + 1, dtype=order.dtype), np.asarray(buckets)[widest])
+
+
+def choose_buckets(lengths: np.ndarray, max_length: int, several: bool) -> list[int]:
+    """Start from a width that holds everything, and add those that save the most padding."""
+    multiple = 128 if lengths.max() > 512 else 64
+    buckets = [min(round_up(max(lengths.max(), 1), multiple), max_length)]
+    candidates = np.arange(multiple, buckets[0], multiple)
+    counts = np.bincount((np.maximum(lengths, 1) - 1) // multiple)
+
+    def positions(widths: list[int]) -> int:
+        return int(counts @ np.asarray(widths)[np.searchsorted(widths, np.arange(len(counts)) * multiple + 1)])
+
+    while several and len(candidates) and len(buckets) < _MOST_BUCKETS:
+        wider = min((sorted([*buckets, int(width)]) for width in candidates), key=positions)
+        if positions(wider) > (1 - _WORTH_A_COMPILATION) * positions(buckets):
+            break
+        buckets = wider
+    return buckets
+
+
+def stream_buckets(max_length: int, several: bool) -> list[int]:
+    """With no lengths to go by: halves."""
+    halves = {round_up(max_length >> shift, 64) for shift in range(1, _MOST_BUCKETS if several else 1)}
+    return [*sorted(width for width in halves if 0 < width < max_length), max_length]
+
+
+def epoch_order(
+    members: Sequence[np.ndarray], weights: Sequence[float] | None, epoch: int, seed: int | None
+) -> np.ndarray:
+    """An epoch's examples, shuffled unless `seed` is None. `members` holds each source's.
+
+    With weights, an epoch is as long as without. Each source fills its share of it by going through its examples
+    again and again, from where the last epoch stopped, so that none is seen twice before all are seen once.
+    """
+    if weights is None:
+        order = np.concatenate(members)
+    else:
+        shares = np.asarray(weights) / sum(weights) * sum(map(len, members))
+        drawn = []
+        for source, (examples, share) in enumerate(zip(members, shares, strict=True)):
+            start, stop = round(epoch * share), round((epoch + 1) * share)
+            turns = range(start // len(examples), -(-stop // len(examples)))
+            passes = [examples if seed is None else generator(seed, 1, source, n).permutation(examples) for n in turns]
+            drawn.append(np.concatenate([examples[:0], *passes])[start % len(examples) :][: stop - start])
+        spread = np.concatenate([(np.arange(len(examples)) + 0.5) / max(len(examples), 1) for examples in drawn])
+        order = np.concatenate(drawn)[np.argsort(spread, kind="stable")]
+    if seed is not None:
+        generator(seed, 0, epoch).shuffle(order)
+    return order
+
+
+def generator(seed: int, *purpose: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=purpose))

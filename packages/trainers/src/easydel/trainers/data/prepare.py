@@ -1,0 +1,220 @@
+"""From a resolved config to data that is ready to batch."""
+
+import importlib
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from easydel.infra.factory import TaskType
+from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
+from easydel.trainers.data.kind import Kind, Limits, convert
+from easydel.trainers.data.plan import generator
+from easydel.trainers.data.sources import Source, open_source
+from easydel.trainers.data.split import Corpus, Layout, Split, StoredSplit
+from easydel.trainers.data.store import Store, is_current, write_store
+from easydel.trainers.data.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_KINDS = {
+    "tokens": "text_kinds.Tokens",
+    "pairs": "text_kinds.Pairs",
+    "unpaired": "text_kinds.Unpaired",
+    "prompts": "text_kinds.Prompts",
+    "labelled": "task_kinds.Labelled",
+    "seq2seq": "task_kinds.Seq2Seq",
+    "image_text": "task_kinds.ImageText",
+    "vision_chat": "vision_chat.VisionChat",
+}
+_METHOD_KINDS = {"dpo": "pairs", "orpo": "pairs", "reward": "pairs", "kto": "unpaired", "grpo": "prompts"}
+_TASK_KINDS = {
+    TaskType.SEQUENCE_CLASSIFICATION: "labelled",
+    TaskType.IMAGE_CLASSIFICATION: "labelled",
+    TaskType.AUDIO_CLASSIFICATION: "labelled",
+    TaskType.BASE_VISION: "labelled",
+    TaskType.SEQUENCE_TO_SEQUENCE: "seq2seq",
+    TaskType.SPEECH_SEQUENCE_TO_SEQUENCE: "seq2seq",
+    TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION: "image_text",
+    TaskType.IMAGE_TEXT_TO_TEXT: "vision_chat",
+    TaskType.VISION_LM: "vision_chat",
+}
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Split
+    eval: Split | None
+    fingerprint: dict[str, Any]  # JSON that changes with the batches, but not with a file's name or encoding
+    label_names: list[str] | None
+    _report: str
+
+    def summary(self) -> str:
+        """How many rows were kept, truncated, dropped and skipped."""
+        return self._report
+
+
+def data_kind(cfg: Mapping[str, Any], task: TaskType | str) -> str:
+    """The kind of batch that the config's method needs for a model of `task`."""
+    return _METHOD_KINDS.get(cfg["trainer"]["trainer_type"]) or _TASK_KINDS.get(TaskType(task), "tokens")
+
+
+def check_sources(cfg: Mapping[str, Any]) -> None:
+    """Raise if a data file is missing, without reading any."""
+    open_sources(cfg)
+    open_sources(cfg, evaluation=True)
+
+
+def open_sources(cfg: Mapping[str, Any], evaluation: bool = False) -> list[Source]:
+    mixture = cfg["mixture"]
+    if not mixture["informs"]:
+        raise ValueError("mixture.informs is empty; add an entry such as {data_files: train.jsonl}")
+    options = {"evaluation": evaluation, "streaming": mixture["streaming"], "token": cfg["loader"]["token"]}
+    sources = [open_source(inform, f"mixture.informs[{n}]", **options) for n, inform in enumerate(mixture["informs"])]
+    return [source for source in sources if source]
+
+
+def make_kind(cfg: Mapping[str, Any], tokenizer: Tokenizer, name: str, hf_config: Mapping[str, Any]) -> Kind:
+    if name not in _KINDS:
+        raise ValueError(f"{name!r} is not a kind of batch; the kinds are {', '.join(_KINDS)}")
+    trainer = cfg["trainer"]
+    limits = Limits(
+        trainer["max_length"],
+        trainer["max_prompt_length"],
+        trainer["max_completion_length"],
+        trainer["assistant_only_loss"],
+    )
+    module, _, attribute = _KINDS[name].partition(".")
+    kind = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+    return kind(tokenizer, limits, hf_config)
+
+
+@cache
+def _code_digest() -> str:
+    """No cache outlives the code that wrote it."""
+    return digest([file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
+    """A source's examples, tokenized now unless the cache has them."""
+    mixture = cfg["mixture"]
+    root = Path(mixture["cache_dir"]).expanduser() if mixture["cache_dir"] else cache_folder() / "data"
+    key = digest(
+        [
+            _code_digest(),
+            source.digest(root / "digests"),
+            source.folders if kind.reads_files else None,
+            type(kind).__name__,
+            asdict(kind.limits),
+            kind.tokenizer.digest,
+            kind.hf_config,
+            mixture["skip_broken_rows"],
+        ]
+    )
+
+    def build(folder: Path) -> None:
+        logger.info("Preparing %s.", source.name)
+        write_store(folder, convert(kind, source, source.rows(), mixture["skip_broken_rows"]))
+
+    store = Store(cached(root / key, build, is_current))
+    counts = store.counts
+    if not counts["rows"]:
+        raise ValueError(f"{source.name} is empty: it has no rows")
+    if counts["skipped"] == counts["rows"]:
+        raise ValueError(f"every row of {source.name} is broken; the first is {store.problems[0]}")
+    if not counts["kept"]:
+        raise ValueError(
+            f"{source.name}: all {counts['dropped']} usable rows were dropped, since none has a target within "
+            f"{kind.max_length} tokens; raise trainer.max_length, and check that the rows have replies"
+        )
+    return store
+
+
+def describe(stores: Sequence[Store]) -> str:
+    counts = sum((store.counts for store in stores), Counter[str]())
+    text = f"{counts['rows']} rows: " + ", ".join(
+        f"{counts[n]} {n}" for n in ("kept", "truncated", "dropped", "skipped")
+    )
+    return text + f"; {counts['examples']} examples" * (counts["examples"] != counts["kept"])
+
+
+def _hold_out(stores: Sequence[Store], amount: float) -> np.ndarray:
+    """Which examples to evaluate on. A row's examples stay together, and the choice ignores the run's seed."""
+    opens = np.concatenate([store.opens for store in stores])
+    rows = int(opens.sum())
+    count = int(amount) if amount >= 1 else max(round(amount * rows), 1)
+    if count >= rows:
+        raise ValueError(f"mixture.eval_fraction holds out {count} of {rows} rows, which leaves none to train on")
+    held = np.arange(rows, dtype=np.int32) < count
+    generator(0).shuffle(held)
+    return held[np.cumsum(opens, dtype=np.int32) - 1]
+
+
+def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_config: Mapping[str, Any]) -> Data:
+    """Read, check and tokenize the config's data for batches of `kind`. `hf_config` is the model's config.json."""
+    mixture, trainer = cfg["mixture"], cfg["trainer"]
+    maker = make_kind(cfg, tokenizer, kind, hf_config)
+    if mixture["pack_tokens"] and not maker.packs:
+        raise ValueError(f"mixture.pack_tokens: {kind.replace('_', ' ')} batches can't be packed; leave it unset")
+    if mixture["streaming"] and not maker.streams:
+        raise ValueError("mixture.streaming: batches with images in chats take their shapes from the whole data")
+    if mixture["streaming"] and mixture["eval_fraction"]:
+        raise ValueError("mixture.eval_fraction needs the whole data; a stream takes eval_files or eval_split")
+    pack = maker.packs and mixture["pack_tokens"] is not False
+    layout = Layout(maker, pack, trainer["seed"] if trainer["shuffle_train_dataset"] else None)
+
+    sources = open_sources(cfg)
+    given = [source.inform["weight"] for source in sources]
+    weights = [float(weight or 1) for weight in given] if len(given) > 1 and any(given) else None
+    training = [] if mixture["streaming"] else [load_store(cfg, maker, source) for source in sources]
+    evaluation = [load_store(cfg, maker, source) for source in open_sources(cfg, evaluation=True)]
+
+    corpus = Corpus([*training, *evaluation])
+    lengths = corpus.lengths(maker) if corpus.stores else np.zeros(0, np.int32)
+    numbers = [
+        np.arange(start, start + len(s), dtype=np.int32) for start, s in zip(corpus.starts, corpus.stores, strict=False)
+    ]
+    members, held = numbers[: len(training)], numbers[len(training) :]
+    report = [f"training data: {describe(training) if training else 'streamed, and counted as it is read'}"]
+    if mixture["eval_fraction"]:
+        chosen = _hold_out(training, mixture["eval_fraction"])
+        held.append(np.flatnonzero(chosen).astype(np.int32))
+        members = [examples[~chosen[examples]] for examples in members]
+        report[0] += f"; {len(held[-1])} examples held out"
+        if weights and not all(map(len, members)):
+            raise ValueError("mixture.eval_fraction holds out every row of a weighted source; use eval_files")
+    if evaluation:
+        report.append(f"evaluation data: {describe(evaluation)}")
+    report += [f"skipped {problem}" for store in corpus.stores for problem in store.problems]
+
+    train: Split
+    if mixture["streaming"]:
+        from easydel.trainers.data.stream import StreamedSplit
+
+        train = StreamedSplit(layout, sources, weights, mixture["skip_broken_rows"])
+        content = [digest([source.digest(cache_folder() / "data" / "digests"), tokenizer.digest]) for source in sources]
+        maker.survey({})
+    else:
+        train = StoredSplit(layout, corpus, lengths, members, weights)
+        content = [store.digest for store in training]
+        notes = defaultdict(set)
+        for name, values in (item for store in corpus.stores for item in store.notes.items()):
+            notes[name] |= values
+        maker.survey(notes)
+    fingerprint = {
+        "content": content,
+        "weights": weights,
+        "eval_fraction": mixture["eval_fraction"],
+        "pack_tokens": pack,
+        "streaming": mixture["streaming"],
+        "max_length": maker.max_length,
+        "shuffle_seed": layout.seed,
+        "labels": maker.label_names and digest(maker.label_names),
+    }
+    eval_split = StoredSplit(Layout(maker, pack, None), corpus, lengths, held) if held else None
+    return Data(train, eval_split, fingerprint, maker.label_names, "\n".join(report))

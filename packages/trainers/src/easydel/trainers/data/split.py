@@ -1,0 +1,133 @@
+"""Training or evaluation data, as Grain datasets of micro-batches."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from easydel.trainers.data.kind import Batch, Example, Kind
+from easydel.trainers.data.plan import Plan, bucketed_plan, choose_buckets, epoch_order, generator, packed_plan
+from easydel.trainers.data.store import Store
+
+
+class Split(ABC):
+    @abstractmethod
+    def batches(self, epoch: int, batch_size: int, accumulation: int = 1, shard: tuple[int, int] = (0, 1)) -> Any:
+        """One epoch's micro-batches: a Grain `MapDataset`, or an `IterDataset` for a stream.
+
+        Each is a dict of NumPy arrays that holds share `shard[0]` of `shard[1]` of the `batch_size` global rows.
+        Each run of `accumulation` of them has one shape; empty rows fill the last.
+        """
+
+    @abstractmethod
+    def steps(self, epoch: int, batch_size: int, accumulation: int = 1) -> int | None:
+        """The number of optimizer steps in that epoch. A stream doesn't know."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How examples are put into rows and steps. With no seed they keep their order."""
+
+    kind: Kind
+    pack: bool
+    seed: int | None
+
+    def plan(self, order: np.ndarray, lengths: np.ndarray, buckets: list[int], step_rows: int, *draw: int) -> Plan:
+        rng = None if self.seed is None else generator(self.seed, 2, *draw)
+        if self.pack:
+            return packed_plan(order, lengths, self.kind.max_length, step_rows, rng)
+        return bucketed_plan(order, lengths, buckets, step_rows, rng)
+
+
+@dataclass(frozen=True)
+class MicroBatches:
+    """A plan, carried out on demand."""
+
+    kind: Kind
+    examples: Any  # indexable
+    plan: Plan
+    batch_size: int
+    accumulation: int
+    shard: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        if self.batch_size % self.shard[1]:
+            raise ValueError(f"a batch of {self.batch_size} rows can't be shared among {self.shard[1]} processes")
+
+    def __len__(self) -> int:
+        return len(self.plan.widths) * self.accumulation
+
+    def __getitem__(self, index: int) -> Batch:
+        width = int(self.plan.widths[index // self.accumulation])
+        first, share = index * self.batch_size, self.batch_size // self.shard[1]
+        rows = self.kind.couple([self.plan.row(row) for row in range(first, first + self.batch_size)])
+        mine = rows[self.shard[0] * share :][:share]
+        return self.kind.collate([[self.examples[example] for example in row] for row in mine], width)
+
+
+class Corpus:
+    """The examples of several stores under one numbering."""
+
+    def __init__(self, stores: Sequence[Store]):
+        self.stores = stores
+        self.starts = list(accumulate(map(len, stores), initial=0))
+
+    def __getitem__(self, index: int) -> Example:
+        store = bisect_right(self.starts, index) - 1
+        return self.stores[store][index - self.starts[store]]
+
+    def lengths(self, kind: Kind) -> np.ndarray:
+        lengths = [store.read_lengths() for store in self.stores]
+        return kind.measure(lengths[0] if len(lengths) == 1 else np.concatenate(lengths))
+
+
+class StoredSplit(Split):
+    """`members` holds, for each source, the numbers of its examples in `corpus`."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        corpus: Corpus,
+        lengths: np.ndarray,
+        members: Sequence[np.ndarray],
+        weights: Sequence[float] | None = None,
+    ):
+        self._layout, self._corpus, self._lengths, self._members, self._weights = (
+            layout,
+            corpus,
+            lengths,
+            members,
+            weights,
+        )
+        self._latest: dict[tuple[int, int], Plan] = {}
+        self._buckets = []
+        if not layout.pack:
+            own = np.concatenate([lengths[examples] for examples in members])
+            self._buckets = choose_buckets(own, layout.kind.max_length, layout.kind.bucketed)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._members))
+
+    def _plan(self, epoch: int, step_rows: int) -> Plan:
+        if self._layout.seed is None and self._weights is None:
+            epoch = 0
+        if (plan := self._latest.get((epoch, step_rows))) is None:
+            order = epoch_order(self._members, self._weights, epoch, self._layout.seed)
+            plan = self._layout.plan(order, self._lengths, self._buckets, step_rows, epoch)
+            self._latest = {(epoch, step_rows): plan}
+        return plan
+
+    def batches(self, epoch: int, batch_size: int, accumulation: int = 1, shard: tuple[int, int] = (0, 1)) -> Any:
+        import grain  # It imports JAX, which looking at data doesn't need.
+
+        plan = self._plan(epoch, batch_size * accumulation)
+        return grain.MapDataset.source(
+            MicroBatches(self._layout.kind, self._corpus, plan, batch_size, accumulation, shard)
+        )
+
+    def steps(self, epoch: int, batch_size: int, accumulation: int = 1) -> int:
+        return len(self._plan(epoch, batch_size * accumulation).widths)

@@ -1,0 +1,127 @@
+"""Data that is tokenized as training reaches it, a window at a time. Every process packs the same windows."""
+
+import copy
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import grain
+import numpy as np
+
+from easydel.trainers.data.kind import Batch, Example, convert
+from easydel.trainers.data.plan import generator, stream_buckets
+from easydel.trainers.data.readers import Row
+from easydel.trainers.data.sources import Source
+from easydel.trainers.data.split import Layout, MicroBatches, Split
+from easydel.trainers.data.store import tally
+
+logger = logging.getLogger(__name__)
+
+# A window ends with a whole step, padded if need be, so that its start is all that a position has to record.
+_WINDOW_STEPS = 64
+
+
+@dataclass(frozen=True)
+class StreamedSplit(Split):
+    layout: Layout
+    sources: Sequence[Source]
+    weights: Sequence[float] | None
+    skip_broken: bool
+
+    def batches(self, epoch: int, batch_size: int, accumulation: int = 1, shard: tuple[int, int] = (0, 1)) -> Any:
+        return _Stream(self, epoch, batch_size, accumulation, shard)
+
+    def steps(self, epoch: int, batch_size: int, accumulation: int = 1) -> None:
+        return None
+
+
+class _Stream(grain.IterDataset):
+    def __init__(self, *arguments: Any):
+        super().__init__()
+        self._arguments = arguments
+
+    def __iter__(self) -> "_Windows":
+        return _Windows(*self._arguments)
+
+
+class _Windows(grain.DatasetIterator):
+    """The state is where each source stood before the current window, and how much of that window is consumed."""
+
+    def __init__(self, split: StreamedSplit, epoch: int, batch_size: int, accumulation: int, shard: tuple[int, int]):
+        super().__init__()
+        self._split, self._epoch, self._batching = split, epoch, (batch_size, accumulation, shard)
+        self._step_rows = batch_size * accumulation
+        cursors = [{"position": {}, "taken": 0, "kept": 0, "ended": False} for _ in split.sources]
+        self.set_state({"window": 0, "consumed": 0, "cursors": cursors})
+
+    def get_state(self) -> dict[str, Any]:
+        return dict(self._state)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._state = dict(state)
+        self._cursors = copy.deepcopy(state["cursors"])
+        self._rows = [source.rows(c["position"]) for source, c in zip(self._split.sources, self._cursors, strict=True)]
+        self._window: Sequence[Batch] | MicroBatches | None = None
+
+    def __next__(self) -> Batch:
+        if self._window is None:
+            self._window = self._read_window()
+        if self._window and self._state["consumed"] == len(self._window):
+            self._state = {"window": self._state["window"] + 1, "consumed": 0, "cursors": copy.deepcopy(self._cursors)}
+            self._window = self._read_window()
+        if not self._window:
+            raise StopIteration
+        self._state["consumed"] += 1
+        return self._window[self._state["consumed"] - 1]
+
+    def _read_window(self) -> Sequence[Batch] | MicroBatches:
+        layout, kind = self._split.layout, self._split.layout.kind
+        examples: list[Example] = []
+        counts: Counter[str] = Counter()
+        room = float(_WINDOW_STEPS * self._step_rows)
+        while room >= 1 and not all(cursor["ended"] for cursor in self._cursors):
+            for source, count in self._quotas(int(room)).items():
+                new = list(self._read(source, count, counts))
+                examples += new
+                room -= sum(len(example.first) for example in new) / kind.max_length if layout.pack else len(new)
+        if lost := [f"{counts[name]} {name}" for name in ("truncated", "dropped", "skipped") if counts[name]]:
+            logger.info("Of the stream's next %d rows: %s.", counts["rows"], ", ".join(lost))
+        if not examples:
+            return ()
+
+        draw = self._epoch, self._state["window"]
+        order = np.arange(len(examples))
+        if layout.seed is not None:
+            generator(layout.seed, 3, *draw).shuffle(order)
+        lengths = kind.measure(np.array([(len(example.first), len(example.second)) for example in examples]))
+        plan = layout.plan(order, lengths, stream_buckets(kind.max_length, kind.bucketed), self._step_rows, *draw)
+        return MicroBatches(kind, examples, plan, *self._batching)
+
+    def _quotas(self, rows: int) -> Counter[int]:
+        """Give each row to the source that is furthest behind its weight; with no weights, sources take turns."""
+        weights = self._split.weights or [1.0] * len(self._cursors)
+        sources = [index for index, cursor in enumerate(self._cursors) if self._split.weights or not cursor["ended"]]
+        quotas: Counter[int] = Counter()
+        for _ in range(rows):
+            quotas[min(sources, key=lambda s: (self._cursors[s]["taken"] + quotas[s] + 0.5) / weights[s])] += 1
+        return quotas
+
+    def _read(self, index: int, count: int, counts: Counter[str]) -> Iterator[Example]:
+        source, cursor = self._split.sources[index], self._cursors[index]
+        rows: list[Row] = list(islice(self._rows[index], count))
+        cursor["taken"] += len(rows)
+        for outcome in convert(self._split.layout.kind, source, rows, self._split.skip_broken):
+            tally(counts, outcome)
+            cursor["kept"] += len(outcome.examples)
+            if outcome.problem and counts["skipped"] == 1:
+                logger.warning("Skipping %s", outcome.problem)
+            yield from outcome.examples
+        if len(rows) < count:
+            if not cursor["kept"]:
+                raise ValueError(f"{source.name} has no row to train on: {cursor['taken']} were read")
+            # Under weights, a source starts again until every source has ended once.
+            cursor.update(ended=True, position={})
+            self._rows[index] = source.rows(cursor["position"])

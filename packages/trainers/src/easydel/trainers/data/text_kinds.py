@@ -1,0 +1,301 @@
+"""The kinds of batch that a decoder learns from: documents, preference pairs, judged replies and bare prompts."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from easydel.trainers.data import shapes
+from easydel.trainers.data.kind import (
+    IGNORED,
+    NO_TOKENS,
+    TARGET,
+    Batch,
+    Draft,
+    Example,
+    Kind,
+    Passage,
+    ids_of,
+    is_target,
+    pad,
+)
+from easydel.trainers.data.readers import Row
+from easydel.trainers.data.shapes import Chat, Columns, as_text, find, is_blank, unknown_columns
+from easydel.trainers.data.tokenizer import Tokenizer
+
+_PAIRS = "chosen and rejected (texts or lists of messages, with or without prompt)"
+_VERDICTS = {"true": 1, "1": 1, "1.0": 1, "yes": 1, "false": 0, "0": 0, "0.0": 0, "no": 0}
+
+
+def as_text_chat(chat: Chat) -> Chat:
+    for message in chat.messages:
+        if isinstance(message["content"], list):
+            as_text(message["content"], "content")  # Raises for the image that made it a list.
+    return chat
+
+
+def joined(chat: Chat) -> str:
+    """A chat for a model with no template."""
+    return (chat.joint or "\n").join(message["content"] for message in chat.messages)
+
+
+def completion_passage(tokenizer: Tokenizer, prompt: str, completion: str) -> Passage:
+    span = len(prompt), len(prompt) + len(completion)
+    return Passage(prompt + completion, [span], tokenizer.affixes[0], tokenizer.eos)
+
+
+def chat_passage(tokenizer: Tokenizer, chat: Chat, replies_only: bool = True) -> Passage:
+    if not tokenizer.has_template and chat.joint is not None and len(chat.messages) == chat.context + 1:
+        prompt = joined(chat._replace(messages=chat.messages[:-1])) + chat.joint
+        passage = completion_passage(tokenizer, prompt, as_text(chat.messages[-1]["content"], "completion"))
+        return passage if replies_only else passage._replace(spans=None)
+    template = tokenizer.template(chat.tools)
+    if replies_only:
+        return Passage(*template.render_replies(chat.messages, chat.tools, chat.context))
+    return Passage(template.render(chat.messages, chat.tools), None)
+
+
+def token_rows(rows: Sequence[Sequence[np.ndarray]], width: int, pad_id: int) -> Batch:
+    """Lay each row's documents end to end. A document's last position has no target, so none crosses a boundary."""
+    input_ids = np.full((len(rows), width), pad_id, np.int32)
+    segment_ids, targets = np.zeros_like(input_ids), np.full_like(input_ids, IGNORED)
+    for row, documents in enumerate(rows):
+        start = 0
+        for segment, tokens in enumerate(documents, 1):
+            ids, end = ids_of(tokens), start + len(tokens)
+            input_ids[row, start:end], segment_ids[row, start:end] = ids, segment
+            targets[row, start : end - 1] = np.where(is_target(tokens[1:]), ids[1:], IGNORED)
+            start = end
+    return {"input_ids": input_ids, "segment_ids": segment_ids, "targets": targets}
+
+
+def validity(rows: list[list[Example]]) -> np.ndarray:
+    return np.array([bool(row) for row in rows], np.float32)
+
+
+def _has_target(tokens: np.ndarray) -> bool:
+    return len(tokens) > 1 and bool(tokens[1:].max() >= TARGET)
+
+
+def _keep_end(tokenizer: Tokenizer, tokens: np.ndarray, excess: int) -> np.ndarray:
+    """Cut from the start, where a prompt matters least, but keep BOS."""
+    if excess <= 0:
+        return tokens
+    kept = int(tuple(ids_of(tokens[:1])) == tokenizer.bos)
+    return np.concatenate([tokens[:kept], tokens[kept + excess :]])
+
+
+def _integers(columns: Columns, name: str, length: int | None = None) -> np.ndarray:
+    values = np.asarray(shapes.structured(columns[name], name))
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "iub"):
+        raise ValueError(f"{name!r} must be a list of integers")
+    if length is not None and len(values) != length:
+        raise ValueError(f"{name!r} has {len(values)} values, but 'input_ids' has {length}")
+    return values.astype(np.int64)
+
+
+class Tokens(Kind):
+    """Documents with targets. Chats are cut at the length limit; where every token is a target, text is split."""
+
+    packs = True
+
+    def select(self, columns: Columns, content_field: str) -> Columns:
+        value = columns[content_field]
+        if shapes.holds_messages(value):
+            kept = {name: columns[name] for name in ("system", "tools") if name in columns}
+            opened = shapes.chat_of(kept | {"messages": value})
+            if opened and opened.messages[0]["role"] == "assistant" and "prompt" in columns:
+                return kept | {"prompt": columns["prompt"], "completion": value}
+            return kept | {"messages": value}
+        if content_field in ("chosen", "rejected") and (name := find(columns, shapes.PROMPT)):
+            return {name: columns[name], "completion": value}
+        return {"input_ids" if isinstance(value, list) and value and isinstance(value[0], int) else "text": value}
+
+    def draft(self, columns: Columns, row: Row) -> Draft:
+        if not is_blank(columns.get("input_ids")):
+            return Draft(example=Example(self._given_tokens(columns)))
+        if chat := shapes.chat_of(columns):
+            return Draft([chat_passage(self.tokenizer, as_text_chat(chat), self.limits.assistant_only_loss)])
+        if name := find(columns, shapes.TEXT):
+            if is_blank(columns[name]):
+                return Draft()
+            passage = Passage(as_text(columns[name], name), None, self.tokenizer.affixes[0], self.tokenizer.eos)
+            return Draft([passage], notes={"plain": True})
+        raise unknown_columns(
+            columns,
+            "one of: messages; conversations (ShareGPT); instruction, input and output (Alpaca); prompt and "
+            "completion; question and answer; text; input_ids",
+        )
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        text_config = self.hf_config.get("text_config") or self.hf_config
+        return text_config.get("vocab_size") or self.tokenizer.backend.get_vocab_size()
+
+    def _given_tokens(self, columns: Columns) -> np.ndarray:
+        ids = _integers(columns, "input_ids")
+        if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
+            raise ValueError(f"the id {outside[0]} is outside the model's vocabulary of {self._vocabulary}")
+        names = [name for name in ("labels", "attention_mask", *shapes.MASK) if not is_blank(columns.get(name))]
+        masks = {name: _integers(columns, name, len(ids)) for name in names}
+        if "labels" in masks:
+            if ((masks["labels"] != IGNORED) & (masks["labels"] != ids)).any():
+                raise ValueError("'labels' must repeat 'input_ids', unshifted, with -100 where there is no loss")
+            masks["labels"] = masks["labels"] != IGNORED
+        targets = np.all([np.ones_like(ids), *masks.values()], axis=0)
+        return (ids.astype(np.uint32) | targets * TARGET)[masks.get("attention_mask", np.ones_like(ids)) != 0]
+
+    def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
+        whole, limit = tokens[0] if tokens else draft.example.first, self.max_length
+        if len(whole) > limit and ("plain" in draft.notes or (not tokens and is_target(whole[1:]).all())):
+            cuts = list(range(limit, len(whole), limit))
+            cuts[-1] -= len(whole) - cuts[-1] == 1 < limit - 1  # A piece of one token would have nothing to predict.
+            return [Example(piece) for piece in np.split(whole, cuts)]
+        return [Example(whole[:limit], truncated=len(whole) > limit)] if _has_target(whole[:limit]) else []
+
+    def collate(self, rows: list[list[Example]], width: int) -> Batch:
+        return token_rows([[example.first for example in row] for row in rows], width, self.tokenizer.pad_id)
+
+
+class Pairs(Kind):
+    """A chosen and a rejected reply to one prompt. Only those replies are targets, not the prompt's earlier ones."""
+
+    def select(self, columns: Columns, content_field: str) -> Columns:
+        raise ValueError("content_field names one column, but this training reads several; use format_fields")
+
+    def _pair(self, columns: Columns) -> list[Passage]:
+        if pair := shapes.pair_of(columns):
+            return [chat_passage(self.tokenizer, as_text_chat(chat)) for chat in pair]
+        if texts := shapes.bare_pair_of(columns):
+            return [completion_passage(self.tokenizer, texts[0], text) for text in texts[1:]]
+        return []
+
+    def draft(self, columns: Columns, row: Row) -> Draft:
+        if not (passages := self._pair(columns)):
+            raise unknown_columns(columns, _PAIRS)
+        return Draft(passages)
+
+    def _cut(self, sides: list[np.ndarray]) -> list[np.ndarray]:
+        """All sides lose the same part of the prompt. Empty if a side is left with no target."""
+        if not all(map(_has_target, sides)):
+            return []
+        prompts = [int(is_target(side).argmax()) for side in sides]
+        excess = max(min(prompts) - (self.limits.max_prompt_length or min(prompts)), 0)
+        completion = self.limits.max_completion_length or self.max_length
+        sides = [
+            _keep_end(self.tokenizer, side[: prompt + completion], excess)[: self.max_length]
+            for side, prompt in zip(sides, prompts, strict=True)
+        ]
+        return sides if all(map(_has_target, sides)) else []
+
+    def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
+        sides = self._cut(tokens)
+        return [Example(sides[0], sides[1], truncated=sum(map(len, sides)) < sum(map(len, tokens)))] if sides else []
+
+    def _sides(self, row: list[Example]) -> tuple[np.ndarray, np.ndarray]:
+        return row[0].first, row[0].second
+
+    def collate(self, rows: list[list[Example]], width: int) -> Batch:
+        sides = [
+            documents for row in rows for documents in ([[side] for side in self._sides(row)] if row else [[], []])
+        ]
+        flat = token_rows(sides, width, self.tokenizer.pad_id)
+        return {name: array.reshape(len(rows), 2, width) for name, array in flat.items()} | {"valid": validity(rows)}
+
+
+class Unpaired(Pairs):
+    """A prompt (first), a completion (second) and whether that is desirable."""
+
+    def draft(self, columns: Columns, row: Row) -> Draft:
+        if passages := self._pair(columns):
+            return Draft(passages, Example(extra={"labels": [1, 0]}))
+        name, chat = find(columns, shapes.LABEL), shapes.chat_of(columns)
+        if not name or not chat:
+            raise unknown_columns(columns, f"prompt, completion and label (true or false), or {_PAIRS}")
+        if (verdict := _VERDICTS.get(str(columns[name]).strip().lower())) is None:
+            raise ValueError(f"{name!r} must be true or false, not {columns[name]!r}")
+        chat = as_text_chat(chat._replace(context=chat.context or len(chat.messages) - 1))
+        return Draft([chat_passage(self.tokenizer, chat)], Example(extra={"labels": [verdict]}))
+
+    def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
+        examples = []
+        for whole, label in zip(tokens, (draft.example.extra or {})["labels"], strict=True):
+            for side in self._cut([whole]):
+                prompt = int(is_target(side).argmax())
+                examples.append(Example(side[:prompt], side[prompt:], {"label": label}, (), len(side) < len(whole)))
+        return examples
+
+    def measure(self, lengths: np.ndarray) -> np.ndarray:
+        return np.minimum(lengths[:, 0] + lengths[:, 1].max(), self.max_length)
+
+    def couple(self, rows: list[list[int]]) -> list[list[int]]:
+        real = [row for row in rows if row]  # Padding comes last.
+        return [row + real[index - 1] for index, row in enumerate(real)] + rows[len(real) :]
+
+    def _sides(self, row: list[Example]) -> tuple[np.ndarray, np.ndarray]:
+        own, other = (np.concatenate([row[0].first, example.second])[: self.max_length] for example in row)
+        return own, other
+
+    def collate(self, rows: list[list[Example]], width: int) -> Batch:
+        labels = [(row[0].extra or {})["label"] if row else 0 for row in rows]
+        return super().collate(rows, width) | {"label": np.array(labels, np.int32)}
+
+
+class Prompts(Kind):
+    """Prompts to sample from, each with its row for the reward functions."""
+
+    bucketed = False
+
+    def __init__(self, *args: Any):
+        super().__init__(*args)
+        room = self.max_length - (self.limits.max_completion_length or (self.max_length + 1) // 2)
+        self.max_length = self.limits.max_prompt_length or room
+        if self.max_length < 1:
+            raise ValueError("trainer.max_completion_length leaves no room for a prompt within trainer.max_length")
+
+    def select(self, columns: Columns, content_field: str) -> Columns:
+        return {name: value for name, value in columns.items() if name not in shapes.CHAT} | {
+            "prompt": columns[content_field]
+        }
+
+    def draft(self, columns: Columns, row: Row) -> Draft:
+        answer = columns.get(find(columns, ("answer", *shapes.REPLY)) or "answer")
+        chat = None if find(columns, shapes.CHAT) else shapes.prompt_of(columns)
+        if not chat and (whole := (shapes.pair_of(columns) or [shapes.chat_of(columns)])[0]):
+            answered = whole.messages[-1]["role"] == "assistant"
+            end = whole.context or len(whole.messages) - answered
+            chat = whole._replace(messages=whole.messages[:end])
+            answer = whole.messages[-1]["content"] if answered and answer is None else answer
+        if not chat or not chat.messages:
+            raise unknown_columns(columns, "prompt, question, instruction or messages")
+
+        chat = as_text_chat(chat)
+        if chat.joint is not None and not self.tokenizer.has_template:
+            passage = Passage(joined(chat) + chat.joint, before=self.tokenizer.affixes[0])
+        else:
+            passage = Passage(self.tokenizer.template(chat.tools).render(chat.messages, chat.tools, prompt=True))
+        prompt = chat.messages if chat.joint is None else chat.messages[-1]["content"]
+        # A number in JSON is text in CSV, and rewards should not depend on the format.
+        answer = as_text(answer, "answer") if isinstance(answer, int | float) and not is_blank(answer) else answer
+        extra = json.loads(json.dumps(columns | {"prompt": prompt, "answer": answer}, default=str))
+        return Draft([passage], Example(extra=extra))
+
+    def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
+        excess = len(tokens[0]) - self.max_length
+        return [draft.example._replace(first=_keep_end(self.tokenizer, tokens[0], excess), truncated=excess > 0)]
+
+    def collate(self, rows: list[list[Example]], width: int) -> Batch:
+        prompts = [row[0].first if row else NO_TOKENS for row in rows]
+        return padded_text(prompts, width, self.tokenizer.pad_id, left=True) | {
+            "valid": validity(rows),
+            "rows": [dict(row[0].extra or {}) if row else {} for row in rows],
+        }
+
+
+def padded_text(sequences: Sequence[np.ndarray], width: int, pad_id: int, left: bool = False) -> Batch:
+    return {
+        "input_ids": pad([ids_of(tokens) for tokens in sequences], width, pad_id, left),
+        "attention_mask": pad([np.ones_like(tokens) for tokens in sequences], width, 0, left),
+    }
