@@ -52,6 +52,7 @@ def hf_config_of(config: Config, section: str) -> dict[str, Any]:
 
 
 def registration_of(model: Mapping[str, Any], hf_config: Mapping[str, Any]) -> tuple[TaskType, ModuleRegistration]:
+    _require_models()
     name, model_type = model["name_or_path"], hf_config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError(f"The config.json of {name} has no model_type")
@@ -69,10 +70,14 @@ def registration_of(model: Mapping[str, Any], hf_config: Mapping[str, Any]) -> t
 
 
 def _find(config: Config, section: str) -> tuple[TaskType, ModuleRegistration, dict[str, Any]]:
-    if not registry.model_types():
-        raise ImportError("No model package is installed: install easydel-models")
+    _require_models()
     hf_config = hf_config_of(config, section)
     return *registration_of(config[section], hf_config), hf_config
+
+
+def _require_models() -> None:
+    if not registry.model_types():
+        raise ImportError("No model package is installed: install easydel-models")
 
 
 def _resolved(cfg: Any, section: str, warn: bool) -> Config:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import fit
+from .fit import check_fit
+from .normalizer import normalize
 from .problems import did_you_mean
 from .types import ELMConfig
-from .utils import load_elm_config
 from .validation import inspect_config, resolve_config
 from .writing import to_jsonable
 
@@ -78,7 +78,12 @@ class _Notices(logging.Handler):
 def _complain(error: object) -> None:
     if isinstance(error, OSError) and error.filename and error.strerror:
         error = f"{error.filename}: {error.strerror}"
-    print(f"error: {error}", file=sys.stderr)
+    _tell("error", [error])
+
+
+def _tell(label: str, messages: Sequence[object]) -> None:
+    for message in messages:
+        print(f"{label}: {message}", file=sys.stderr)
 
 
 def _validate(argv: list[str]) -> int:
@@ -100,18 +105,11 @@ def _validate(argv: list[str]) -> int:
             _complain(error)
             failed = True
             continue
-        if args.devices:
-            fit.check_devices(inspection, args.devices)
-        if args.check_model:
-            fit.check_models(inspection, args.devices)
+        check_fit(inspection, args.devices, args.check_model)
         errors = inspection.errors(args.lenient)
-        for label, lines in {
-            "error": errors,
-            "warning": inspection.warnings(args.lenient),
-            "note": inspection.found.notes,
-        }.items():
-            for line in lines:
-                print(f"{label}: {line}", file=sys.stderr)
+        _tell("error", errors)
+        _tell("warning", inspection.warnings(args.lenient))
+        _tell("note", inspection.found.notes)
         if not errors:
             print(f"{path}: ok")
         failed |= bool(errors)
@@ -124,8 +122,9 @@ def _show(argv: list[str]) -> None:
     add_config_arguments(parser)
     parser.add_argument("--resolved", action="store_true", help="with every default, as a run reads it")
     args = parser.parse_intermixed_args(argv)
-    resolved = config_from_arguments(args)
-    _print_json(to_jsonable(resolved if args.resolved else load_elm_config(args.config, args.overrides)))
+    inspection = inspect_config(args.config, args.overrides)
+    resolved = inspection.accept()
+    _print_json(to_jsonable(resolved if args.resolved else normalize(inspection.document.data)))
 
 
 def _schema(argv: list[str]) -> None:

@@ -111,7 +111,7 @@ def _extended(document: Document, location: Any, chain: tuple[Any, ...], seen: l
 def _canonical(path: KeyPath) -> KeyPath:
     result: KeyPath = ()
     for part in path[1:] if path and path[0] in WRAPPERS and len(path) > 1 else path:
-        result = (*result, _RENAMES.get((*result, part), part))
+        result = (*result, _RENAMES.get((*result, part)) or part)
     return result
 
 
@@ -146,7 +146,7 @@ def _parse_override(override: str) -> tuple[KeyPath, Any]:
 
 def _assigned(container: Any, path: KeyPath, value: Any, depth: int = 0) -> Any:
     if depth == len(path):
-        return layered(container, value) if value != {} else container or {}
+        return layered(container, value)
     key = path[depth]
     if isinstance(key, int) and not isinstance(container, Mapping):
         items = list(container) if isinstance(container, list | tuple) else [] if container is None else [container]

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from easydel.infra.factory import registry
-
 from .builders import hf_config_of, registration_of
 from .hub import task_of
 from .rules import MODEL_SECTIONS, lookup, task_mismatch, trains
@@ -17,12 +15,18 @@ _CONTEXT_LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "ma
 _ROW_LENGTHS = ("trainer.max_length", "mixture.tokenization.max_length", "mixture.pack_seq_length")
 
 
-def check_devices(inspection: Inspection, devices: int) -> None:
-    """Records whether the mesh uses exactly `devices`, and whether batches divide over it."""
+def check_fit(inspection: Inspection, devices: int | None, models: bool) -> None:
+    """Adds to the findings whether mesh and batch suit `devices`, and whether the `models` suit the config."""
+    sizes = _axis_sizes(inspection.config["sharding"], devices) if inspection.found.sound("sharding") else {}
+    if devices and sizes:
+        _check_devices(inspection, sizes, devices)
+    for section in MODEL_SECTIONS if models else ():
+        if inspection.config[section] and inspection.found.sound(section):
+            _check_model(inspection, section, sizes.get("tp", 1))
+
+
+def _check_devices(inspection: Inspection, sizes: dict[str, int], devices: int) -> None:
     config, found = inspection.config, inspection.found
-    if not found.sound("sharding"):
-        return
-    sizes = _axis_sizes(config["sharding"], devices)
     if math.prod(sizes.values()) != devices:
         dims = [*config["sharding"]["axis_dims"], *(config["sharding"]["dcn_axis_dims"] or ())]
         fixed = abs(math.prod(dims))
@@ -39,33 +43,28 @@ def check_devices(inspection: Inspection, devices: int) -> None:
             )
 
 
-def check_models(inspection: Inspection, devices: int | None) -> None:
-    """Records whether each model's heads, context length, task and architecture suit the config."""
+def _check_model(inspection: Inspection, section: str, tp: int) -> None:
     config, found = inspection.config, inspection.found
-    for section in MODEL_SECTIONS:
-        if config[section] is None or not found.sound(section):
-            continue
-        try:
-            hf_config = hf_config_of(config, section)
-        except OSError as error:
-            found.error(f"{section}.name_or_path", str(error))
-            continue
-        text_config = hf_config.get("text_config")
-        sizes = hf_config | (text_config if isinstance(text_config, dict) else {})
-        _check_heads(inspection, section, sizes, devices)
-        _check_context(inspection, section, sizes)
-        task = None if config[section]["task"] else task_of(hf_config)
-        if task and (why := task_mismatch(config, section, task.value)):
-            found.error(f"{section}.name_or_path", f"{why}, which its config.json shows; set {section}.task")
-        if not registry.model_types():
-            found.notes.append(f"can't check the architecture of {section}: easydel-models is not installed")
-            continue
-        try:
-            registration_of(config[section], hf_config)
-        except ValueError as error:
-            found.error(f"{section}.name_or_path", str(error))
-        except ImportError as error:
-            found.notes.append(f"can't check the architecture of {section}: {error}")
+    try:
+        hf_config = hf_config_of(config, section)
+    except OSError as error:
+        found.error(f"{section}.name_or_path", str(error))
+        return
+    text_config = hf_config.get("text_config")
+    sizes = hf_config | (text_config if isinstance(text_config, dict) else {})
+    if (heads := _first(sizes, _HEAD_COUNTS)) and heads % tp:
+        fitting = ", ".join(str(size) for size in range(1, min(heads, 1024) + 1) if heads % size == 0)
+        found.error("sharding.axis_dims", f"tp={tp} doesn't divide the {heads} heads of {section}; use {fitting}")
+    _check_context(inspection, section, sizes)
+    task = None if config[section]["task"] else task_of(hf_config)
+    if task and (why := task_mismatch(config, section, task.value)):
+        found.error(f"{section}.name_or_path", f"{why}, which its config.json shows; set {section}.task")
+    try:
+        registration_of(config[section], hf_config)
+    except ValueError as error:
+        found.error(f"{section}.name_or_path", str(error))
+    except ImportError as error:
+        found.notes.append(f"can't check the architecture of {section}. {error}")
 
 
 def _axis_sizes(sharding: Mapping[str, Any], devices: int | None) -> dict[str, int]:
@@ -76,20 +75,6 @@ def _axis_sizes(sharding: Mapping[str, Any], devices: int | None) -> dict[str, i
     if devices and (free := [index for index, pair in enumerate(pairs) if -1 in pair]):
         sizes[free[0]] *= max(devices // math.prod(sizes), 1)
     return dict(zip(sharding["axis_names"], sizes, strict=True))
-
-
-def _check_heads(inspection: Inspection, section: str, sizes: Mapping[str, Any], devices: int | None) -> None:
-    heads = _first(sizes, _HEAD_COUNTS)
-    if not heads or not inspection.found.sound("sharding.axis_names", "sharding.dcn_axis_dims"):
-        return
-    sharding = inspection.config["sharding"]
-    if None in sharding["axis_dims"] or len(sharding["axis_dims"]) != len(sharding["axis_names"]):
-        return
-    tp = _axis_sizes(sharding, devices).get("tp", 1) if 0 not in sharding["axis_dims"] else 1
-    if heads % tp:
-        fitting = ", ".join(str(size) for size in range(1, min(heads, 1024) + 1) if heads % size == 0)
-        message = f"tp={tp} doesn't divide the {heads} attention heads of {section}; tp can be {fitting}"
-        inspection.found.error("sharding.axis_dims", message)
 
 
 def _check_context(inspection: Inspection, section: str, sizes: Mapping[str, Any]) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from easydel.infra.etils.choices import fold
 
-from .schema import OneOf, Section, section_of
+from .kinds import OneOf
+from .schema import Section, section_of
 from .types import METHODS, SCHEMA, TrainerCfg
 
 

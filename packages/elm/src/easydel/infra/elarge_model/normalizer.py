@@ -78,7 +78,7 @@ def materialize_base_config(
     format_, block_size = quantization.get("model"), quantization.get("block_size")
     if isinstance(format_, dict):
         format_, block_size = format_.get("dtype"), block_size or format_.get("group_size")
-    sections = {
+    sections: dict[str, Any] = {
         **dict.fromkeys(("attn_dtype", "kvdtype"), config["loader"]["dtype"]),
         **dict.fromkeys(_LENGTHS, config["esurge"].get("max_model_len")),
         "partition_axis": config["sharding"].get("partition_axis"),
@@ -86,13 +86,9 @@ def materialize_base_config(
         "backend": config["platform"].get("backend"),
         "quantization": {"model": format_, "block_size": block_size} if format_ else None,
     }
-    layers = (sections, config["base_config"]["values"])
-    values = {
-        name: value
-        for layer in layers[:: 1 if prefer == "base" else -1]
-        for name, value in layer.items()
-        if value is not None
-    }
+    base = config["base_config"]["values"]
+    loser, winner = (sections, base) if prefer == "base" else (base, sections)
+    values = {name: value for name, value in (*loser.items(), *winner.items()) if value is not None}
     for name in ("attn_dtype", "kvdtype"):
         values[name] = coerce_dtype(values.get(name)).name
     return cast(EasyDeLBaseConfigDict, values)

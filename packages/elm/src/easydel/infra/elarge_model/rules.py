@@ -7,8 +7,8 @@ from easydel.infra.etils.choices import fold
 from easydel.infra.factory import TaskType
 
 from . import upstream
+from .kinds import OneOf
 from .problems import Findings, split
-from .schema import OneOf
 from .types import ACTIONS, METHODS, SCHEMA
 
 Config = dict[str, Any]
@@ -126,7 +126,9 @@ def _mesh(cfg: Config, found: Findings) -> None:
         if (dims := sharding[key]) is None:
             continue
         if len(dims) != len(names):
-            found.error(f"sharding.{key}", f"has {len(dims)} sizes, but sharding.axis_names has {len(names)} names")
+            found.error(
+                f"sharding.{key}", f"has {len(dims)} sizes; it must match the {len(names)} of sharding.axis_names"
+            )
         if 0 in dims:
             found.error(f"sharding.{key}", "a size must be positive, or -1 for the remaining devices; got 0")
         if dims.count(-1) > 1:
@@ -193,13 +195,17 @@ def _data(cfg: Config, found: Findings) -> None:
     mixture = cfg["mixture"]
     for index, source in enumerate(mixture["informs"]):
         unreadable = any(problem.path[:3] == ("mixture", "informs", index) for problem in found.errors + found.unknown)
-        if not unreadable and not source["type"] and source["data_files"] in (None, "", []):
+        if not unreadable and not (source["type"] or _names_data(source["data_files"])):
             found.error(("mixture", "informs", index), "needs data_files, or a data set's id as its type")
     if isinstance(mixture["eval_fraction"], float) and mixture["eval_fraction"] >= 1:
         found.error("mixture.eval_fraction", "expected a fraction below 1, or a count with no decimal point")
     endless = mixture["streaming"] and not cfg["trainer"]["max_training_steps"]
     if endless and trains(cfg) and found.sound("trainer.max_training_steps"):
         found.error("mixture.streaming", "a stream has no length; set trainer.max_training_steps")
+
+
+def _names_data(data_files: Any) -> bool:
+    return bool(data_files) if isinstance(data_files, str | list | None) else True  # a DataFrame has no truth value
 
 
 def _rewards(cfg: Config, found: Findings) -> None:

@@ -156,7 +156,7 @@ def _yaml(text: str) -> Any:
     """Built from the parser's events, so no tag constructs anything and no alias is expanded unseen."""
     import yaml
 
-    events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    events: Iterator[Any] = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     anchors: dict[str, Any] = {}
 
     def read(event: Any, depth: int) -> Any:
@@ -190,6 +190,8 @@ def _yaml(text: str) -> Any:
         documents = [(start.start_mark.line + 1, read(next(events), 0)) for start in starts]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, so its own limit can come first
+            _limit_depth(MAX_DEPTH + 1, line)
         tabbed = line and "\t" in "".join(text.split("\n")[line - 1 : line])
         advice = " (indent with spaces, not tabs)" if tabbed else ""
         raise Malformed(f"invalid YAML: {error.problem}{advice}", line) from None

@@ -18,7 +18,8 @@ from easydel.infra.etils import (
 )
 from easydel.infra.factory import TaskType
 
-from .schema import Key, section_of, sections_in
+from .kinds import Key
+from .schema import section_of, sections_in
 from .values import DTYPES, PRECISIONS
 
 __all__ = ["ELMConfig", "Key", "schema_keys"]

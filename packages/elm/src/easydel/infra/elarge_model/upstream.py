@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 WRAPPERS = ("config", "elarge_model", "elm")
 
+# EasyDeL writes null for these when they are unset; here they always have a value.
+NULLABLE = ("base_config.values.gradient_checkpointing", "trainer.learning_rate_end", "trainer.max_length")
+
 # Names, or patterns with `*`.
 NO_EFFECT: dict[str, list[str]] = {
     section: names.split()

@@ -1,6 +1,7 @@
 """Command-line flags from keyword defaults."""
 
 import argparse
+import sys
 from typing import Any
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -37,7 +38,13 @@ def define_flags_with_default(
     for name, default in (dict.fromkeys(required) | kwargs).items():
         hint = "required" if name in required else "default: %(default)s"
         parser.add_argument(f"--{name}", default=default, help=hint, **_parsing(default))
-    arguments = parser.parse_args()
+    # argparse takes `-1,1` for an option, unless `=` joins it to its flag.
+    words: list[str] = []
+    for word in sys.argv[1:]:
+        if words and isinstance(kwargs.get(words[-1].removeprefix("--")), tuple) and words[-1].startswith("--"):
+            word = f"{words.pop()}={word}"
+        words.append(word)
+    arguments = parser.parse_args(words)
     if missing := [f"--{name}" for name in required if getattr(arguments, name) in (None, "")]:
         raise ValueError(f"Missing required flags: give a value for {', '.join(missing)}")
     return arguments, kwargs

@@ -1,0 +1,137 @@
+import importlib.metadata
+import json
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from easydel.infra.elarge_model import doctor, resolve_config
+
+ROOT = Path(__file__).parents[2]
+GOOD = "model: {name_or_path: m}\nloader: {token: secret}\n"
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def install(write, monkeypatch, name, entry_points):
+    """Leaves the record that an installer would, in the working folder."""
+    write(f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+    groups = [[f"[{group}]", *map(" = ".join, points.items())] for group, points in entry_points.items()]
+    write(f"{name}-1.dist-info/entry_points.txt", "\n".join(line for group in groups for line in group))
+    monkeypatch.syspath_prepend(Path.cwd())
+
+
+def test_validate_goes_through_every_file(write, easydel):
+    result = easydel("validate", write("bad.yaml", GOOD + "trainr: 1"), "gone.yaml", write("lr=1.yaml", GOOD))
+    assert (result.status, result.out) == (1, "lr=1.yaml: ok\n")
+    assert result.err.splitlines() == [
+        "error: bad.yaml:3: trainr: unknown key; did you mean 'trainer'?",
+        "error: gone.yaml: No such file or directory",
+    ]
+    result = easydel("validate", "--lenient", "bad.yaml")
+    assert result.status == 0 and result.err.startswith("warning: bad.yaml:3: trainr")
+
+
+def test_show(write, easydel):
+    result = easydel("show", write("run.yaml", GOOD + "eval: {}"), "trainer.learning_rate=1e-4")
+    shown = json.loads(result.out)
+    assert (shown["trainer"], shown["loader"]) == ({"learning_rate": 0.0001}, {"dtype": "bf16", "param_dtype": "fp32"})
+    assert result.err == "warning: run.yaml: these keys have no effect: eval\n"
+    result = easydel("show", "run.yaml", "--resolved", "trainer.seed=3")
+    assert json.loads(result.out)["trainer"]["optimizer"] == "adamw" and "secret" not in result.out
+
+
+def test_schema(easydel):
+    rate = json.loads(easydel("schema").out)["properties"]["trainer"]["properties"]["learning_rate"]
+    assert (rate["type"], rate["minimum"]) == ("number", 0)
+
+
+def test_mistakes_have_no_traceback_unless_asked(write, easydel, monkeypatch):
+    assert easydel("valdate").err == "error: unknown command 'valdate'; did you mean 'validate'?\n"
+    assert (easydel("show", "gone.yaml").status, easydel("--help").status) == (1, 0)
+    monkeypatch.setenv("EASYDEL_DEBUG", "1")
+    with pytest.raises(FileNotFoundError):
+        easydel("show", "gone.yaml")
+
+
+def test_a_heavy_command_names_its_package(easydel, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: importlib.metadata.EntryPoints())
+    result = easydel("train", "run.yaml")
+    assert result.status == 1 and "easydel-trainers" in result.err
+    assert "train, or resume (needs easydel-trainers)" in easydel().out
+
+
+def test_doctor(write, easydel, monkeypatch):
+    result = easydel("doctor")
+    assert result.status == 0 and re.search(r"easydel-elm +\d.*devices +\d+ x cpu", result.out, re.DOTALL)
+    monkeypatch.setattr(doctor, "_PROBE", "raise SystemExit('no driver')")
+    install(write, monkeypatch, "easydel", {})
+    result = easydel("doctor")
+    assert result.status == 1 and "no driver" in result.err and "pip uninstall easydel" in result.err
+
+
+def test_validate_imports_nothing_heavy(write):
+    code = (
+        "import sys; from easydel.infra.elarge_model.cli import main; main(['validate', 'a.yaml']); print(*sys.modules)"
+    )
+    write("a.yaml", GOOD)
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert output.startswith("a.yaml: ok")
+    assert not {"jax", "numpy", "huggingface_hub", "importlib.metadata", "socket"} & set(output.split())
+
+
+def test_the_example_plugin(write, easydel, monkeypatch):
+    project = tomllib.loads((ROOT / "examples/plugin/pyproject.toml").read_text())["project"]
+    install(write, monkeypatch, "easydel_bigram", project["entry-points"])
+    monkeypatch.syspath_prepend(ROOT / "examples/plugin/src")
+    assert easydel("tokens", write("run.yaml", GOOD), "trainer.total_batch_size=3").out == f"{3 * 1024}\n"
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples/plugin/src"))
+    listing = "import sys; from easydel.infra.factory import registry; assert 'bigram' in registry.model_types()\n"
+    listing += "assert not {'easydel_bigram', 'jax'} & set(sys.modules)\n"
+    code = listing + next(code for code in snippets("extending.md", "python") if "build_model" in code)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == f"{np.eye(3, dtype='float32')[[2]]}\n", result.stderr
+
+
+def test_a_third_partys_method_settings(write, monkeypatch):
+    write("simpo_settings.py", next(code for code in snippets("extending.md", "python") if "TypedDict" in code))
+    install(write, monkeypatch, "simpo", {"easydel.method_settings": {"simpo": "simpo_settings:SimPOSettings"}})
+    config = {"model": {"name_or_path": "m"}, "trainer": {"trainer_type": "SimPO", "beta": 2}}
+    trainer = resolve_config(config)["trainer"]
+    assert (trainer["trainer_type"], trainer["gamma"], trainer["beta"]) == ("simpo", 0.5, 2)
+    for overrides, message in (("gamma=-1", ">= 0"), ("gama=1", "mean 'gamma'"), ("trainer_type=simp", "mean 'simpo'")):
+        with pytest.raises(ValueError, match=message):
+            resolve_config(config, [f"trainer.{overrides}"])
+
+
+def test_the_pre_commit_hook(write, easydel):
+    (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    names = [write("configs/a.yaml", GOOD), write("configs/b.toml", "modle = 1"), write("pyproject.toml", "")]
+    result = easydel(*hook["entry"].split()[1:], *(name for name in names if re.search(hook["files"], name)))
+    assert (result.status, result.out) == (1, "configs/a.yaml: ok\n") and "pyproject" not in result.err
+
+
+def test_the_reference_is_current(easydel):
+    command = "sed -i '/^## Keys$/,$d' docs/config.md && easydel schema --markdown >> docs/config.md"
+    page = (ROOT / "docs/config.md").read_text()
+    assert page[page.index("\n## Keys\n") + 1 :] == easydel("schema", "--markdown").out, f"run: {command}"
+
+
+def test_the_manuals_examples_run(write, easydel):
+    for text in snippets("config.md", "yaml"):
+        write(text.partition("\n")[0].removeprefix("# "), text)
+    for line in snippets("config.md", "sh")[0].splitlines():
+        assert easydel(*shlex.split(line, comments=True)[1:]).status == 0, line
+    command, *expected = snippets("config.md", "console")[0].splitlines()
+    assert easydel(*command.split()[2:]).err.splitlines() == expected
+    subprocess.run([sys.executable, "-c", snippets("config.md", "python")[0]], check=True)
+    assert json.loads(Path("copy.json").read_text())["trainer"]["seed"] == 1

@@ -1,0 +1,166 @@
+"""Runs the commands of docs/install.md in new environments, then uses what they installed with the sources gone."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+UV = shutil.which("uv") or os.environ.get("HATCH_UV", "uv")
+BLOCKS = [
+    block.splitlines() for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+]
+COMMANDS = dict(zip(("uv-git", "pip-git", "uv-path", "pip-path", "pip-wheel"), BLOCKS, strict=True))
+COMMANDS["uv-wheel"] = [f"uv {line}" for line in COMMANDS["pip-wheel"]]
+*_, KERNELS, HYPERGRAPH, EVERYTHING = COMMANDS["uv-wheel"]
+
+USES = {
+    "etils": "from easydel.infra.etils import EasyDeLOptimizers as O; assert O('AdamW') == 'adamw'",
+    "factory": "from easydel.infra.factory import registry; assert registry.model_types() == []",
+    "elm": "from easydel.infra.elarge_model import coerce_dtype; assert coerce_dtype('bf16').itemsize == 2",
+}
+HEAVY = {"jax", "jaxlib", "flax", "eformer", "torch", "transformers"}
+
+
+def shell(command, cwd, environment=None, check=True):
+    environment = (environment or os.environ) | {"UV": UV}
+    script = f'uv() {{ command "$UV" "$@"; }}; {command}'
+    result = subprocess.run(["bash", "-ec", script], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert not (check and result.returncode), f"{command}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """The working tree's packages, committed to a repository of their own, with wheels built."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("packages", "examples/plugin"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "pyproject.toml", folder)
+    identity = "-c user.name=test -c user.email=test@example.com -c commit.gpgsign=false"
+    shell(f"git init -q; git add .; git {identity} commit -qm snapshot; uv build --all-packages --wheel", folder)
+    return folder
+
+
+class Environment:
+    def __init__(self, folder, repository, pip=False):
+        self.repository, self.checkout, self.work = repository, folder / "checkout", folder / "work"
+        self.work.mkdir(parents=True)
+        self.variables = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")} | {
+            "VIRTUAL_ENV": str(folder / "venv"),
+            "PATH": f"{folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}",
+            "REPO": repository.as_uri(),
+        }
+        self.variables.pop("UV_PYTHON", None)
+        shell(f"uv venv {'--seed' * pip} --python '{sys.executable}' venv", folder)
+
+    def install(self, command):
+        shutil.copytree(self.repository, self.checkout)
+        shell(command, self.checkout, self.variables)
+        shutil.rmtree(self.checkout)
+        return {package["name"] for package in json.loads(self.run("uv pip list --format json").stdout)} - {"pip"}
+
+    def run(self, command, check=True):
+        return shell(command, self.work, self.variables, check)
+
+    def python(self, code):
+        (self.work / "script.py").write_text(code)
+        self.run("python script.py")
+
+
+@pytest.fixture
+def environment(tmp_path, repository):
+    yield Environment(tmp_path / "new", repository)
+    shutil.rmtree(tmp_path / "new")
+
+
+def ours(installed):
+    return {name.removeprefix("easydel-") for name in installed if name.startswith("easydel")}
+
+
+@pytest.mark.parametrize("way", COMMANDS)
+def test_the_config_packages(tmp_path, repository, way):
+    for count, (layer, command) in enumerate(zip(USES, COMMANDS[way], strict=False), 1):
+        environment = Environment(tmp_path / layer, repository, pip=way.startswith("pip"))
+        installed = environment.install(command)
+        assert ours(installed) == set(list(USES)[:count])
+        assert not installed & HEAVY if layer == "elm" else len(installed) == count
+        environment.python(USES[layer])
+    (environment.work / "run.yaml").write_text("model: {name_or_path: m}\ntrainer: {learning_rate: 1e-4}")
+    assert environment.run("easydel validate run.yaml").stdout == "run.yaml: ok\n"
+    assert "jax is not installed" in environment.run("easydel doctor").stdout
+    assert "easydel-trainers" in environment.run("easydel train run.yaml", check=False).stderr
+
+
+def test_the_example_plugin(environment):
+    environment.install(f"{COMMANDS['uv-wheel'][2]}; uv pip install ./examples/plugin")
+    (environment.work / "run.yaml").write_text("model: {name_or_path: m}\ntrainer: {total_batch_size: 2}")
+    assert environment.run("easydel tokens run.yaml trainer.max_length=50").stdout == "100\n"
+    assert re.search(r"model types +bigram", environment.run("easydel doctor").stdout)
+
+
+def test_kernels_alone(environment):
+    installed = environment.install(KERNELS)
+    assert ours(installed) == {"etils", "kernels"} and "flax" not in installed
+    environment.python("""
+import jax, numpy as np
+from easydel.kernels import attention, linear_cross_entropy
+values = np.arange(3.0, dtype="float32").reshape(1, 3, 1, 1)
+np.testing.assert_allclose(jax.jit(attention)(0 * values, values, values).ravel(), [0, 0.5, 1], atol=1e-6)
+total, count = jax.jit(linear_cross_entropy)(np.zeros((2, 4), "float32"), np.ones((5, 4), "float32"), np.array([1, -100]))
+np.testing.assert_allclose([total, count], [np.log(5), 1], rtol=1e-6)
+""")
+
+
+def test_hypergraph_alone(environment):
+    assert ours(environment.install(HYPERGRAPH)) == {"hypergraph"}
+    environment.python("""
+import numpy as np, optax
+from flax import nnx
+from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, ModuleNode, Task
+rows = [{"x": np.float32([x]), "y": np.float32([3 * x])} for x in (-1, 1)]
+graph = HyperGraph()
+graph.add("data", DatasetNode(rows, batch_size=2))
+net = nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
+graph.add("net", ModuleNode(net, forward=lambda n, x: n.module(x["data"]["x"]), optimizer=optax.sgd(0.5)))
+graph.add("loss", LossNode(forward=lambda n, x: ((x["net"] - x["data"]["y"]) ** 2).mean()))
+graph.run([Task(train=True, steps=2)], out_dir="out")
+np.testing.assert_allclose(graph["*/net"].module.kernel[...], 3, rtol=1e-5)
+""")
+    assert (environment.work / "out/checkpoints/2").is_dir()
+
+
+def test_the_full_stack(environment):
+    installed = environment.install(EVERYTHING)
+    assert len(ours(installed)) == 7 and "torch" not in installed
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 4, "eos_token_id": 0, **sizes}
+    vocabulary = {"</s>": 0, "one": 1, "two": 2, "three": 3}
+    files = {
+        "tiny/config.json": model,
+        "tiny/tokenizer_config.json": {"eos_token": "</s>"},
+        "tiny/tokenizer.json": {
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "Whitespace"},
+            "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "</s>"},
+        },
+        "rows.json": [{"text": "one two three"}] * 4,
+        "run.json": {
+            "model": {"name_or_path": "tiny", "from_scratch": True},
+            "loader": {"dtype": "fp32"},
+            "mixture": {"informs": [{"data_files": "rows.json"}], "cache_dir": "cache"},
+            "trainer": {"learning_rate": 0.01, "max_length": 8, "total_batch_size": 2, "max_training_steps": 10},
+        },
+    }
+    (environment.work / "tiny").mkdir()
+    for name, content in files.items():
+        (environment.work / name).write_text(json.dumps(content))
+    environment.run("easydel train run.json trainer.save_directory=run")
+    losses = [json.loads(line)["loss"] for line in (environment.work / "run/metrics.jsonl").read_text().splitlines()]
+    assert len(losses) == 10 and losses[-1] < losses[0]
+    assert list((environment.work / "run/export").glob("*.safetensors"))
