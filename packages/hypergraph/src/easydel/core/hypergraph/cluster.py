@@ -1,11 +1,141 @@
-"""This process's place among the processes of a run."""
+"""This process's place among the processes of a run, and how it joins them."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import json
+import os
+import sys
+import threading
+from typing import Any
 
 import jax
 
+from .signals import global_shared_events
 
-def owns_run_folder() -> bool:
-    return not jax.distributed.is_initialized() or jax.process_index() == 0
+WORKER_VARIABLE = "EASYDEL_WORKER"
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_failed = threading.Event()
+
+
+@dataclasses.dataclass
+class Worker:
+    """What a launcher tells each of its workers, as JSON in the environment."""
+
+    address: str
+    rank: int
+    count: int
+    device_ids: list[int] | None
+    restarts: int
+    join_timeout: int
+    heartbeat_timeout: int
+
+
+def this_worker() -> Worker | None:
+    return Worker(**json.loads(os.environ[WORKER_VARIABLE])) if WORKER_VARIABLE in os.environ else None
 
 
 def is_restart() -> bool:
-    return False
+    return bool((worker := this_worker()) and worker.restarts)
+
+
+def owns_run_folder() -> bool:
+    """A launcher locks the folder for its workers; without one, the first process does."""
+    return this_worker() is None and (not jax.distributed.is_initialized() or jax.process_index() == 0)
+
+
+def scheduler() -> str | None:
+    """JAX's name for the scheduler that started this process as one of several, from its variables alone."""
+    env = os.environ
+    if "SLURM_STEP_NODELIST" in env and int(env.get("SLURM_NTASKS", 1)) > 1:
+        return "slurm"
+    if int(env.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        return "ompi"
+    return "gketpu" if "," in _tpu_hosts() else None
+
+
+def scheduled_nodes() -> int | None:
+    """How many machines the scheduler has given this job."""
+    env = os.environ
+    for name in ("EASYDEL_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"):
+        if name in env:
+            return int(env[name])
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        return int(env["OMPI_COMM_WORLD_SIZE"]) // int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
+    return len(_tpu_hosts().split(",")) if _tpu_hosts() else None
+
+
+def _tpu_hosts() -> str:
+    return os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES", "")
+
+
+def join_launcher(worker: Worker) -> None:
+    if not any(thread.name == "hypergraph-launcher" for thread in threading.enumerate()):
+        threading.Thread(target=_obey_launcher, name="hypergraph-launcher", daemon=True).start()
+    if jax.distributed.is_initialized():
+        return
+    if worker.count == 1:
+        if worker.device_ids:
+            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, worker.device_ids)))
+        return
+    local = worker.address.rpartition(":")[0] in LOOPBACK
+    if local:
+        _keep_gloo_on_loopback()
+    initialize(
+        coordinator_address=worker.address,
+        coordinator_bind_address=worker.address if local else None,
+        num_processes=worker.count,
+        process_id=worker.rank,
+        local_device_ids=worker.device_ids,
+        cluster_detection_method="deactivate",
+        initialization_timeout=worker.join_timeout,
+        heartbeat_timeout_seconds=worker.heartbeat_timeout,
+    )
+
+
+def initialize(**arguments: Any) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    try:
+        # The others wait for the first process while it writes a run's last files, such as an export.
+        jax.distributed.initialize(shutdown_timeout_seconds=3600, **arguments)
+    except RuntimeError as error:
+        if "must be called before" not in str(error):
+            raise
+        raise ValueError(
+            "this process is one of several, but it has already used JAX alone; call ElasticLauncher().join() "
+            "before building any model, or pass devices= to run by itself"
+        ) from None
+    atexit.register(_leave_at_once_if_failed)
+
+
+def note_failure() -> None:
+    _failed.set()
+
+
+def _leave_at_once_if_failed() -> None:
+    """JAX's own exit waits for the other processes, which are waiting for this one in a step that it won't take."""
+    if _failed.is_set() or hasattr(sys, "last_value"):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def _obey_launcher() -> None:
+    """Standard input carries the launcher's events, a byte each, and closes when the launcher dies."""
+    while byte := os.read(0, 1):
+        list(global_shared_events.values())[byte[0]].set()
+    os._exit(1)
+
+
+def _keep_gloo_on_loopback() -> None:
+    """Gloo listens on the address of the machine's name, and JAX has no public setting for that."""
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    def cpu_client() -> Any:
+        client: Any = distributed.global_state.client
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname="127.0.0.1"))
+
+    if not xla_bridge.backends_are_initialized():
+        xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from . import run_folder, snapshot
+from . import cluster, run_folder, snapshot
 from .arguments import EVERY, Tags, parse_tags, parse_uid, selects, whole_number
 from .checkpoint import Writer
 from .executable import BoundGraph, ExecutableGraph
@@ -26,6 +26,7 @@ from .precision import GradScaler, compute_dtype
 from .reporting import Watch
 from .runner import Runner, RunOptions
 from .tasks import Action, GlobalCounters, Repeat, Task
+from .transport import run_in_workers
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 PathLike = str | os.PathLike[str]
@@ -76,6 +77,9 @@ class HyperGraph:
         self._task_stack: list[Task] = []
         self._runner: Runner | None = None
         self._seed = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_placement": Placement(None), "_launcher": ElasticLauncher(), "launchers": {}}
 
     # Nodes
 
@@ -261,7 +265,13 @@ class HyperGraph:
         settings = source, seed, save_steps, save_total_limit, log_steps, fingerprint, wandb
         options = RunOptions(None if out_dir is None else Path(out_dir).expanduser().resolve(), *settings)
         program = self._program(tasks, launcher)
+        listed = [item for item in program._walk() if isinstance(item, Task) and not isinstance(item, Action)]
+        self.tasks = {task.name or str(index): task for index, task in enumerate(listed)}
         self.launchers[launcher.run_id if run_id == "none" else run_id] = launcher
+        if launcher.needs_workers:
+            run_in_workers(self, program, launcher, options)
+            return program.tasks
+        launcher.join()
         with contextlib.nullcontext() if out_dir is None else run_folder.lock_run_folder(out_dir):
             self._execute(program, launcher, options)
         return program.tasks
@@ -411,12 +421,13 @@ class HyperGraph:
             mesh = Mesh(np.array(devices), ("dp",))
         if mesh != self._placement.mesh:
             self._placement = Placement(mesh, self.batch_spec)
-        tasks = [item for item in program._walk() if isinstance(item, Task) and not isinstance(item, Action)]
-        self.tasks = {task.name or str(index): task for index, task in enumerate(tasks)}
         self._launcher, self._seed, self.out_dir, self.interrupted = launcher, options.seed, options.out_dir, None
         self._runner = Runner(self, program, options)
         try:
             self._runner.run()
+        except BaseException:
+            cluster.note_failure()
+            raise
         finally:
             self._runner = None
 

@@ -81,6 +81,9 @@ class ModuleNode(Node):
         self._slots: list[jax.Array] | None = None
         self._slot_layout: tuple[Any, Any] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_slot_layout": None}  # Shardings name this process's devices.
+
     def forward_impl(self, x: Outputs) -> Any:
         """Without a forward, the output is the module itself, for other traced nodes to call."""
         return self._forward(self, x) if self._forward else self.module

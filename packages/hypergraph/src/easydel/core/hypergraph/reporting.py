@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from .arguments import selects
+from .cluster import this_worker
 
 if TYPE_CHECKING:
     from .nodes import Scope
@@ -60,7 +61,7 @@ class Progress:
 
     def flush(self) -> None:
         if self._unprinted:
-            print(self._unprinted, file=sys.stderr, flush=True)
+            self._print(self._unprinted)
             self._unprinted, self._printed_at = None, time.monotonic()
 
     def close(self, results: Mapping[str, Any] | None = None) -> None:
@@ -69,7 +70,12 @@ class Progress:
             self._bar.close()
         if self._shown and results:
             text = f"{self._label} at step {results['step']}  {_format(results)}"
-            self._bar.write(text, sys.stderr) if self._bar is not None else print(text, file=sys.stderr, flush=True)
+            self._bar.write(text, sys.stderr) if self._bar is not None else self._print(text)
+
+    @staticmethod
+    def _print(text: str) -> None:
+        # By default a launcher shows only a worker's standard output.
+        print(text, file=sys.stdout if this_worker() else sys.stderr, flush=True)
 
     def _total(self) -> int | None:
         task = self._task
