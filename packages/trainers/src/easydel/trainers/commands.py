@@ -1,0 +1,94 @@
+"""The commands of `easydel` that need JAX. Each reads its arguments before it imports anything heavy."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from easydel import trainers
+from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
+
+
+def train(argv: list[str]) -> int:
+    """Trains as CONFIG says. The same command again resumes."""
+    parser = _parser("train", train)
+    add_config_arguments(parser)
+    parser.add_argument("--profile", action="store_true", help="trace three steps into the run folder's profile/")
+    args = parser.parse_intermixed_args(argv)
+    config = config_from_arguments(args)
+    return _status(trainers.train(config, profile=args.profile))
+
+
+def evaluate(argv: list[str]) -> None:
+    """Prints held-out figures as JSON, for the run's newest checkpoint or, with none, for the model itself."""
+    parser = _parser("eval", evaluate)
+    add_config_arguments(parser)
+    config = config_from_arguments(parser.parse_intermixed_args(argv))
+    print(json.dumps(trainers.evaluate(config)))
+
+
+def run(argv: list[str]) -> int:
+    """Carries out the config's actions in order."""
+    parser = _parser("run", run)
+    add_config_arguments(parser)
+    args = parser.parse_intermixed_args(argv)
+    config = config_from_arguments(args)
+    folder = Path(config["trainer"]["save_directory"])
+    for action in config["actions"]:
+        if action == "validate":
+            print(f"{args.config}: ok")
+        elif action == "eval":
+            print(json.dumps(trainers.evaluate(config)))
+        elif action == "export":
+            print(f"The model is in {trainers.export(folder, folder / 'export')}")
+        elif status := _status(trainers.train(config)):
+            return status
+    return 0
+
+
+def export(argv: list[str]) -> None:
+    """Writes a checkpoint as a Hugging Face folder."""
+    parser = _parser("export", export)
+    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument("--checkpoint", metavar="STEP", help="a step, or `best`; the default is the newest")
+    args = parser.parse_args(argv)
+    print(f"The model is in {trainers.export(args.run, args.out, args.checkpoint)}")
+
+
+def generate(argv: list[str]) -> None:
+    """Streams a model's reply. Sampling follows the model's generation config unless set here."""
+    parser = _parser("generate", generate)
+    parser.add_argument("model", metavar="MODEL", help="a Hub id, a Hugging Face folder or a run folder")
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="put in the chat template, if there is one")
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
+    parser.add_argument("--temperature", type=float, help="0 is greedy")
+    parser.add_argument("--top-k", type=int)
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--repetition-penalty", type=float)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", default="fp32", help="of weights and computation (default: fp32)")
+    parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT LoRA folder to load on top")
+    sampling = vars(parser.parse_args(argv))
+    name, prompt, dtype, adapter = (sampling.pop(key) for key in ("model", "prompt", "dtype", "adapter"))
+    if sampling["temperature"] == 0:
+        sampling |= {"do_sample": False, "temperature": None}
+    elif any(sampling[key] is not None for key in ("temperature", "top_k", "top_p")):
+        sampling["do_sample"] = True
+    if (Path(name) / "checkpoints").is_dir():
+        name = str(Path(name) / "export")
+
+    from easydel.trainers.chat import stream_reply
+
+    config = {"model": {"name_or_path": name, "adapter": adapter}, "loader": {"dtype": dtype, "param_dtype": dtype}}
+    stream_reply(config, prompt, lambda text: print(text, end="", flush=True), **sampling)
+    print()
+
+
+def _parser(name: str, command: Any) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"easydel {name}", description=command.__doc__)
+
+
+def _status(result: "trainers.TrainResult") -> int:
+    """A shell's status for a process that a signal ended, so that no script takes a stopped run for a finished one."""
+    return 128 + int(result.interrupted) if result.interrupted else 0

@@ -1,0 +1,73 @@
+"""What a training method is: a kind of batch, and the losses that it takes on one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from easydel.core.hypergraph import HyperGraph
+
+if TYPE_CHECKING:
+    from easydel.trainers.job import Job
+
+Batch = Mapping[str, Any]
+Term = tuple[jax.Array, jax.Array]
+"""A sum and the count that divides it. Counts add up over micro-batches and devices before they divide."""
+
+
+class Terms(NamedTuple):
+    """One micro-batch's losses and metrics, by name, and an expert model's balancing loss."""
+
+    values: dict[str, Term]
+    balance: jax.Array | None = None
+
+
+class Method(ABC):
+    """A loss on one kind of batch. Packing, accumulation, evaluation, resume and export come from the loop.
+
+    A third party registers a subclass under its `trainer_type` in the `easydel.methods` entry-point group.
+    """
+
+    kind: str = "tokens"
+    """The kind of batch that the data is turned into."""
+    guide: ClassVar[str | None] = None
+    """The config section of a frozen second model, if the method consults one."""
+    dropout: ClassVar[bool] = True
+    """Whether the model's own dropout is on. Methods that compare log-probabilities switch it off."""
+    metrics: tuple[str, ...] = ()
+    """The names of the terms that are only reported."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.settings = settings
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The names of the terms that make up the loss, with their weights."""
+        return {"objective": 1.0}
+
+    @property
+    def needs_guide(self) -> bool:
+        return self.guide is not None
+
+    def setting(self, key: str, default: float) -> float:
+        """A trainer key whose default differs from method to method."""
+        return default if self.settings[key] is None else self.settings[key]
+
+    def add_host_nodes(self, graph: HyperGraph, job: "Job") -> str:
+        """Adds any nodes between the data and the model, and names the node whose output is the batch."""
+        return "data"
+
+    def consult(self, guide: Any, batch: Batch) -> Any:
+        """What the frozen model says about a batch. It reaches `terms` with no gradient."""
+        return None
+
+    @abstractmethod
+    def terms(self, model: Any, batch: Batch, guidance: Any) -> Terms:
+        """Every term named in `weights` and `metrics`. Counts must depend on the batch alone."""
+
+
+def over_rows(values: jax.Array, valid: jax.Array) -> Term:
+    """The term that averages one value per row, leaving out the rows that only pad a batch."""
+    return jnp.where(valid > 0, values, 0).astype(jnp.float32).sum(), valid.sum()

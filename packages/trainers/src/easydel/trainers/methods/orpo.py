@@ -1,0 +1,37 @@
+"""`orpo`: odds-ratio preference optimisation (Hong et al., 2024), which needs no reference model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
+from easydel.trainers.methods.scoring import IGNORED, lengths, score
+
+
+class ORPO(Method):
+    kind = "pairs"
+    dropout = False
+    metrics = ("accuracy",)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {"cross_entropy": 1.0, "odds_ratio": self.setting("beta", 0.1)}
+
+    def terms(self, model: Any, batch: Batch, guidance: None) -> Terms:
+        # As in TRL, the cross-entropy term covers the chosen side's prompt as well as its reply.
+        has_next = jnp.pad(batch["segment_ids"][:, 0, 1:] > 0, ((0, 0), (0, 1)))
+        following = jnp.where(has_next, jnp.roll(batch["input_ids"][:, 0], -1, axis=-1), IGNORED)
+        targets = jnp.stack([following, batch["targets"][:, 1]], axis=1)
+        logprobs, balance = score(model, {**batch, "targets": targets})
+        mean = jnp.where(batch["targets"] != IGNORED, logprobs, 0).sum(-1) / lengths(batch)
+        # A certain reply, or a padding row, has infinite odds.
+        mean = jnp.minimum(mean, -1e-7)
+        log_odds = mean - jnp.log(-jnp.expm1(mean))
+        margin = log_odds[:, 0] - log_odds[:, 1]
+        values = {
+            "cross_entropy": (-logprobs[:, 0].sum(), has_next.sum()),
+            "odds_ratio": over_rows(jax.nn.softplus(-margin), batch["valid"]),
+            "accuracy": over_rows(margin > 0, batch["valid"]),
+        }
+        return Terms(values, balance)

@@ -1,0 +1,40 @@
+"""Log-probabilities of whole batches through the chunked kernels, which never form their logits."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from easydel.kernels import token_logprobs
+from easydel.trainers.methods.base import Batch
+
+IGNORED = -100
+
+
+class Scores(NamedTuple):
+    logprobs: jax.Array
+    """Shaped like the targets, and 0 where there is none."""
+    balance: jax.Array | None
+
+
+def flat_rows(batch: Batch) -> dict[str, jax.Array]:
+    """The model's inputs, with the two sides of a pair as neighbouring rows so that they stay on one device."""
+    return {key: batch[key].reshape(-1, batch[key].shape[-1]) for key in ("input_ids", "segment_ids")}
+
+
+def score(model: Any, batch: Batch, temperature: float = 1.0) -> Scores:
+    """The log-probability of each of the batch's `targets`."""
+    features = model.features(**flat_rows(batch))
+    targets = batch["targets"]
+    hidden, softcap = features.hidden, features.softcap
+    if temperature != 1:
+        # Dividing capped logits by T is the same as capping logits / T at cap / T.
+        hidden, softcap = hidden / temperature, softcap and softcap / temperature
+    logprobs = token_logprobs(
+        hidden, features.weight, targets.reshape(hidden.shape[:-1]), softcap=softcap, **model.kernel_options
+    )
+    return Scores(logprobs.reshape(targets.shape), features.aux_loss)
+
+
+def lengths(batch: Batch) -> jax.Array:
+    """The number of targets in each sequence, and 1 for one that only pads the batch."""
+    return (batch["targets"] != IGNORED).sum(-1).clip(min=1)

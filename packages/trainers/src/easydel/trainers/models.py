@@ -1,0 +1,41 @@
+"""The models of a run: the one that is trained, with its adapter, and the frozen ones beside it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from easydel.infra.elarge_model import build_model
+from easydel.modules import lora
+
+
+def model_sections(config: Mapping[str, Any]) -> list[str]:
+    return [name for name in ("model", "reference_model", "teacher_model", "reward_model") if config[name]]
+
+
+def declare_model(config: Mapping[str, Any]) -> Any:
+    """The model's shapes and shardings, from config.json alone."""
+    return build_model(config, abstract=True, adapter=None)
+
+
+def load_trained_model(config: Mapping[str, Any], **options: Any) -> Any:
+    """The model as training starts. An adapter given in `model.adapter` is trained further."""
+    model = build_model(config, **options)
+    if settings := config["trainer"]["lora"]:
+        if lora.has_adapter(model):
+            raise ValueError("model.adapter is trained further with its own settings: leave out trainer.lora.")
+        lora.add_lora(
+            model,
+            rank=settings["rank"],
+            alpha=settings["alpha"],
+            dropout=settings["dropout"],
+            target_modules=settings["target_modules"],
+            seed=config["trainer"]["seed"],
+        )
+    return model
+
+
+def load_guide(config: Mapping[str, Any], section: str, model: Any, **options: Any) -> Any | None:
+    """The frozen model of `section`, or None where the trained model serves with its adapter off."""
+    own = section == "reference_model" and config[section] in (None, config["model"] | {"adapter": None})
+    if own and lora.has_adapter(model):
+        return None
+    return build_model(config, section if config[section] else "model", **options)

@@ -1,0 +1,126 @@
+"""The eight optimizers. Each is a direction, followed by the same weight decay and schedule."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from easydel.infra.etils import EasyDeLOptimizers
+
+Transform = optax.GradientTransformation
+
+
+class Role(NamedTuple):
+    """What an optimizer must know about a parameter."""
+
+    kind: str
+    stacked: int
+    """The number of leading layer and expert axes."""
+
+
+def build_optimizer(settings: Mapping[str, Any], schedule: optax.Schedule, parameters: nnx.State) -> Transform:
+    """The optimizer that a config's `trainer` section describes, for these trainable parameters."""
+    roles = {
+        ".".join(map(str, path)): Role(getattr(leaf, "kind", "other"), getattr(leaf, "stacked", 0))
+        for path, leaf in nnx.to_flat_state(parameters)
+    }
+    decayed = {name: role.kind not in ("norm", "bias") for name, role in roles.items()}
+    chain = optax.chain(
+        _direction(settings, roles),
+        optax.add_decayed_weights(settings["weight_decay"], decayed),
+        optax.scale_by_learning_rate(schedule),
+    )
+    return _by_name(chain, list(roles))
+
+
+def _direction(settings: Mapping[str, Any], roles: dict[str, Role]) -> Transform:
+    name = EasyDeLOptimizers(settings["optimizer"])
+
+    def given(**arguments: str) -> dict[str, Any]:
+        """The moment settings that the user set, under this optimizer's names for them."""
+        for key in {"adam_beta1", "adam_beta2", "adam_epsilon"} - set(arguments.values()):
+            if settings[key] is not None:
+                raise ValueError(f"trainer.{key} means nothing to the {name.value} optimizer: leave it out.")
+        return {argument: settings[key] for argument, key in arguments.items() if settings[key] is not None}
+
+    adam_names = {"b1": "adam_beta1", "b2": "adam_beta2", "eps": "adam_epsilon"}
+    match name:
+        case EasyDeLOptimizers.ADAMW:
+            return optax.scale_by_adam(**given(**adam_names))
+        case EasyDeLOptimizers.LION:
+            return optax.scale_by_lion(**given(b1="adam_beta1", b2="adam_beta2"))
+        case EasyDeLOptimizers.RMSPROP:
+            options = {"decay": 0.99, **given(decay="adam_beta2", eps="adam_epsilon")}
+            return optax.scale_by_rms(**options, eps_in_sqrt=False)
+        case EasyDeLOptimizers.ADAFACTOR:
+            factored = optax.scale_by_factored_rms(**given(epsilon="adam_epsilon"))
+            adafactor = optax.chain(factored, optax.clip_by_block_rms(1.0))
+            return _per_matrix(lambda role, shape: adafactor, roles)
+        case EasyDeLOptimizers.MUON:
+            adam = optax.scale_by_adam(**given(**adam_names))
+            return _per_matrix(lambda role, shape: _muon(shape) if _is_hidden_matrix(role, shape) else adam, roles)
+        case EasyDeLOptimizers.MARS:
+            from eformer.optimizers._tx.mars import scale_by_mars
+
+            return scale_by_mars(**given(**adam_names), max_grad_norm=0)
+        case EasyDeLOptimizers.QUAD | EasyDeLOptimizers.SKEW:
+            from eformer.optimizers._tx import white_kron
+
+            scale_by = white_kron.scale_by_quad if name is EasyDeLOptimizers.QUAD else white_kron.scale_by_skew
+            options = given(b1="adam_beta1")
+            return _per_matrix(
+                lambda role, shape: scale_by(**options, dtype=jnp.float32, block_size=min(256, max(shape, default=1))),
+                roles,
+            )
+
+
+def _is_hidden_matrix(role: Role, shape: tuple[int, ...]) -> bool:
+    return role.kind == "matrix" and len(shape) == 2
+
+
+def _muon(shape: tuple[int, ...]) -> Transform:
+    """Orthogonalised momentum, scaled to the size of an AdamW update so that one learning rate serves both."""
+    axes = optax.contrib.MuonDimensionNumbers(reduction_axis=0, output_axis=1)
+    return optax.chain(
+        optax.contrib.scale_by_muon(weight_dimension_numbers=axes), optax.scale(0.2 * math.sqrt(max(shape)))
+    )
+
+
+def _per_matrix(choose: Callable[[Role, tuple[int, ...]], Transform], roles: dict[str, Role]) -> Transform:
+    """Gives every layer and every expert of a stacked parameter an optimizer of its own."""
+
+    def mapped(method: str, name: str, parameter: jax.Array) -> Callable[..., Any]:
+        role = roles[name]
+        function = getattr(choose(role, parameter.shape[role.stacked :]), method)
+        for _ in range(role.stacked):
+            function = jax.vmap(function)
+        return function
+
+    def init(parameters: Any) -> Any:
+        return {name: mapped("init", name, value)(value) for name, value in parameters.items()}
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> Any:
+        done = {
+            name: mapped("update", name, value)(gradients[name], state[name], value)
+            for name, value in parameters.items()
+        }
+        return {name: pair[0] for name, pair in done.items()}, {name: pair[1] for name, pair in done.items()}
+
+    return Transform(init, update)
+
+
+def _by_name(inner: Transform, names: list[str]) -> Transform:
+    """Shows `inner` one flat dict of arrays, which also names its state plainly in checkpoints."""
+
+    def flat(tree: Any) -> dict[str, jax.Array]:
+        return dict(zip(names, jax.tree.leaves(tree), strict=True))
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> Any:
+        updates, state = inner.update(flat(gradients), state, flat(parameters))
+        return jax.tree.unflatten(jax.tree.structure(gradients), [updates[name] for name in names]), state
+
+    return Transform(lambda parameters: inner.init(flat(parameters)), update)
