@@ -52,17 +52,26 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
         """With `groups`, `x` is [rows, inputs], sorted by expert, and `group_sizes` counts each expert's rows."""
-        dtype, precision = self.runtime.dtype, self.runtime.precision
-        x, kernel = x.astype(dtype), self._dense(dtype)
-        if group_sizes is None:
-            # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
-            y = jnp.matmul(x.reshape(-1, x.shape[-1]), kernel, precision=precision).reshape(*x.shape[:-1], -1)
-        else:
-            y = kernels.grouped_matmul(x, kernel, group_sizes, platform=self.runtime.platform, precision=precision)
+        dtype = self.runtime.dtype
+        x = x.astype(dtype)
+
+        def product(x: jax.Array) -> jax.Array:
+            return multiply(x, self._dense(dtype), group_sizes, self.runtime)
+
+        if self.runtime.remat is None and (self.quantized is not None or self.kernel.dtype != dtype):
+            product = jax.checkpoint(product)  # or every layer's converted kernel is kept for the backward pass
+        y = product(x)
         if self.bias is not None:
             bias = self.bias[...].astype(dtype)
             y += bias if group_sizes is None else jnp.repeat(bias, group_sizes, axis=0, total_repeat_length=len(x))
         return y if self.adapter is None else y + self.adapter(x, group_sizes).astype(dtype)
+
+    def as_head(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`hidden` and `weight` such that `hidden @ weight.T` is the output, bias aside. An adapter widens both."""
+        kernel = self._dense(self.runtime.param_dtype)
+        if self.adapter is None:
+            return x, kernel.T
+        return jnp.concatenate([x, self.adapter.narrow(x)], -1), jnp.concatenate([kernel, self.adapter.b[...]]).T
 
     def merged(self) -> jax.Array:
         """The kernel in the parameter dtype: dequantized, and with the adapter folded in."""
@@ -73,3 +82,11 @@ class Linear(nnx.Module):
 
     def _dense(self, dtype: Any) -> jax.Array:
         return self.kernel.get_value().astype(dtype) if self.quantized is None else self.quantized.dequantize(dtype)
+
+
+def multiply(x: jax.Array, matrix: jax.Array, group_sizes: jax.Array | None, runtime: Runtime) -> jax.Array:
+    """`x @ matrix`; with `group_sizes`, each run of rows by its own expert's matrix."""
+    if group_sizes is not None:
+        return kernels.grouped_matmul(x, matrix, group_sizes, platform=runtime.platform, precision=runtime.precision)
+    # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
+    return jnp.matmul(x.reshape(-1, x.shape[-1]), matrix, precision=runtime.precision).reshape(*x.shape[:-1], -1)

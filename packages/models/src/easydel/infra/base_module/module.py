@@ -11,6 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 
+from .adapters.projections import linears
+from .adapters.quantization import Quantizer
+from .adapters.reading import AdapterSource, StoredAdapter
 from .config import ModelConfig
 from .export import export
 from .loading import fill
@@ -82,12 +85,17 @@ class EasyDeLBaseModule(nnx.Module):
             raise ValueError(f"{source} is a {found} model, which {cls.__name__} can't load; use load_model")
         if values.pop("quantization_config", None) and not (from_scratch or abstract):
             raise ValueError(f"{source} holds quantized weights; load the unquantized model and set quantization.model")
-        if ((base_config or {}).get("quantization") or {}).get("model") or adapter:
-            raise ValueError("Adapters and quantization are not available")
+        quantizer = Quantizer.from_settings((base_config or {}).get("quantization"))
         model = cls._declare(cls.config_class.with_overrides(values, overrides), runtime, seed)
         model._read_extras(source)
+        stored = StoredAdapter(model, AdapterSource(adapter, None, token, cache_dir)) if adapter else None
         if not abstract:
-            fill(model, None if from_scratch else source.tensors(), seed)
+            fill(model, None if from_scratch else source.tensors(), seed, quantizer)
+        elif quantizer:
+            for _, linear in list(linears(model)):
+                quantizer(linear)
+        if stored:
+            stored.install()
         return model
 
     @classmethod
@@ -95,7 +103,7 @@ class EasyDeLBaseModule(nnx.Module):
         """A model with random weights. `settings` are dtype, param_dtype, precision, base_config and sharding."""
         values = config.to_dict() if isinstance(config, EasyDeLBaseConfig) else config
         model = cls._declare(cls.config_class(**values), Runtime.from_settings(**settings), seed)
-        fill(model, None, seed)
+        fill(model, None, seed, Quantizer.from_settings((settings.get("base_config") or {}).get("quantization")))
         return model
 
     @classmethod

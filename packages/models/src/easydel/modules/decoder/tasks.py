@@ -93,7 +93,7 @@ class CausalLM(DecoderModule, GenerativeModule):
         return self._head(hidden), cache
 
     def _head(self, hidden: jax.Array, aux_loss: jax.Array | None = None) -> Features:
-        weight = self.model.embed_tokens.weight[...] if self.lm_head is None else self.lm_head.merged().T
+        hidden, weight = self.lm_head.as_head(hidden) if self.lm_head else (hidden, self.model.embed_tokens.weight[...])
         return Features(hidden * self.model.spec.logit_scale, weight, self.model.spec.logit_softcap, aux_loss)
 
 

@@ -1,0 +1,207 @@
+"""LoRA (Hu et al., 2021): a trained low-rank update beside each frozen kernel."""
+
+import math
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ..linear import Linear, multiply
+from ..params import Buffer
+from ..table import Entry, entries
+from ..tracing import Dropout
+from .projections import (
+    Projection,
+    is_abstract,
+    is_head,
+    is_task_head,
+    kernel_of,
+    linears,
+    place,
+    projections,
+    suffixes,
+)
+
+
+class Pair(NamedTuple):
+    """One projection's update, `scale * b @ a`, laid out as PEFT stores it."""
+
+    a: np.ndarray  # [rank, inputs]
+    b: np.ndarray  # [outputs, rank]
+    scale: float
+
+
+class LoRA(nnx.Module):
+    """`dropout(x) @ (a * scale) @ b`, stacked like the kernel. The factors are float32 whatever the kernel is.
+
+    `scale` has a value for each layer, expert and column of `a`. It is 0 where a layer of the stack has no adapter,
+    or one of a lower rank, so those places add nothing and get no gradient.
+    """
+
+    def __init__(
+        self, linear: Linear, pairs: dict[tuple[int, ...], Pair], rank: int, dropout: float, abstract: bool
+    ) -> None:
+        *lead, inputs, outputs = kernel_of(linear).shape
+        *lead_axes, input_axis, output_axis = kernel_of(linear).axes
+        a, b, scale = (np.zeros((*lead, *shape), np.float32) for shape in ((inputs, rank), (rank, outputs), (1, rank)))
+        for position, pair in pairs.items():
+            used = len(pair.a)
+            a[position][:, :used], b[position][:used], scale[position][:, :used] = pair.a.T, pair.b.T, pair.scale
+
+        def variable(cls: type, values: np.ndarray, *axes: str | None) -> Any:
+            axes = (*lead_axes, *axes)
+            placed = place(values, axes, linear.runtime, abstract)
+            return cls(placed, axes=axes, kind="matrix", stacked=len(lead), head=False, in_adapter=True)
+
+        self.runtime = linear.runtime
+        self.a = variable(nnx.Param, a, input_axis, None)
+        self.b = variable(nnx.Param, b, None, output_axis)
+        self.scale = variable(Buffer, scale, None, None)
+        self.dropout = Dropout(dropout)
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
+        return multiply(self.narrow(x, group_sizes), self.b[...].astype(x.dtype), group_sizes, self.runtime)
+
+    def narrow(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
+        """The `rank` values that `b` multiplies."""
+        return multiply(self.dropout(x), (self.a[...] * self.scale[...]).astype(x.dtype), group_sizes, self.runtime)
+
+    def delta(self) -> jax.Array:
+        return jnp.matmul(self.a[...] * self.scale[...], self.b[...], precision="highest")
+
+
+def add_lora(
+    model: Any,
+    *,
+    rank: int = 8,
+    alpha: float = 16.0,
+    dropout: float = 0.0,
+    target_modules: str | Sequence[str] | None = None,
+    seed: int = 0,
+) -> None:
+    """Gives `model` a new adapter, which changes no output until it is trained.
+
+    `target_modules` is PEFT's: a list of endings of module names, or a regular expression for whole names.
+    The default is every linear layer but the head. A task head, such as a classifier's, is trained whole.
+    """
+    if not isinstance(rank, int) or rank < 1 or not 0 < alpha < math.inf:
+        raise ValueError(f"LoRA needs a whole rank of at least 1 and a positive alpha, not {rank!r} and {alpha!r}")
+
+    def first_values(projection: Projection) -> Pair:
+        # As PEFT draws them, but from the seed and the name alone, so that every mesh starts alike.
+        inputs, outputs = projection.sizes
+        random = np.random.default_rng([seed, zlib.crc32(projection.name.encode()), *projection.position])
+        return Pair(random.uniform(-1, 1, (rank, inputs)) / inputs**0.5, np.zeros((outputs, rank)), alpha / rank)
+
+    attach(model, [(target, first_values(target)) for target in _targets(model, target_modules)], dropout)
+
+
+def attach(model: Any, pairs: Iterable[tuple[Projection, Pair]], dropout: float) -> None:
+    """Stacks the pairs into the model's `Linear`s, and makes its task heads part of the adapter."""
+    if has_adapter(model):
+        raise ValueError("The model already has an adapter: train that one, or merge it with save_pretrained first")
+    stacks: dict[Linear, dict[tuple[int, ...], Pair]] = defaultdict(dict)
+    for projection, pair in pairs:
+        stacks[projection.linear][projection.position] = pair
+    rank, abstract = max(len(pair.a) for stack in stacks.values() for pair in stack.values()), is_abstract(model)
+    training = any(isinstance(part, Dropout) and not part.deterministic for _, part in nnx.iter_modules(model))
+    for linear, stack in stacks.items():
+        linear.adapter = LoRA(linear, stack, rank, dropout, abstract)
+    set_adapter_dropout(model, training)
+    for entry in entries(model, model.weight_table):
+        if entry.variable is not None and entry.variable.head:
+            entry.variable.set_metadata(in_adapter=True)
+
+
+def replace_weight(model: Any, entry: Entry, value: Any) -> None:
+    """Makes a whole weight part of the adapter. Unless it is a task head, `without_adapter` brings the old one back."""
+    if not entry.variable.head:
+        model.replaced = nnx.data(vars(model).get("replaced", {}) | {_label(entry): entry.variable})
+    setattr(entry.owner, entry.attribute, entry.variable.replace(value, in_adapter=True))
+
+
+def has_adapter(model: nnx.Module) -> bool:
+    return any(linear.adapter is not None for _, linear in linears(model))
+
+
+def in_adapter(path: Any, variable: Any) -> bool:
+    return isinstance(variable, nnx.Variable) and variable.get_metadata().get("in_adapter", False)
+
+
+def trainable_filter(model: nnx.Module) -> nnx.filterlib.Filter:
+    """Selects the adapter's factors and the weights that it holds whole; with no adapter, every parameter."""
+    return nnx.All(nnx.Param, in_adapter) if has_adapter(model) else nnx.Param
+
+
+def without_adapter(model: Any) -> Any:
+    """The base model in evaluation mode, on the same arrays. It leaves `model` as it is, and works under `jit`."""
+    view = jax.tree.map(lambda array: array, model)
+    for _, linear in list(linears(view)):
+        linear.adapter = None
+    if replaced := vars(view).get("replaced"):
+        view.replaced = {}
+        for entry in list(entries(view, view.weight_table)):
+            setattr(entry.owner, entry.attribute, replaced.get(_label(entry), entry.variable))
+    view.eval()
+    return view
+
+
+def set_adapter_dropout(model: nnx.Module, on: bool) -> None:
+    """Switches the adapter's dropout alone, until the next `train()` or `eval()`. It works under `jit`."""
+    for _, linear in linears(model):
+        if linear.adapter is not None:
+            linear.adapter.dropout.deterministic = not on
+
+
+def refuse_tied(model: Any, name: str) -> None:
+    """Raises if `name` ends the name of a module whose weight the model holds once for two uses."""
+    table = model.weight_table
+    own = {table.key(entry.template) for entry in entries(model, table)}
+    for copy, original in table.tied.items():
+        sides = [side.removesuffix(".weight") for side in (copy, original)]
+        if table.key(copy) not in own and any(table.key(name) in suffixes(table.key(side)) for side in sides):
+            raise ValueError(
+                f"An adapter can't change {name}: {' and '.join(sides)} are tied, so a merged model could not hold "
+                "the change to one of them. Leave it out, or start from a checkpoint with tie_word_embeddings false."
+            )
+
+
+def _label(entry: Entry) -> str:
+    return next(entry.tensors())[1]
+
+
+def _targets(model: Any, wanted: str | Sequence[str] | None) -> list[Projection]:
+    candidates = [projection for projection in projections(model) if not is_task_head(projection.linear)]
+    if wanted is None or wanted in ("all-linear", ["all-linear"]):
+        return [projection for projection in candidates if not is_head(projection.linear)]
+    if not wanted:
+        raise ValueError("target_modules is empty; leave it out to adapt every linear layer but the head")
+    try:
+        pattern = re.compile(wanted) if isinstance(wanted, str) else None
+    except re.error as error:
+        raise ValueError(f"target_modules {wanted!r} is not a regular expression ({error}); give a list") from error
+    endings = [wanted] if isinstance(wanted, str) else wanted
+
+    def selects(ending: str, name: str) -> bool:
+        return f".{name}".endswith(f".{ending}") or bool(pattern and pattern.fullmatch(name))
+
+    for copy in (name.removesuffix(".weight") for name in model.weight_table.tied):
+        if any(selects(ending, copy) for ending in endings):
+            refuse_tied(model, copy)
+    if unknown := [ending for ending in endings if not any(selects(ending, c.name) for c in candidates)]:
+        known = ", ".join(sorted({suffixes(candidate.name)[0] for candidate in candidates}))
+        raise ValueError(f"target_modules {', '.join(unknown)} names no linear layer to adapt; this model has {known}")
+    chosen = [c for c in candidates if any(selects(ending, c.name) for ending in endings)]
+    halves = {c.role: suffixes(c.name)[0] for c in candidates if c.linear.groups and c.role in ("gate_proj", "up_proj")}
+    if 0 < len(halves.keys() & {c.role for c in chosen if c.linear.groups}) < len(halves):
+        raise ValueError(
+            f"target_modules must have both {' and '.join(halves.values())} of the experts, or neither: "
+            "transformers holds them as one tensor, so PEFT could not load the adapter"
+        )
+    return chosen

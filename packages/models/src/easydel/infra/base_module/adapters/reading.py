@@ -1,0 +1,155 @@
+"""Loading a PEFT folder. All of it is checked against the model's shapes before the model is changed."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..source import Source, StoredTensor
+from ..table import Entry, entries
+from .lora import Pair, attach, refuse_tied, replace_weight
+from .peft_config import CONFIG, PREFIX, WEIGHTS, PeftConfig
+from .projections import Projection, is_abstract, is_task_head, place, projections
+
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+
+
+def load_adapter(model: Any, name_or_path: str | os.PathLike[str], **hub_options: Any) -> None:
+    """Gives `model` the LoRA adapter in a folder or on the Hub. `hub_options` are revision, token and cache_dir."""
+    StoredAdapter(model, AdapterSource(name_or_path, **hub_options)).install()
+
+
+class AdapterSource(Source):
+    def config(self) -> dict[str, Any]:
+        if (values := self.json(CONFIG)) is None:
+            inside = (
+                f"; did you mean {self.folder / 'adapter'}?" if self.folder and self.find(f"adapter/{CONFIG}") else ""
+            )
+            raise FileNotFoundError(f"{self} has no {CONFIG}, so it is not a PEFT adapter{inside}")
+        return values
+
+    def _weight_files(self) -> Iterator[Path]:
+        if path := self.find(WEIGHTS):
+            yield path
+        elif self._has("adapter_model.bin"):
+            raise ValueError(
+                "its weights are pickled, and could run code when read. "
+                "If you trust them, load them with PEFT and call save_pretrained to get safetensors."
+            )
+        else:
+            raise FileNotFoundError(f"{self} has no {WEIGHTS}")
+
+
+class StoredAdapter:
+    """An adapter that fits `model`, which needs no weights until `install`."""
+
+    def __init__(self, model: Any, source: AdapterSource) -> None:
+        self.model, self.source = model, source
+        self.key = model.weight_table.key
+        values = source.config()
+        try:
+            self.config = PeftConfig.parse(values)
+            stored = {name.removeprefix(PREFIX): tensor for name, tensor in source.tensors().items()}
+            self.pairs = list(self._pairs(stored))
+            self.whole = self._whole({name: t for name, t in stored.items() if not _FACTOR.fullmatch(name)})
+            if not self.pairs:
+                raise ValueError(f"{WEIGHTS} holds no LoRA factors")
+        except ValueError as error:
+            raise ValueError(f"Can't load the adapter {source}: {error}") from error
+
+    def install(self) -> None:
+        abstract, replacements = is_abstract(self.model), []
+        for entry, tensors in self.whole:
+            old = entry.variable.get_value()
+            values = np.stack([_read(tensor) for tensor in tensors])
+            values = (values.swapaxes(-1, -2) if entry.transposed else values).reshape(old.shape).astype(old.dtype)
+            new = place(values, entry.variable.axes, self.model.runtime, abstract)
+            if entry.variable.head or self.config.saves(tensors[0].name):
+                replacements.append((entry, new))
+            # PEFT adds a copy of the base weight when it adapts an embedding or a head, perhaps in 16 bits.
+            elif not abstract and not jnp.allclose(new, old, rtol=2**-7, atol=1e-6):
+                raise ValueError(f"{self.source} was trained on another base model: its {tensors[0].name} differs")
+        attach(self.model, self.pairs, self.config.lora_dropout)
+        for entry, new in replacements:
+            replace_weight(self.model, entry, new)
+
+    def _pairs(self, stored: Mapping[str, StoredTensor]) -> Iterator[tuple[Projection, Pair]]:
+        factors: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+        for name, tensor in stored.items():
+            if match := _FACTOR.fullmatch(name):
+                factors[match[1]][match[2]] = tensor
+        single, blocks = {}, defaultdict(list)
+        for projection in projections(self.model):
+            if projection.linear.groups:
+                blocks[self.key(projection.block)].append(projection)
+            if not projection.packed and not is_task_head(projection.linear):
+                single[self.key(projection.name)] = projection
+
+        for module, both in factors.items():
+            if len(both) < 2 or any(len(tensor.shape) != 2 for tensor in both.values()):
+                raise ValueError(f"{module} must have the two matrices lora_A and lora_B")
+            a, b, block = _read(both["A"]), _read(both["B"]), module.replace(".base_layer", "")
+            if self.key(block) in blocks:
+                yield from self._experts(block, blocks[self.key(block)], a, b)
+            elif target := single.get(self.key(module)):
+                if (a.shape[1], *b.shape) != (*target.sizes, len(a)):
+                    raise ValueError(_misfit(module, a, b))
+                yield target, Pair(a, b, self.config.scale(module, len(a)))
+            else:
+                refuse_tied(self.model, module)
+                raise ValueError(f"{module} is not a linear layer that {type(self.model).__name__} can adapt")
+
+    def _experts(
+        self, block: str, members: list[Projection], a: np.ndarray, b: np.ndarray
+    ) -> Iterator[tuple[Projection, Pair]]:
+        """Splits the pair that PEFT keeps for one tensor of all experts: their gate and up, or their down."""
+        count = members[0].linear.groups or 1
+        for tensor, roles in (
+            ("gate_up_proj", ("gate_up_proj", "gate_proj", "up_proj")),
+            ("down_proj", ("down_proj",)),
+        ):
+            targets = [member for role in roles for member in members if member.role == role]
+            parts, rank, (inputs, outputs) = len(targets) // count, len(a) // count, targets[0].sizes
+            if (a.shape, b.shape) == ((count * rank, inputs), (parts * outputs, rank * count)):
+                scale = self.config.scale(f"{block}.{tensor}", rank)
+                a, b = a.reshape(count, rank, inputs), b.reshape(parts, outputs, rank, count)
+                for index, target in enumerate(targets):
+                    yield target, Pair(a[index % count], b[index // count, ..., index % count], scale)
+                return
+        raise ValueError(_misfit(block, a, b))
+
+    def _whole(self, stored: Mapping[str, StoredTensor]) -> list[tuple[Entry, list[StoredTensor]]]:
+        """The weights that the adapter holds whole, each with its tensors in the order of its layers."""
+        left = {self.key(name.replace(".base_layer.", ".")): tensor for name, tensor in stored.items()}
+        found = []
+        for entry in entries(self.model, self.model.weight_table):
+            names = [self.key(name) for _, name in entry.tensors()]
+            if entry.variable is None or not all(name in left for name in names):
+                continue
+            tensors, shape = [left.pop(name) for name in names], entry.stored_shape(entry.variable.shape)
+            if self.config.saves(tensors[0].name):
+                refuse_tied(self.model, names[0].removesuffix(".weight"))
+            if misfit := next((tensor for tensor in tensors if tensor.shape != shape), None):
+                cure = "set num_labels to match" if entry.variable.head else "is this its base model?"
+                raise ValueError(f"{misfit.name} has shape {misfit.shape}, but the model's has {shape}; {cure}")
+            found.append((entry, tensors))
+        for name in left:
+            refuse_tied(self.model, name.removesuffix(".weight"))
+            raise ValueError(
+                f"{type(self.model).__name__} has no place for {left[name].name}. Is the task right? An adapter can "
+                "hold LoRA factors for linear layers, and whole unquantized modules if it has them for every layer."
+            )
+        return found
+
+
+def _read(tensor: StoredTensor) -> np.ndarray:
+    return tensor[()].astype(np.float32)
+
+
+def _misfit(module: str, a: np.ndarray, b: np.ndarray) -> str:
+    return f"factors of shapes {a.shape} and {b.shape} don't fit {module}; is this its base model?"

@@ -1,0 +1,137 @@
+"""Saving an adapter as a PEFT folder."""
+
+import json
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from ..table import entries, matches
+from .lora import has_adapter, in_adapter
+from .peft_config import CONFIG, PREFIX, WEIGHTS
+from .projections import Projection, is_task_head, linears, projections, suffixes
+
+_TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
+Factors = dict[Projection, tuple[np.ndarray, np.ndarray]]
+
+
+def save_adapter(
+    model: Any, folder: str | os.PathLike[str], *, base_model: str | None = None, revision: str | None = None
+) -> None:
+    """Writes a folder that PEFT loads. Call it in every process.
+
+    `base_model` and `revision` are recorded for tools that fetch the base model themselves.
+    """
+    if not has_adapter(model):
+        raise ValueError("The model has no adapter to save; use save_pretrained for its weights")
+    factors, scale = _factors(model)
+    whole = list(_whole(model))
+    rank, table, architecture = len(next(iter(factors.values()))[0]), model.weight_table, type(model).__name__
+    others = (p.name for p in projections(model) if p not in factors and not is_task_head(p.linear))
+    taken = {suffix for name in others for suffix in suffixes(name)}
+
+    def shortest_names(packed: bool) -> list[str]:
+        names = {projection.name for projection in factors if projection.packed == packed}
+        return sorted({next((suffix for suffix in suffixes(name) if suffix not in taken), name) for name in names})
+
+    experts, task = any(p.linear.groups for p in factors), next(filter(architecture.endswith, _TASKS), None)
+    config = {
+        "peft_type": "LORA",
+        "task_type": task and _TASKS[task],
+        "auto_mapping": None if task else {"base_model_class": architecture, "parent_library": "transformers"},
+        "base_model_name_or_path": base_model,
+        "revision": revision,
+        "inference_mode": True,
+        "r": rank,
+        "lora_alpha": _plain(scale * rank),
+        # PEFT won't load dropout on experts.
+        "lora_dropout": 0.0 if experts else next(iter(factors)).linear.adapter.dropout.rate,
+        "fan_in_fan_out": not experts and any(matches(table.untransposed, f"{p.name}.weight") for p in factors),
+        "bias": "none",
+        "target_modules": shortest_names(packed=False),
+        "modules_to_save": sorted({module for module, _, _ in whole}) or None,
+    }
+    if parameters := shortest_names(packed=True):
+        config["target_parameters"] = parameters
+    tensors = {name: values for _, name, values in whole}
+    for module, a, b in _modules(factors):
+        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    if jax.process_index() == 0:
+        _write(Path(folder).expanduser(), config, tensors)
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("save_adapter")
+
+
+def _factors(model: Any) -> tuple[Factors, float]:
+    """Each adapted projection's lora_A and lora_B, and one scale for all. Any other scale goes into lora_B."""
+    adapters = {linear: linear.adapter for _, linear in linears(model) if linear.adapter is not None}
+    arrays = {linear: [_on_host(part) for part in (lora.a, lora.b, lora.scale)] for linear, lora in adapters.items()}
+    common = max(scale.max() for _, _, scale in arrays.values())
+    factors = {}
+    for projection in projections(model):
+        if projection.linear in arrays:
+            a, b, scale = (array[projection.position] for array in arrays[projection.linear])
+            if scale.any() or projection.linear.groups:  # PEFT takes all of a layer's experts, or none
+                factors[projection] = a.T, b.T * (scale / common)
+    return factors, float(common)
+
+
+def _modules(factors: Factors) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """PEFT's modules and their factors. Experts that share a tensor share a module, wrapped once for each tensor."""
+    blocks: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for projection, pair in factors.items():
+        if projection.packed:
+            blocks[projection.block][projection.role].append(pair)
+        else:
+            yield projection.name, *pair
+    for block, roles in blocks.items():
+        for depth, role in enumerate(role for role in ("down_proj", "gate_up_proj") if role in roles):
+            a, b = zip(*roles[role], strict=True)
+            yield block + ".base_layer" * depth, np.concatenate(a), np.stack(b, -1).reshape(len(b[0]), -1)
+
+
+def _whole(model: Any) -> Iterator[tuple[str, str, np.ndarray]]:
+    """The module, name and values of each tensor that the adapter holds whole."""
+    table = model.weight_table
+    for entry in entries(model, table):
+        if in_adapter((), entry.variable):
+            values = _on_host(entry.variable)
+            for position, name in entry.tensors():
+                owners = [name.rsplit(".", cut)[0] for cut in range(name.count("."), 0, -1)] or [name]
+                module = next((owner for owner in owners if matches(table.heads, owner)), owners[-1])
+                yield module, name, values[position].swapaxes(-1, -2) if entry.transposed else values[position]
+
+
+def _on_host(variable: Any) -> np.ndarray:
+    array = variable.get_value()
+    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+
+
+def _plain(alpha: float) -> float:
+    """Undoes float32's rounding of alpha / rank. A whole number is written as one, which some servers insist on."""
+    alpha = float(f"{alpha:.7g}")
+    return round(alpha) if abs(alpha - round(alpha)) <= 1e-6 * alpha else alpha
+
+
+def _write(folder: Path, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    """Replaces what the folder held only once both new files are whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
+        staging = Path(name)
+        (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        try:
+            contiguous = {PREFIX + name: np.asarray(values, order="C") for name, values in tensors.items()}
+            save_file(contiguous, staging / WEIGHTS, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"Can't write the adapter to {folder}: {error}") from error
+        (staging / WEIGHTS).chmod((staging / CONFIG).stat().st_mode)
+        for file in (WEIGHTS, CONFIG):
+            (staging / file).replace(folder / file)
