@@ -205,7 +205,7 @@ def _left_padded(ids: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def _for_inference(model: GenerativeModule) -> tuple[GenerativeModule, GenerativeModule]:
     """Two views of the model with dropout off: one for the prompt, one for single tokens."""
-    runtime = dataclasses.replace(model.runtime, remat=None, scan_layers=True)
+    runtime = dataclasses.replace(model.runtime, scan_layers=True)
     widen = runtime.on_cpu  # where 16-bit matrix-vector products are many times slower
     if widen:
         runtime = dataclasses.replace(runtime, dtype=jnp.dtype("float32"), param_dtype=jnp.dtype("float32"))

@@ -27,6 +27,13 @@ def _dots_and(*names: str) -> Policy:
     return policies.save_from_both_policies(policies.dots_with_no_batch_dims_saveable, by_name)
 
 
+def _every_product(primitive: Any, *args: Any, **params: Any) -> bool:
+    # Plain differentiation also keeps norms, activations, and cast or dequantized weights: twice the memory,
+    # which takes longer to write and read than those take to compute again.
+    is_cudnn = primitive.name.startswith("dot_product_attention")  # whose results can't be named
+    return is_cudnn or _dots_and(*_TARGETS)(primitive, *args, **params)
+
+
 # value -> (the policy for some names, the names if none are given)
 _BY_NAME: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "save_only_these_names": (policies.save_only_these_names, _ATTENTION),
@@ -38,13 +45,13 @@ _BY_NAME: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
 
 @dataclass(frozen=True)
 class Remat:
-    """A `gradient_checkpointing` value with its targets."""
+    """A `gradient_checkpointing` value with its targets. The default repeats only elementwise work."""
 
-    name: str
+    name: str = ""
     targets: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, value: str | None, targets: Sequence[str] | None) -> Self | None:
+    def parse(cls, value: str | None, targets: Sequence[str] | None) -> Self:
         name = EasyDeLGradientCheckPointers(value or "").value
         if unknown := sorted(set(targets or ()) - set(_TARGETS)):
             raise ValueError(f"gradient_checkpointing_targets {unknown} are not among {', '.join(_TARGETS)}")
@@ -52,8 +59,10 @@ class Remat:
             return cls(name, tuple(targets or _BY_NAME[name][1]))
         if targets:
             raise ValueError(f"gradient_checkpointing_targets need gradient_checkpointing: {' or '.join(_BY_NAME)}")
-        return cls(name) if name else None
+        return cls(name)
 
     @property
     def policy(self) -> Policy:
-        return _BY_NAME[self.name][0](*self.targets) if self.name in _BY_NAME else getattr(policies, self.name)
+        if self.name in _BY_NAME:
+            return _BY_NAME[self.name][0](*self.targets)
+        return getattr(policies, self.name) if self.name else _every_product

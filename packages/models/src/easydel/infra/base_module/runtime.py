@@ -1,7 +1,7 @@
 """How a model runs, as opposed to what it computes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
@@ -28,7 +28,7 @@ class Runtime:
     platform: str | None = None
     backend: str | None = None
     mechanism: str = "auto"
-    remat: Remat | None = None
+    remat: Remat = field(default_factory=Remat)
     scan_layers: bool = True
     mesh: Mesh | None = None
     rules: Rules = tuple(LOGICAL_AXES.items())

@@ -87,8 +87,6 @@ def _apply(runtime: Runtime, in_scan: bool) -> Callable[..., Any]:
             x, result = layer(x, *thaw(shared), **thaw(own))
         return checkpoint_name(runtime.constrain(x, "batch", "sequence"), "layer_output"), result
 
-    if runtime.remat is None:
-        return jax.jit(layer_step)
     return jax.jit(jax.checkpoint(layer_step, policy=runtime.remat.policy, prevent_cse=not in_scan))
 
 

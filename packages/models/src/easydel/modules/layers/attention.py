@@ -35,15 +35,23 @@ class KeyValues(NamedTuple):
     values: jax.Array
 
     def with_room(self, length: int, runtime: Runtime) -> Self:
-        padding = ((0, 0), (0, 0), (0, length - self.keys.shape[2]), (0, 0))
-        dtype = runtime.kv_dtype or runtime.dtype
-        return self._make(runtime.constrain(jnp.pad(x.astype(dtype), padding), "batch", "kv_heads") for x in self)
+        """A cache of `length` positions that starts with these.
+
+        It has no batch or head axis of size 1. XLA would drop that from the products, and copy the cache to do so.
+        """
+
+        def padded(x: jax.Array) -> jax.Array:
+            x = jnp.pad(x.astype(runtime.kv_dtype or runtime.dtype), ((0, 0), (0, 0), (0, length - x.shape[2]), (0, 0)))
+            return runtime.constrain(x, "batch", "kv_heads").squeeze([axis for axis in (0, 1) if x.shape[axis] == 1])
+
+        return self._make(map(padded, self))
 
     def write(self, new: "KeyValues", offset: jax.Array) -> Self:
-        return self._make(
-            jax.lax.dynamic_update_slice_in_dim(old, x.astype(old.dtype), offset, axis=2)
-            for old, x in zip(self, new, strict=True)
-        )
+        def written(old: jax.Array, x: jax.Array) -> jax.Array:
+            x = x.astype(old.dtype).reshape(*old.shape[:-2], *x.shape[-2:])
+            return jax.lax.dynamic_update_slice_in_dim(old, x, offset, axis=old.ndim - 2)
+
+        return self._make(map(written, self, new))
 
 
 @dataclass(frozen=True)
@@ -106,11 +114,10 @@ class BaseAttention(nnx.Module):
         elif self.dropout.active:
             if self.runtime.platform not in (None, "jax") or self.runtime.mechanism not in ("auto", "vanilla"):
                 raise ValueError("Fused attention has no dropout: set the model's attention dropout to 0")
-            context = self._dense(q, seen, scope)
+            context = checkpoint_name(self._dense(q, seen, scope), "attn_context")
         else:
-            context = self._fused(q, k, v, scope)
-        context = checkpoint_name(context, "attn_context").reshape(*x.shape[:-1], -1)
-        return checkpoint_name(self.o_proj(context), "attn_output"), seen
+            context = self._fused(q, k, v, scope)  # which names its result "attn_context"
+        return checkpoint_name(self.o_proj(context.reshape(*x.shape[:-1], -1)), "attn_output"), seen
 
     def _fused(self, q: jax.Array, k: jax.Array, v: jax.Array, scope: Scope) -> jax.Array:
         spec, runtime = self.spec, self.runtime
@@ -134,10 +141,10 @@ class BaseAttention(nnx.Module):
 
     def _dense(self, q: jax.Array, seen: KeyValues, scope: Scope) -> jax.Array:
         """Attention with all of its weights in memory: few for one new token, and needed for dropout."""
-        spec, (batch, queries, heads, dim), (_, groups, keys, _) = self.spec, q.shape, seen.keys.shape
+        spec, (batch, queries, heads, dim), (*groups, keys, _) = self.spec, q.shape, seen.keys.shape
         options: dict[str, Any] = {"precision": self.runtime.precision, "preferred_element_type": jnp.float32}
-        grouped = q.swapaxes(1, 2).reshape(batch, groups, -1, dim)
-        scores = jnp.einsum("bgqd,bgkd->bgqk", grouped, seen.keys.astype(q.dtype), **options)
+        grouped = q.swapaxes(1, 2).reshape(*groups, -1, dim)
+        scores = jnp.einsum("...qd,...kd->...qk", grouped, seen.keys.astype(q.dtype), **options)
         scores = scores.reshape(batch, heads, queries, keys) * (dim**-0.5 if spec.scale is None else spec.scale)
         if spec.softcap:
             scores = jnp.tanh(scores / spec.softcap) * spec.softcap
@@ -147,8 +154,8 @@ class BaseAttention(nnx.Module):
         total = jax.nn.logsumexp(scores, -1, keepdims=True)
         if self.sinks is not None:
             total = jnp.logaddexp(total, self.sinks[...][:, None, None])
-        weights = self.dropout(jnp.exp(scores - total)).astype(q.dtype).reshape(batch, groups, -1, keys)
-        context = jnp.einsum("bgqk,bgkd->bgqd", weights, seen.values.astype(q.dtype), **options)
+        weights = self.dropout(jnp.exp(scores - total)).astype(q.dtype).reshape(*groups, -1, keys)
+        context = jnp.einsum("...qk,...kd->...qd", weights, seen.values.astype(q.dtype), **options)
         return context.astype(q.dtype).reshape(batch, heads, queries, -1).swapaxes(1, 2)
 
 

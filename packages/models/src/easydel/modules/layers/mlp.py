@@ -60,7 +60,6 @@ class MLP(nnx.Module):
     def __init__(self, spec: MLPSpec, width: int, runtime: Runtime, groups: int | None = None) -> None:
         activation(spec.activation)
         self.spec = spec
-        self.runtime = runtime
         linear = functools.partial(Linear, runtime=runtime, bias=spec.bias, groups=groups)
         if spec.fused:
             self.gate_up_proj = linear(width, 2 * spec.hidden, axes=("embed", "mlp"))
@@ -76,11 +75,5 @@ class MLP(nnx.Module):
             gate, up = jnp.split(both, 2, -1) if self.spec.fused == "halves" else (both[..., ::2], both[..., 1::2])
         else:
             gate, up = self.gate_proj and self.gate_proj(x, group_sizes), self.up_proj(x, group_sizes)
-
-        def finish(gate: Any, up: jax.Array) -> jax.Array:
-            return self.down_proj(self.dropout(self.spec.activate(gate, up)), group_sizes)
-
-        if self.runtime.remat is None:
-            # Keeps two wide arrays for the backward pass in place of five, and repeats no matrix product.
-            finish = jax.checkpoint(finish)
-        return checkpoint_name(finish(checkpoint_name(gate, "mlp_gate"), checkpoint_name(up, "mlp_up")), "mlp_down")
+        hidden = self.spec.activate(checkpoint_name(gate, "mlp_gate"), checkpoint_name(up, "mlp_up"))
+        return checkpoint_name(self.down_proj(self.dropout(hidden), group_sizes), "mlp_down")

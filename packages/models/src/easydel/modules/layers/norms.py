@@ -40,10 +40,6 @@ class LayerNorm(nnx.Module):
         self.bias = param((width,), runtime, kind="bias", init="zeros")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        @jax.checkpoint  # the backward pass keeps only x
-        def normalize(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-            centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
-            scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.spec.eps)
-            return (centred * scale * weight + bias).astype(x.dtype)
-
-        return normalize(x, self.weight[...], self.bias[...])
+        centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
+        scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.spec.eps)
+        return (centred * scale * self.weight[...] + self.bias[...]).astype(x.dtype)
