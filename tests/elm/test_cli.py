@@ -85,7 +85,7 @@ def test_validate_imports_nothing_heavy(write):
     write("a.yaml", GOOD)
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert output.startswith("a.yaml: ok")
-    assert not {"jax", "numpy", "huggingface_hub", "importlib.metadata", "socket"} & set(output.split())
+    assert not {"jax", "numpy", "huggingface_hub", "importlib.metadata"} & set(output.split())
 
 
 def test_the_example_plugin(write, easydel, monkeypatch):

@@ -82,7 +82,7 @@ def test_the_schema_decides_what_a_bare_scalar_is(write, name):
 
 
 def test_numbers_and_booleans(write):
-    text = "trainer: {max_steps: 1e3, weight_decay: 1, keep_best: yes, save_steps: 1_000, learning_rate: '2E-5'}"
+    text = "trainer: {max_steps: 1e3, weight_decay: 1, keep_best: yes, save_steps: '1_000', learning_rate: '2E-5'}"
     trainer = load_elm_config(write("run.yaml", NAMED + text))["trainer"]
     assert list(map(repr, trainer.values())) == ["1000", "1.0", "True", "1000", "2e-05"]
 
@@ -243,5 +243,7 @@ def test_urls():
     save_elm_config(MODEL, "memory://bucket/base.yaml")
     fsspec.filesystem("memory").pipe_file("bucket/runs/a.yaml", b"extends: ../base.yaml")
     assert load_elm_config("memory://bucket/runs/a.yaml")["model"] == MODEL["model"]
+    with pytest.raises(FileNotFoundError, match="memory://bucket/gone"):
+        load_elm_config("memory://bucket/gone.yaml")
     with pytest.raises(ValueError, match="gs:// or s3://"):
         load_elm_config("nowhere://run.yaml")

@@ -64,8 +64,8 @@ def flags(monkeypatch):
 
 def test_flags_take_the_type_of_their_default(flags):
     defaults = {"rate": 1e-3, "size": 32, "remat": True, "dims": (1, 1), "name": None, "sizes": [1], "kept": (2, 3)}
-    words = "--rate 1e-4 --size 8 --remat false --dims 1,-1,2 --name 007 --sizes 3 4".split()
-    arguments, returned = flags(words, **defaults)
+    line = "--rate 1e-4 --size 8 --remat false --dims 1,-1,2 --name 007 --sizes 3 4"
+    arguments, returned = flags(line.split(), **defaults)
     assert vars(arguments) == {
         "rate": 1e-4, "size": 8, "remat": False, "dims": (1, -1, 2), "name": "007", "sizes": [3, 4], "kept": (2, 3)
     }  # fmt: skip

@@ -58,12 +58,16 @@ class Environment:
         }
         self.variables.pop("UV_PYTHON", None)
         shell(f"uv venv {'--seed' * pip} --python '{sys.executable}' venv", folder)
+        self.seeded = self.packages()
 
     def install(self, command):
         shutil.copytree(self.repository, self.checkout)
         shell(command, self.checkout, self.variables)
         shutil.rmtree(self.checkout)
-        return {package["name"] for package in json.loads(self.run("uv pip list --format json").stdout)} - {"pip"}
+        return self.packages() - self.seeded
+
+    def packages(self):
+        return {package["name"] for package in json.loads(self.run("uv pip list --format json").stdout)}
 
     def run(self, command, check=True):
         return shell(command, self.work, self.variables, check)
@@ -112,7 +116,8 @@ import jax, numpy as np
 from easydel.kernels import attention, linear_cross_entropy
 values = np.arange(3.0, dtype="float32").reshape(1, 3, 1, 1)
 np.testing.assert_allclose(jax.jit(attention)(0 * values, values, values).ravel(), [0, 0.5, 1], atol=1e-6)
-total, count = jax.jit(linear_cross_entropy)(np.zeros((2, 4), "float32"), np.ones((5, 4), "float32"), np.array([1, -100]))
+hidden, weight = np.zeros((2, 4), "float32"), np.ones((5, 4), "float32")
+total, count = jax.jit(linear_cross_entropy)(hidden, weight, np.array([1, -100]))
 np.testing.assert_allclose([total, count], [np.log(5), 1], rtol=1e-6)
 """)
 

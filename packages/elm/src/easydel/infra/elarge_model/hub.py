@@ -20,12 +20,17 @@ _HEADS = {
     "ForSpeechSeq2Seq": TaskType.SPEECH_SEQUENCE_TO_SEQUENCE,
     "ForSpeechToText": TaskType.SPEECH_SEQUENCE_TO_SEQUENCE,
     "ForVision2Seq": TaskType.VISION_LM,
+    "ForVisionText2Text": TaskType.IMAGE_TEXT_TO_TEXT,
     "ForZeroShotImageClassification": TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION,
     "SpeechEncoderDecoderModel": TaskType.SPEECH_SEQUENCE_TO_SEQUENCE,
     "VisionEncoderDecoderModel": TaskType.VISION_LM,
+    "EncoderDecoderModel": TaskType.SEQUENCE_TO_SEQUENCE,  # after the two names that contain it
 }
 # A config's own keys show what a model takes in. Its name is the fallback, for a config cut down to a few keys.
-_SIGNS_OF_AUDIO = ("num_mel_bins", "conv_dim", "input_feat_per_channel"), ("Whisper", "Speech", "Wav2Vec", "Hubert")
+_SIGNS_OF_AUDIO = (
+    ("num_mel_bins", "conv_dim", "audio_config"),
+    ("Whisper", "Speech", "Wav2Vec", "Hubert", "Moonshine", "ASR", "Asr"),
+)
 _SIGNS_OF_IMAGES = (
     ("vision_config", "image_size", "num_channels"),
     ("VL", "Vision", "ViT", "Llava", "PaliGemma", "Gemma3For", "Idefics"),
@@ -91,7 +96,7 @@ def task_of(config: Mapping[str, Any]) -> TaskType | None:
 
 def _task_of_class(name: str, config: Mapping[str, Any]) -> TaskType | None:
     def shows(keys: tuple[str, ...], words: tuple[str, ...]) -> bool:
-        return any(config.get(key) for key in keys) or any(word in name for word in words)
+        return any(key in config for key in keys) or any(word in name for word in words)
 
     if task := next((task for head, task in _HEADS.items() if head in name), None):
         return task

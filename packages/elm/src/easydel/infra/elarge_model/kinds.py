@@ -96,10 +96,10 @@ class Number(Kind):
 
     def tidy(self, value: Any) -> Any:
         value = plain(value)
-        if self.whole:
-            return int(value) if isinstance(value, float) and value.is_integer() else value
         # YAML 1.1 readers, PyYAML among them, hand `1e-4` over as text.
         number = Bare(value).guess() if isinstance(value, str) else value
+        if self.whole:
+            return int(number) if type(number) is int or (type(number) is float and number.is_integer()) else value
         with suppress(OverflowError):
             return float(number) if type(number) in (int, float) else value
         return value

@@ -126,9 +126,7 @@ def _mesh(cfg: Config, found: Findings) -> None:
         if (dims := sharding[key]) is None:
             continue
         if len(dims) != len(names):
-            found.error(
-                f"sharding.{key}", f"has {len(dims)} sizes; it must match the {len(names)} of sharding.axis_names"
-            )
+            found.error(f"sharding.{key}", f"must match sharding.axis_names in length: {len(names)}, not {len(dims)}")
         if 0 in dims:
             found.error(f"sharding.{key}", "a size must be positive, or -1 for the remaining devices; got 0")
         if dims.count(-1) > 1:

@@ -1,9 +1,12 @@
 """Reads and writes the text of a config, wherever it lives."""
 
+import errno
 import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +31,7 @@ def read_text(location: Any) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     elif isinstance(location, str):
-        with _filesystem(location).open(location, "rb") as file:
+        with _store(location) as store, store.open(location, "rb") as file:
             raw = file.read(MAX_BYTES + 1)
     else:
         raw = location.read_bytes() if hasattr(location, "read_bytes") else location.read_text().encode()
@@ -47,7 +50,8 @@ def write_text(location: Any, text: str) -> None:
     path = _local(location)
     if path is None:
         if isinstance(location, str):
-            _filesystem(location).pipe_file(location, text.encode())
+            with _store(location) as store:
+                store.pipe_file(location, text.encode())
         else:
             location.write_text(text)
         return
@@ -89,13 +93,18 @@ def _local(location: Any) -> Path | None:
     return wrapped if isinstance(wrapped, Path) else None
 
 
-def _filesystem(url: str) -> Any:
+@contextmanager
+def _store(url: str) -> Iterator[Any]:
     scheme = url.partition("://")[0]
     if scheme not in _REMOTE_SCHEMES:
         raise ValueError(f"{url}: a config lives in a local file, or at a gs:// or s3:// URL")
     try:
         import fsspec
 
-        return fsspec.filesystem(scheme)
+        yield fsspec.filesystem(scheme)
     except ImportError as error:
         raise ImportError(f"{url}: install easydel-elm[remote] to use {scheme}:// URLs") from error
+    except FileNotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from error
+    except Exception as error:  # each store's client has error classes of its own
+        raise OSError(f"{url}: {error}") from error

@@ -39,7 +39,10 @@ class ModelCfg(TypedDict, total=False):
     name_or_path: Required[Annotated[str, Key("A Hugging Face folder, or an id on the Hub.")]]
     task: Annotated[str | None, Key("What the model is for. Unset: from its config.json.", choices=TaskType)]
     tokenizer: Annotated[str | None, Key("A folder or an id. Unset: the model's own.")]
-    chat_template: Annotated[str | None, Key("A Jinja template to use in place of the tokenizer's.")]
+    chat_template: Annotated[str | None, Key("A Jinja template, a file that holds one, or a model to borrow it from.")]
+    processor_kwargs: Annotated[
+        dict[str, Any] | None, Key("Changes to the image processor, such as `do_image_splitting: false`. Exported too.")
+    ]
     revision: Annotated[str | None, Key("A branch, tag or commit on the Hub.")]
     from_scratch: Annotated[bool, Key("Start from random weights, reading config.json alone.", False)]
     adapter: Annotated[str | None, Key("A PEFT LoRA folder to load on top.")]
@@ -58,7 +61,7 @@ class ShardingCfg(TypedDict, total=False):
     axis_dims: Annotated[tuple[int, ...], Key("Devices per axis; one -1 takes the rest.", (1, -1, 1, 1, 1), ge=-1)]
     axis_names: Annotated[tuple[Axis, ...], Key("Any subset, in any order.", ("dp", "fsdp", "ep", "tp", "sp"))]
     dcn_axis_dims: Annotated[tuple[int, ...] | None, Key("Slices or hosts per axis, over the slower network.", ge=-1)]
-    partition_axis: Annotated[PartitionAxis | None, Key("Maps a logical axis, such as `embed`, to mesh axes.")]
+    partition_axis: Annotated[PartitionAxis | None, Key("Maps a model's logical axis, such as `embed`, to mesh axes.")]
 
 
 class PlatformCfg(TypedDict, total=False):
@@ -110,7 +113,7 @@ class InformCfg(TypedDict, total=False):
     split: Annotated[str | None, Key("A split, or a slice such as `train[:10%]`. Unset: `train`.")]
     content_field: Annotated[str | None, Key("The column to train on. Unset: recognised from the columns.")]
     format_fields: Annotated[dict[str, str] | None, Key("Renames columns, as `old: new`.")]
-    weight: Annotated[float | None, Key("This source's share of the mixture. Unset: by its size.", gt=0)]
+    weight: Annotated[float | None, Key("Its share. Unset: 1 if another source has a weight, else by size.", gt=0)]
     num_rows: Annotated[int | None, Key("Read only this many rows.", ge=1)]
     eval_files: Annotated[DataFiles | None, Key("Held-out data, given like `data_files`.")]
     eval_split: Annotated[str | None, Key("The held-out split.")]
