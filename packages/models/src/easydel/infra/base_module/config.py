@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 
+from .source import Source
+
 
 class ModelConfig(EasyDeLBaseConfig):
     """A config.json. A subclass gives, as class attributes, what transformers assumes for keys that are left out."""
@@ -17,6 +19,13 @@ class ModelConfig(EasyDeLBaseConfig):
     id2label: Any = None
     label2id: Any = None
     problem_type: str | None = None
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        for key, value in values.items():
+            default = getattr(type(self), key, None)
+            if isinstance(default, int | float) and isinstance(value, str | Mapping):
+                raise ValueError(f"{key} in config.json must be a value such as {default!r}, not {value!r}")
 
     @property
     def num_labels(self) -> int:
@@ -33,6 +42,9 @@ class ModelConfig(EasyDeLBaseConfig):
             merged |= _label_maps(merged.get("id2label"), overrides)
             merged.pop("num_labels", None)
         return cls(**merged)
+
+    def fit_checkpoint(self, source: Source | None) -> None:
+        """Settles what only a checkpoint's tensors show. `source` is None if they are not to be read."""
 
     def exported(self) -> dict[str, Any]:
         """The values to write to config.json."""

@@ -102,7 +102,7 @@ class GenerativeModule(EasyDeLBaseModule):
         settings = sampling.DEFAULTS | saved | given
         sampling.check(settings)
         input_ids, attention_mask, inputs = self.prompt(as_array(input_ids), as_array(attention_mask), inputs)
-        prompts, mask = _checked(input_ids, attention_mask, getattr(self.config, "vocab_size", None))
+        prompts, mask = checked_prompts(input_ids, attention_mask, getattr(self.config, "vocab_size", None))
         count = self._budget(settings, prompts.shape[1], int(mask.sum(1).max()))
         tokens = _draw(self, prompts, mask, inputs, Sampler.from_settings(settings, seed), count, on_token)
         return np.concatenate([prompts, tokens], axis=1)
@@ -136,7 +136,7 @@ class GenerativeModule(EasyDeLBaseModule):
         return {"generation_config.json": values}
 
 
-def _checked(input_ids: Any, attention_mask: Any, vocabulary: int | None) -> tuple[np.ndarray, np.ndarray]:
+def checked_prompts(input_ids: Any, attention_mask: Any, vocabulary: int | None) -> tuple[np.ndarray, np.ndarray]:
     ids = np.asarray(input_ids)
     if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
         raise ValueError(f"input_ids must be integers of shape [batch, length], not {ids.dtype} of shape {ids.shape}")
@@ -214,8 +214,7 @@ def _for_inference(model: GenerativeModule) -> tuple[GenerativeModule, Generativ
     if not runtime.on_cpu or runtime.mesh is not None:
         return reader, reader
     # On a CPU, XLA copies a slice before it multiplies by it; NumPy slices the same memory for free.
-    device = jax.local_devices(backend="cpu")[0] if runtime.backend else None
-    return reader, _unstacked(reader, lambda array, index: jax.device_put(np.asarray(array)[index], device))
+    return reader, _unstacked(reader, lambda array, index: jax.device_put(np.asarray(array)[index]))
 
 
 def _unstacked(model: GenerativeModule, take: Callable[[jax.Array, int], jax.Array]) -> GenerativeModule:

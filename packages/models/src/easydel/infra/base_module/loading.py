@@ -91,6 +91,8 @@ def _some(names: list[str]) -> str:
 def _random(entry: Entry, seed: int, default_std: float, name: str) -> np.ndarray:
     """A tensor's first value. It depends on the seed and the name alone, so every mesh starts alike."""
     shape, init = entry.stored_shape(entry.variable.get_value().shape), entry.variable.init
+    if callable(init):
+        return init(shape)
     if init in ("zeros", "ones"):
         return np.full(shape, init == "ones", np.float32)
     values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)

@@ -86,7 +86,9 @@ class EasyDeLBaseModule(nnx.Module):
         if values.pop("quantization_config", None) and not (from_scratch or abstract):
             raise ValueError(f"{source} holds quantized weights; load the unquantized model and set quantization.model")
         quantizer = Quantizer.from_settings((base_config or {}).get("quantization"))
-        model = cls._declare(cls.config_class.with_overrides(values, overrides), runtime, seed)
+        config = cls.config_class.with_overrides(values, overrides)
+        config.fit_checkpoint(None if from_scratch or abstract else source)
+        model = cls._declare(config, runtime, seed)
         model._read_extras(source)
         stored = StoredAdapter(model, AdapterSource(adapter, None, token, cache_dir)) if adapter else None
         if not abstract:

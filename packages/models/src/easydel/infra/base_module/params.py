@@ -1,6 +1,6 @@
 """Declaring weights. Constructors allocate nothing: they declare shapes, and the loader fills them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -10,7 +10,7 @@ from flax import nnx
 from .runtime import Axes, Runtime
 
 Kind = Literal["matrix", "embedding", "norm", "bias", "other"]
-Init = Literal["normal", "zeros", "ones"] | float
+Init = Literal["normal", "zeros", "ones"] | float | Callable[[tuple[int, ...]], Any]
 
 
 class Buffer(nnx.Variable):
@@ -26,7 +26,7 @@ def param(
     init: Init = "normal",
     stacked: int = 0,
 ) -> nnx.Param:
-    """Declares a weight. `init` is a standard deviation, or "normal" for the config's `initializer_range`."""
+    """Declares a weight. `init` is a standard deviation ("normal": the config's), or makes the values from a shape."""
     return _declare(nnx.Param, shape, runtime.param_dtype, kind=kind, axes=axes, init=init, stacked=stacked)
 
 
