@@ -49,7 +49,7 @@ class Passage(NamedTuple):
 class Example(NamedTuple):
     first: np.ndarray = NO_TOKENS
     second: np.ndarray = NO_TOKENS  # the rejected side of a pair, a completion, or a decoder's labels
-    extra: Mapping[str, Any] | None = None  # JSON
+    extra: Mapping[str, Any] = {}  # JSON
     media: Sequence[bytes] = ()  # encoded images or audio
     truncated: bool = False
 
@@ -76,7 +76,7 @@ class Kind(ABC):
     packs: ClassVar[bool] = False
     bucketed: ClassVar[bool] = True  # if not, every batch has one width
     streams: ClassVar[bool] = True
-    reads_files: ClassVar[bool] = False
+    reads_files = False  # whether rows may name images or audio by relative paths
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits, hf_config: Mapping[str, Any]):
         self.tokenizer, self.limits, self.hf_config = tokenizer, limits, hf_config

@@ -135,12 +135,18 @@ def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
     return store
 
 
-def describe(stores: Sequence[Store]) -> str:
-    counts = sum((store.counts for store in stores), Counter[str]())
-    text = f"{counts['rows']} rows: " + ", ".join(
-        f"{counts[n]} {n}" for n in ("kept", "truncated", "dropped", "skipped")
-    )
-    return text + f"; {counts['examples']} examples" * (counts["examples"] != counts["kept"])
+def report(training: Sequence[Store], evaluation: Sequence[Store], held_out: int = 0) -> str:
+    def counted(stores: Sequence[Store]) -> str:
+        counts = sum((store.counts for store in stores), Counter[str]())
+        fates = ", ".join(f"{counts[fate]} {fate}" for fate in ("kept", "truncated", "dropped", "skipped"))
+        return f"{counts['rows']} rows: {fates}" + f"; {counts['examples']} examples" * (
+            counts["examples"] != counts["kept"]
+        )
+
+    lines = [f"training data: {counted(training) if training else 'streamed, and counted as it is read'}"]
+    lines += [f"held out: {held_out} examples"] if held_out else []
+    lines += [f"evaluation data: {counted(evaluation)}"] if evaluation else []
+    return "\n".join(lines + [f"skipped {problem}" for store in (*training, *evaluation) for problem in store.problems])
 
 
 def _hold_out(stores: Sequence[Store], amount: float) -> np.ndarray:
@@ -180,17 +186,13 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
         np.arange(start, start + len(s), dtype=np.int32) for start, s in zip(corpus.starts, corpus.stores, strict=False)
     ]
     members, held = numbers[: len(training)], numbers[len(training) :]
-    report = [f"training data: {describe(training) if training else 'streamed, and counted as it is read'}"]
     if mixture["eval_fraction"]:
         chosen = _hold_out(training, mixture["eval_fraction"])
         held.append(np.flatnonzero(chosen).astype(np.int32))
         members = [examples[~chosen[examples]] for examples in members]
-        report[0] += f"; {len(held[-1])} examples held out"
         if weights and not all(map(len, members)):
             raise ValueError("mixture.eval_fraction holds out every row of a weighted source; use eval_files")
-    if evaluation:
-        report.append(f"evaluation data: {describe(evaluation)}")
-    report += [f"skipped {problem}" for store in corpus.stores for problem in store.problems]
+    summary = report(training, evaluation, len(held[-1]) if mixture["eval_fraction"] else 0)
 
     train: Split
     if mixture["streaming"]:
@@ -217,4 +219,4 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
         "labels": maker.label_names and digest(maker.label_names),
     }
     eval_split = StoredSplit(Layout(maker, pack, None), corpus, lengths, held) if held else None
-    return Data(train, eval_split, fingerprint, maker.label_names, "\n".join(report))
+    return Data(train, eval_split, fingerprint, maker.label_names, summary)

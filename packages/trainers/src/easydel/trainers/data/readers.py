@@ -93,7 +93,7 @@ def _json_values(text: TextFile) -> _Numbered:
 def _find_header(text: TextFile, known: Collection[str]) -> tuple[int, str, bool]:
     """The header is the early line that names most known columns: its index, its separator, and if spaces follow it."""
     best = ((-1, 0), 0, ",", False)
-    for index, line in enumerate(islice(io.StringIO(text.sample, newline=None), _HEADER_SEARCH_LINES)):
+    for index, line in enumerate(islice(io.StringIO(text.sample), _HEADER_SEARCH_LINES)):
         for separator in "\t,;|":
             cells = next(csv.reader([line.strip("\r\n\ufeff")], delimiter=separator, skipinitialspace=True), [])
             names = {column_name(cell) for cell in cells} - {""}
@@ -247,7 +247,7 @@ def _infer_type(path: Path, known: Collection[str]) -> str:
     sample = TextFile(path).sample.lstrip()
     if re.match(r'(\[\s*)?\{\s*"', sample):
         return "json"
-    names = [column_name(cell.strip('"')) for cell in re.split(r"[\t,;]", re.split(r"[\r\n]", sample, maxsplit=1)[0])]
+    names = [column_name(cell.strip('"')) for cell in re.split(r"[\t,;]", sample.partition("\n")[0])]
     return "csv" if 2 * sum(name in known for name in names) > max(len(names) - 1, 2) else "text"
 
 

@@ -126,6 +126,6 @@ class Store:
         start, blob_start, end, blob_end = self._columns["starts"][2 * index : 2 * index + 4]
         tokens, middle = self._columns["tokens"][start:end], self._columns["lengths"][2 * index]
         header, _, data = self._columns["blobs"][blob_start:blob_end].tobytes().partition(b"\n")
-        extra, sizes = json.loads(header) if header else (None, ())
+        extra, sizes = json.loads(header) if header else ({}, ())
         media = [data[begin:stop] for begin, stop in pairwise(accumulate(sizes, initial=0))]
         return Example(tokens[:middle], tokens[middle:], extra, media)

@@ -91,10 +91,11 @@ class TextFile:
         with open_bytes(path) as file:
             sample = file.read(_SAMPLE_BYTES)
         self._encoding = self._detect(sample)
-        self.sample = sample.decode("utf-8" if self._encoding == "ascii" else self._encoding, "replace")
+        self._codec = "utf-8" if self._encoding == "ascii" else self._encoding
+        self.sample = io.TextIOWrapper(io.BytesIO(sample), self._codec, "replace").read()
 
     def _detect(self, sample: bytes) -> str:
-        """ "ascii" means that the sample doesn't tell."""
+        """The encoding, or "ascii" if the sample doesn't tell."""
         for mark, encoding in _BYTE_ORDER_MARKS.items():
             if sample.startswith(mark):
                 return encoding
@@ -122,9 +123,7 @@ class TextFile:
     def open(self) -> Iterator[IO[str]]:
         with open_bytes(self.path) as file:
             try:
-                yield io.TextIOWrapper(
-                    file, "utf-8" if self._encoding == "ascii" else self._encoding, "surrogateescape"
-                )
+                yield io.TextIOWrapper(file, self._codec, "surrogateescape")
             except UnicodeDecodeError as error:
                 raise ValueError(f"{self.path} is damaged or cut short: {error}") from None
 

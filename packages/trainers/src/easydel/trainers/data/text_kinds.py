@@ -221,7 +221,7 @@ class Unpaired(Pairs):
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         examples = []
-        for whole, label in zip(tokens, (draft.example.extra or {})["labels"], strict=True):
+        for whole, label in zip(tokens, draft.example.extra["labels"], strict=True):
             for side in self._cut([whole]):
                 prompt = int(is_target(side).argmax())
                 examples.append(Example(side[:prompt], side[prompt:], {"label": label}, (), len(side) < len(whole)))
@@ -239,7 +239,7 @@ class Unpaired(Pairs):
         return own, other
 
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
-        labels = [(row[0].extra or {})["label"] if row else 0 for row in rows]
+        labels = [row[0].extra["label"] if row else 0 for row in rows]
         return super().collate(rows, width) | {"label": np.array(labels, np.int32)}
 
 
@@ -290,7 +290,7 @@ class Prompts(Kind):
         prompts = [row[0].first if row else NO_TOKENS for row in rows]
         return padded_text(prompts, width, self.tokenizer.pad_id, left=True) | {
             "valid": validity(rows),
-            "rows": [dict(row[0].extra or {}) if row else {} for row in rows],
+            "rows": [dict(row[0].extra) if row else {} for row in rows],
         }
 
 

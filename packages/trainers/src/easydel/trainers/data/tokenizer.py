@@ -14,6 +14,7 @@ from easydel.trainers.data.cache import cache_folder, cached, digest, file_diges
 from easydel.trainers.data.template import ChatTemplate, Message
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _FILES = (
     *_VOCABULARIES,
     "merges.txt",
@@ -24,8 +25,7 @@ _FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    "preprocessor_config.json",
-    "processor_config.json",
+    *_PROCESSOR_FILES,
     "video_preprocessor_config.json",
 )
 _MODEL_FILES = ("config.json", "generation_config.json")
@@ -34,7 +34,14 @@ _MODEL_FILES = ("config.json", "generation_config.json")
 class Tokenizer:
     """Turns text and chats into ids and back. A model that reads no text has one too, for its processor's files."""
 
-    def __init__(self, name: str, files: Mapping[str, Path], chat_template: str | None = None):
+    def __init__(
+        self,
+        name: str,
+        files: Mapping[str, Path],
+        chat_template: str | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
+    ):
+        self.processor_kwargs = dict(processor_kwargs or {})
         self._name, self._files, self._template_override = name, files, chat_template
         self.model_config, self.generation_config = map(self._json, _MODEL_FILES)
 
@@ -89,6 +96,12 @@ class Tokenizer:
             }
             (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
             (folder / "chat_template.jinja").write_text(self._template_override, encoding="utf-8")
+        for name in _PROCESSOR_FILES if self.processor_kwargs else ():
+            settings = self._json(name)
+            nested = settings.get("image_processor") or settings.get("feature_extractor")
+            if own := nested or (settings if name == "preprocessor_config.json" else None):
+                own.update(self.processor_kwargs)
+                (folder / name).write_text(json.dumps(settings, indent=2))
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -132,7 +145,7 @@ class Tokenizer:
 
     @property
     def processor_folder(self) -> Path:
-        for name in ("preprocessor_config.json", "processor_config.json"):
+        for name in _PROCESSOR_FILES:
             if name in self._files:
                 return self._files[name].parent
         raise FileNotFoundError(f"{self._name} has no preprocessor_config.json, which images and audio need")
@@ -140,7 +153,8 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """Changes when anything that shapes the ids does."""
-        return digest([self._template_override, {name: file_digest(path) for name, path in self._files.items()}])
+        files = {name: file_digest(path) for name, path in self._files.items()}
+        return digest([files, self._template_override, self.processor_kwargs])
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
@@ -211,7 +225,11 @@ def load_tokenizer(model: Mapping[str, Any], loader: Mapping[str, Any] | None = 
         files = _fetch(name, None, loader or {}) | kept
     if "tokenizer.json" not in files and any(file in files for file in _VOCABULARIES):
         files |= _convert(name, files)
-    return Tokenizer(name, files, _template_text(model.get("chat_template"), loader or {}))
+    if model.get("processor_kwargs") and not any(file in files for file in _PROCESSOR_FILES):
+        raise ValueError(f"model.processor_kwargs is set, but {name} has no processor for images or audio")
+    return Tokenizer(
+        name, files, _template_text(model.get("chat_template"), loader or {}), model.get("processor_kwargs")
+    )
 
 
 def _fetch(name: str, revision: str | None, loader: Mapping[str, Any]) -> dict[str, Path]:

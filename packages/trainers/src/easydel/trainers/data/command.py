@@ -1,0 +1,119 @@
+"""`easydel data`: shows what a config would train on."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from easydel.infra.elarge_model import resolve_task
+from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
+from easydel.trainers.data.kind import Example, Kind, convert, ids_of, is_target
+from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, open_sources, report
+from easydel.trainers.data.split import Corpus
+from easydel.trainers.data.tokenizer import Tokenizer, load_tokenizer
+
+_SHOWN, _STREAM_SAMPLE = 3, 1000
+_BINS, _BAR = 8, 40
+# Data must not be able to steer the terminal.
+_VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("easydel data", description="Show examples with their targets, and count rows.")
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--limit", type=int, metavar="N", help=f"examples to print (default: {_SHOWN}; all with --json)"
+    )
+    parser.add_argument("--json", action="store_true", help="print only input_ids and loss_mask, a line per example")
+    args = parser.parse_intermixed_args(argv)
+    if args.limit is not None and args.limit < 0:
+        parser.error("--limit must be 0 or more")
+
+    cfg = config_from_arguments(args)
+    check_sources(cfg)
+    tokenizer = load_tokenizer(cfg["model"], cfg["loader"])
+    name = data_kind(cfg, resolve_task(cfg))
+    kind = make_kind(cfg, tokenizer, name, tokenizer.model_config | cfg["model"]["extra_kwargs"])
+    if streaming := cfg["mixture"]["streaming"]:
+        examples = _streamed(cfg, kind)
+    else:
+        corpus = Corpus([load_store(cfg, kind, source) for source in open_sources(cfg)])
+        examples = (store[index] for store in corpus.stores for index in range(len(store)))
+
+    if args.json:
+        for example in islice(examples, args.limit):
+            print(json.dumps(_record(name, example), ensure_ascii=True))
+        return
+    shown = _SHOWN if args.limit is None else args.limit
+    sample = list(islice(examples, max(shown, _STREAM_SAMPLE * streaming)))
+    for number, example in enumerate(sample[:shown], 1):
+        _show(number, _record(name, example), tokenizer)
+    if streaming:
+        _histogram(np.array([max(len(example.first), len(example.second)) for example in sample]))
+        print(f"training data: streamed; these are the lengths of its first {len(sample)} examples")
+    else:
+        _histogram(np.concatenate([store.read_lengths().max(axis=1) for store in corpus.stores]))
+        print(report(corpus.stores, [load_store(cfg, kind, source) for source in open_sources(cfg, evaluation=True)]))
+
+
+def _streamed(cfg: Any, kind: Kind) -> Iterator[Example]:
+    for source in open_sources(cfg):
+        for outcome in convert(kind, source, source.rows(), cfg["mixture"]["skip_broken_rows"]):
+            yield from outcome.examples
+
+
+def _record(kind: str, example: Example) -> dict[str, Any]:
+    def sequence(tokens: np.ndarray, prefix: str = "") -> dict[str, Any]:
+        mask = is_target(tokens).astype(int)
+        mask[:1] = 0  # Nothing comes before it to predict it from.
+        return {f"{prefix}input_ids": ids_of(tokens).tolist(), f"{prefix}loss_mask": mask.tolist()}
+
+    record = sequence(np.concatenate(example[:2]) if kind == "unpaired" else example.first)
+    if kind == "pairs":
+        record |= sequence(example.second, "rejected_")
+    if kind == "seq2seq":
+        record["labels"] = ids_of(example.second).tolist()
+    if example.media:
+        record["media_bytes"] = [len(data) for data in example.media]
+    return record | {name: example.extra[name] for name in ("label", "answer") if name in example.extra}
+
+
+def _show(number: int, record: dict[str, Any], tokenizer: Tokenizer) -> None:
+    start, end = ("\x1b[30;42m", "\x1b[0m") if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else ("«", "»")
+
+    def highlighted(ids: list[int], mask: list[int]) -> str:
+        text, position = "", 0
+        for target, run in groupby(mask):
+            # Decoding from one token earlier keeps the space that SentencePiece strips from the start of a text.
+            lead, stop = max(position - 1, 0), position + len(list(run))
+            before, piece = (tokenizer.decode(ids[lead:n], skip_special_tokens=False) for n in (position, stop))
+            piece = piece.removeprefix(before).translate(_VISIBLE)
+            text, position = text + (start + piece + end if target else piece), stop
+        return text
+
+    print(f"--- example {number}: {len(record['input_ids'])} tokens, {sum(record['loss_mask'])} targets ---")
+    if record["input_ids"]:
+        print(highlighted(record["input_ids"], record["loss_mask"]))
+    if "rejected_input_ids" in record:
+        print("rejected:", highlighted(record["rejected_input_ids"], record["rejected_loss_mask"]), sep="\n")
+    if "labels" in record:
+        print("labels:", highlighted(record["labels"], [1] * len(record["labels"])))
+    for name in ("media_bytes", "label", "answer"):
+        if name in record:
+            print(f"{name}: {record[name]}".translate(_VISIBLE))
+
+
+def _histogram(lengths: np.ndarray) -> None:
+    if not lengths.any():
+        return
+    print(f"--- lengths in tokens: median {np.median(lengths):.0f}, longest {lengths.max()} ---")
+    step = -(-int(lengths.max()) // _BINS)
+    counts = np.bincount((np.maximum(lengths, 1) - 1) // step)
+    for index, count in enumerate(counts):
+        bar = "#" * -(-_BAR * count // counts.max())
+        print(f"{index * step + 1:>7} to {(index + 1) * step:<7}{bar:<{_BAR}} {count}")

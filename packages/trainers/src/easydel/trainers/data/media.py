@@ -1,0 +1,109 @@
+"""Images and audio: found where a row says, checked once, kept encoded, and decoded for each batch."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from easydel.trainers.data.shapes import is_blank
+from easydel.trainers.data.tokenizer import Tokenizer
+
+MAX_MEDIA_BYTES = 64 * 2**20
+
+
+class Media(NamedTuple):
+    data: bytes
+    files: tuple[Path, ...] = ()  # where it was read, if from a file
+
+
+def read_media(value: Any, folder: Path) -> Media:
+    """From a path (relative to `folder`, or else to the working folder), bytes, a data URL or a decoded object."""
+    if isinstance(value, Image.Image):
+        buffer = io.BytesIO()
+        _as_rgb(value).save(buffer, "PNG", compress_level=1)
+        return Media(buffer.getvalue())
+    if isinstance(value, Mapping):
+        if value.get("array") is not None and value.get("sampling_rate"):
+            return Media(_as_wav(np.asarray(value["array"], np.float32), int(value["sampling_rate"])))
+        keys = ("bytes", "image", "image_url", "path", "url")
+        return read_media(next((value[key] for key in keys if not is_blank(value.get(key))), None), folder)
+    if isinstance(value, bytes):
+        return Media(value)
+    if is_blank(value) or not isinstance(value, str | Path):
+        raise ValueError("an image or a recording must be a path, bytes, a PIL image, or {array, sampling_rate}")
+    name = str(value).strip()
+    if name.startswith("data:"):
+        return Media(base64.b64decode(name.partition(",")[2]))
+    if "://" in name:
+        raise ValueError(f"{name[:80]} is a URL, and nothing is downloaded; save the file and give its path")
+    try:
+        path = Path(name.replace("\\", "/")).expanduser()
+        found = next((place for place in (folder / path, path) if place.is_file()), None)
+        if not found:
+            raise ValueError(f"the file {name[:200]} is not in {folder.absolute()}")
+        if found.stat().st_size > MAX_MEDIA_BYTES:
+            raise ValueError(f"{found} is larger than the limit of {MAX_MEDIA_BYTES >> 20} MiB")
+        return Media(found.read_bytes(), (found,))
+    except OSError as error:
+        raise ValueError(f"the file {name[:200]} can't be read: {error.strerror}") from None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # PIL would clip these to white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
+
+
+def decode_image(data: bytes) -> Image.Image:
+    try:
+        return _as_rgb(Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")))
+    except Image.UnidentifiedImageError:
+        raise ValueError("the image is not PNG, JPEG, WebP, BMP, GIF or TIFF") from None
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"the image can't be decoded: {error}") from None
+
+
+def _as_wav(samples: np.ndarray, rate: int) -> bytes:
+    from scipy.io import wavfile  # soundfile would write the time of day into the header.
+
+    buffer = io.BytesIO()
+    wavfile.write(buffer, rate, samples.T if samples.ndim == 2 and len(samples) < samples.shape[1] else samples)
+    return buffer.getvalue()
+
+
+def decode_audio(data: bytes, seconds: float, rate: int | None = None) -> tuple[np.ndarray, bool]:
+    """The first `seconds` in mono, resampled if `rate` is given, and whether there was more."""
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            samples = file.read(round(seconds * file.samplerate), "float32", always_2d=True).mean(axis=1)
+            native, longer = file.samplerate, len(file.read(1)) > 0
+    except soundfile.LibsndfileError as error:
+        raise ValueError(f"the audio can't be decoded as WAV, FLAC, Ogg or MP3: {error.error_string}") from None
+    if not len(samples) or not np.isfinite(samples).all():
+        raise ValueError("the audio is empty, or has samples that are not finite")
+    if rate and rate != native:
+        from scipy.signal import resample_poly
+
+        samples = resample_poly(samples, rate, native)
+    return samples, longer
+
+
+def load_processor(tokenizer: Tokenizer, audio: bool = False) -> Any:
+    """The model's image processor or feature extractor, on the paths that need neither torch nor torchvision."""
+    import transformers
+
+    folder, changes = tokenizer.processor_folder, tokenizer.processor_kwargs
+    loader, options = (
+        (transformers.AutoFeatureExtractor, {}) if audio else (transformers.AutoImageProcessor, {"backend": "pil"})
+    )
+    processor = loader.from_pretrained(folder, trust_remote_code=False, **options)
+    if unknown := [name for name in changes if not hasattr(processor, name)]:
+        raise ValueError(f"model.processor_kwargs: {type(processor).__name__} has no setting {unknown[0]!r}")
+    return loader.from_pretrained(folder, trust_remote_code=False, **options, **changes) if changes else processor

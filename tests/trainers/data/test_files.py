@@ -1,0 +1,218 @@
+"""However a file was saved, it gives the same examples."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from easydel.trainers.data import check_sources
+from easydel.trainers.data.text_files import MAX_ROW_CHARACTERS
+from tests.trainers.data.bench import chat, documents, exchange, plain
+
+PAIRS = [('Café, s’il vous plaît; "now"', "null"), ("NA", "007"), ("two\nlines", " 1.50 €")]  # noqa: RUF001
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+EXPECTED = [exchange(*pair) for pair in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(separator=",", header=("question", "answer"), rows=PAIRS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def arrow(write, rows=ROWS):
+    data, sink = pa.Table.from_pylist(rows), io.BytesIO()
+    with write(sink, data.schema) as writer:
+        writer.write_table(data)
+    return sink.getvalue()
+
+
+TEXTS = {
+    "rows.jsonl": LINES,
+    "lines.json": LINES,
+    "array.json": json.dumps(ROWS, ensure_ascii=False, indent=2),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
+    "wrapped.json": json.dumps({"data": ROWS}, ensure_ascii=False, indent=1),
+    "pretty.jsonl": "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in ROWS),
+    "rows.csv": table(),
+    "rows.TSV": table("\t"),
+    "json.txt": LINES,
+    "table.txt": table("\t"),
+    "nameless": table(),
+}
+SAVINGS = {
+    "utf-8": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "zstd frames": lambda text: zstandard.compress(text[:30].encode()) + zstandard.compress(text[30:].encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_encodings_line_ends_and_compression(bench, name):
+    for saving, save in SAVINGS.items():
+        assert bench.read(bench.write(name, save(TEXTS[name]))) == EXPECTED, saving
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table(";"),
+        table("|"),
+        "sep=;\n" + table(";"),
+        'Questions, as of "May\n\n' + table(),
+        "Question\n" + table(),
+        table(header=(" Question ", "ANSWER")),
+        table(header=("question", "answer", "", ""), rows=[(*pair, "", "") for pair in PAIRS]),
+        table(header=("", "answer", "question"), rows=[(n, a, q) for n, (q, a) in enumerate(PAIRS)]),
+        table(rows=[PAIRS[0], ("", ""), (), ("question", "answer"), *PAIRS[1:]]),
+        table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    ],
+)
+def test_tables_as_spreadsheets_save_them(bench, text):
+    assert bench.read(bench.write("rows.csv", text)) == EXPECTED
+
+
+def test_one_column_is_never_split(bench):
+    assert bench.read(bench.write("a.csv", 'text\na, b; c\n"d, e"\n')) == [plain("a, b; c"), plain("d, e")]
+
+
+def test_a_tsv_that_quotes_nothing(bench):
+    text = 'question\tanswer\n"Hi" she said\ta\n"open\tb\nc\td\n'
+    assert bench.read(bench.write("a.tsv", text)) == [exchange(*line.split("\t")) for line in text.splitlines()[1:]]
+
+
+@pytest.mark.parametrize("write", [pyarrow.parquet.ParquetWriter, pa.ipc.new_file, pa.ipc.new_stream])
+def test_columnar_files(bench, write):
+    name = "rows.parquet" if write is pyarrow.parquet.ParquetWriter else "rows.arrow"
+    assert bench.read(bench.write(name, arrow(write))) == EXPECTED
+    assert bench.read(bench.write(name + ".gz", gzip.compress(arrow(write)))) == EXPECTED
+    assert bench.read(bench.write("nameless", arrow(write, [{"messages": chat("a", "b")}]))) == [exchange("a", "b")]
+
+
+def test_plain_text_by_line_or_by_file(bench):
+    path = bench.write("notes/a.txt", "one, two\r\n\r\nthree\n")
+    assert bench.read(path) == [plain("one, two"), plain("three")]
+    assert bench.read("notes", inform={"type": "documents"}) == [plain("one, two\n\nthree\n")]
+
+
+def test_an_array_larger_than_the_read_buffer(bench):
+    rows = [{"id": "é" * 3000, "text": f"row {number}"} for number in range(100)]
+    text = json.dumps(rows, indent=0)
+    assert bench.read(bench.write("a.json", text)) == [plain(row["text"]) for row in rows]
+    with pytest.raises(ValueError, match="line 400: not valid JSON"):
+        bench.prepare(bench.write("a.json", text.replace('"row 99"', "row 99")))
+
+
+def test_an_accent_long_after_the_start(bench):
+    text = json.dumps({"id": "x" * 2**18, "text": "a"}) + '\n{"text": "café"}\n'
+    assert bench.read(bench.write("a.jsonl", text.encode("cp1252"))) == [plain("a"), plain("café")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", "", "is empty"),
+        ("a.json", "[ ]", "is empty"),
+        ("a.csv", "question,answer\n", "is empty"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n' + "[" * 10**5, "line 2: .*nested too deeply"),
+        ("a.jsonl", '{"text": "ééé"}\n'.encode() + b'{"text": "\xff"}', "line 2: .*not utf-8"),
+        ("a.jsonl", '{"text": "Здравствуйте"}'.encode("cp1251"), "save it as UTF-8"),
+        ("a.json", '[\n{"text": "a"},\n', "line 3: the file ends before"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "more text after"),
+        ("a.csv", 'question,answer\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under a header of 2"),
+        ("a.csv", 'question,answer\na,"b\nc,d\n', "line 2: a quoted cell is not closed"),
+        ("a.csv", "question,answer\na\n", "line 2: 'answer' is empty"),
+        ("a.csv", "text,Text\na,b\n", "names 'text' twice"),
+        ("a.csv", "foo;bar\n1;2\n", "line 2: found the columns 'foo', 'bar'"),
+        ("a.xlsx", b"PK\x03\x04" + bytes(40), "save a workbook as CSV"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut short"),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-5], "cut short"),
+        ("a.parquet", arrow(pyarrow.parquet.ParquetWriter)[:-9], "not a whole Parquet file"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_errors_name_the_file_and_the_cause(bench, name, content, cause):
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        bench.prepare(bench.write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "frame"), [("a.jsonl", '{"text": "%s"}'), ("a.json", '[{"text": "%s"}]'), ("a.csv", "text\n%s")]
+)
+def test_a_row_past_the_size_limit(bench, name, frame):
+    with pytest.raises(ValueError, match="limit of 8,388,608 characters"):
+        bench.prepare(bench.write(name, frame % ("x" * (MAX_ROW_CHARACTERS + 2**21))))
+
+
+def test_rows_after_a_broken_one_are_kept(bench):
+    lines = f'{{"text": "a"}}\n{"x" * (MAX_ROW_CHARACTERS + 9)}\n{{oops\n{{"text": "b"}}\n'
+    data = bench.prepare(bench.write("a.jsonl", lines), mixture={"skip_broken_rows": True})
+    assert documents(data.train.batches(0, 2)) == [plain("a"), plain("b")]
+    assert "2 skipped" in data.summary()
+    with pytest.raises(ValueError, match=r"every row of a\.jsonl is broken"):
+        bench.prepare(bench.write("a.jsonl", "{oops\n"), mixture={"skip_broken_rows": True})
+
+
+def test_globs_and_folders(bench):
+    for name in ("d/b.jsonl", "d/a.jsonl", "d/sub/c.jsonl", "d/.hidden.jsonl", "d/README.txt"):
+        bench.write(name, [{"text": name}])
+    assert bench.read("d/*.jsonl") == [plain("d/a.jsonl"), plain("d/b.jsonl")]
+    assert bench.read("d") == bench.read("d/**/*.jsonl") == [plain(f"d/{n}.jsonl") for n in ("a", "b", "sub/c")]
+
+
+def test_a_folder_keeps_its_test_files_out_of_training(bench):
+    for name in ("train-0.jsonl", "my_test.jsonl", "valid/a.jsonl"):
+        bench.write(f"d/{name}", [{"text": name}])
+    data = bench.prepare("d", inform={"eval_split": "validation"})
+    assert documents(data.train.batches(0, 4)) == [plain("train-0.jsonl")]
+    assert documents(data.eval.batches(0, 4)) == [plain("valid/a.jsonl")]
+
+
+@pytest.mark.parametrize(
+    ("inform", "kept"),
+    [
+        ({"split": "train"}, "abcdefghij"),
+        ({"split": "train[2:5]"}, "cde"),
+        ({"split": "train[:30%]"}, "abc"),
+        ({"split": "train[-2:]"}, "ij"),
+        ({"split": "train[50%:]", "num_rows": 2}, "fg"),
+    ],
+)
+def test_slices(bench, inform, kept):
+    assert bench.read(bench.write("a.txt", "\n\n".join("abcdefghij")), inform=inform) == list(map(plain, kept))
+
+
+@pytest.mark.parametrize(
+    ("inform", "cause"),
+    [
+        ({"data_files": "nowhere/*.jsonl"}, "no data file matches nowhere"),
+        ({"data_files": "a.txt", "eval_files": "b.txt"}, "no data file matches b.txt"),
+        ({"data_files": "a.txt", "eval_split": "test"}, "has no splits"),
+        ({"data_files": "a.txt", "split": "train[x]"}, "must look like"),
+        ({"data_files": "a.txt", "type": "jsno"}, "one of json"),
+        ({"data_files": "s3://bucket/a.jsonl"}, "local files"),
+        ({"type": "./nowhere"}, "not a folder"),
+    ],
+)
+def test_sources_are_checked_before_anything_loads(bench, inform, cause):
+    bench.write("a.txt", "a")
+    with pytest.raises((ValueError, OSError), match=cause):
+        check_sources(bench.config((inform,)))
