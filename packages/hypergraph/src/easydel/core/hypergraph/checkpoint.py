@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from .encoding import Stored
-from .placement import exchange
+from .placement import copy_of, exchange
 
 FORMAT = 1
 INDEX = "graph.json"
@@ -59,7 +59,8 @@ def read_verified(folder: Path) -> dict[str, Any]:
 
 def read_arrays(folder: Path, content: dict[str, Any], tree: Any) -> Any:
     """`tree` with each `Stored` replaced by its array. Arrays that it doesn't mention are not read."""
-    wanted = {leaf.key: leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Stored)}
+    wanted: dict[str, Stored] = {}
+    _map_stored(lambda stored: wanted.setdefault(stored.key, stored), tree)
     if not wanted:
         return tree
     import orbax.checkpoint as ocp
@@ -70,17 +71,18 @@ def read_arrays(folder: Path, content: dict[str, Any], tree: Any) -> Any:
     arguments = ocp.args.PyTreeRestore(item, ocp.checkpoint_utils.construct_restore_args(item), partial_restore=True)
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as reader:
         arrays = reader.restore(folder.resolve() / content["arrays"], arguments)
-    return _fill(tree, arrays)
+    return _map_stored(lambda stored: arrays[stored.key], tree)
 
 
-def _fill(tree: Any, arrays: dict[str, jax.Array]) -> Any:
-    if isinstance(tree, dict):  # jax.tree.map would sort the keys.
-        return {key: _fill(value, arrays) for key, value in tree.items()}
+def _map_stored(function: Callable[[Stored], Any], tree: Any) -> Any:
+    """Unlike `jax.tree.map`, this keeps a dict's order and takes keys that can't be sorted."""
+    if isinstance(tree, dict):
+        return {key: _map_stored(function, value) for key, value in tree.items()}
     if isinstance(tree, Stored):
-        return arrays[tree.key]
+        return function(tree)
     if jax.tree_util.all_leaves([tree]):
         return tree
-    return jax.tree.map(lambda child: _fill(child, arrays), tree, is_leaf=lambda child: child is not tree)
+    return jax.tree.map(lambda child: _map_stored(function, child), tree, is_leaf=lambda child: child is not tree)
 
 
 class Writer:
@@ -158,8 +160,7 @@ def _start_writing(folder: Path, arrays: dict[str, jax.Array]) -> Any:
     import orbax.checkpoint as ocp
 
     # Orbax returns once it has the values in host memory. On a CPU those are views of the buffers, not copies.
-    on_cpu = {key: array for key, array in arrays.items() if next(iter(array.devices())).platform == "cpu"}
-    arrays = arrays | jax.block_until_ready(jax.device_put(on_cpu, may_alias=False))
+    arrays = {key: copy_of(a) if next(iter(a.devices())).platform == "cpu" else a for key, a in arrays.items()}
     # Weights hardly compress, and trying takes cores from the step.
     handler = ocp.PyTreeCheckpointHandler(use_compression=False)
     options = ocp.AsyncOptions(create_directories_asynchronously=False)

@@ -15,7 +15,7 @@ import numpy as np
 from .dataset import Batch, DatasetNode
 from .module import ModuleNode, is_variable, value_of
 from .nodes import MetricNode, Node, Outputs, Scope, current_scope
-from .placement import is_array, is_host_list
+from .placement import copy_of, is_array, is_host_list
 from .step import NeedsInput, Report, Step
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class BoundGraph:
         holders = collections.Counter(id(value_of(variable)) for variable in variables.values())
         for variable in self.step.trained.values():
             if id(variable) not in owned or holders[id(value_of(variable))] > 1:
-                variable.set_raw_value(jax.block_until_ready(jax.device_put(value_of(variable), may_alias=False)))
+                variable.set_raw_value(jax.tree.map(copy_of, value_of(variable)))
                 owned.add(id(variable))
         for node in self.step.optimized.values():
             node._ensure_slots()

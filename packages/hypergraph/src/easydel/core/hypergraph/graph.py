@@ -330,8 +330,10 @@ class HyperGraph:
         exchange([0])()  # The path is good on every process once the first has finished.
         return str(folder)
 
-    def load_checkpoint(self, resume_from: PathLike | None = None, strict: bool = False, tags: Tags = "*") -> None:
-        """Loads the nodes that `tags` selects from a checkpoint, or from a run folder's newest.
+    def load_checkpoint(
+        self, resume_from: PathLike | None = None, strict: bool = False, tags: Tags = "*"
+    ) -> str | None:
+        """Loads the nodes that `tags` selects from a checkpoint, or a run folder's newest, and returns its path.
 
         A missing checkpoint or a mismatch raises if `strict`, and otherwise warns. Outside a run, loading all nodes
         also loads the counters.
@@ -351,10 +353,12 @@ class HyperGraph:
         except run_folder.MissingCheckpoint as error:
             if strict:
                 raise
-            return self.logger.warning("%s, so nothing was loaded", error)
+            self.logger.warning("%s, so nothing was loaded", error)
+            return None
         snapshot.restore_nodes(self, folder, content, tags, strict)
         if self._runner is None and tags == "*":
             snapshot.restore_counters(self, content)
+        return str(folder)
 
     # For the rest of the package
 

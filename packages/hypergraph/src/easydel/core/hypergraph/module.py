@@ -192,7 +192,7 @@ class ModuleNode(Node):
             description["clip_grad"] = self.clip_grad or None
         if self.optimizer and thorough:
             # Optax keeps its settings in closures. Step counts are left out, as a longer run stretches its schedule.
-            settings = description["settings"] = {}
+            settings: dict[str, list[float]] = description.setdefault("settings", {})
             for name, value in constants(self.optimizer.update):
                 if isinstance(value, float) and name in _OPTIMIZER_SETTINGS:
                     settings.setdefault(name, []).append(value)

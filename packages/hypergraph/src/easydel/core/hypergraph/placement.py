@@ -23,6 +23,12 @@ def is_host_list(value: Any) -> bool:
     return isinstance(value, list) and not (value and all(map(is_array, value)))
 
 
+def copy_of(array: jax.Array) -> jax.Array:
+    """The same value and sharding in new buffers, with nothing to compile."""
+    shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+    return jax.block_until_ready(jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards))
+
+
 class Placement:
     """A mesh, or None for one device, and how a batch is split over it."""
 

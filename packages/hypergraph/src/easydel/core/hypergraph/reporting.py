@@ -54,7 +54,7 @@ class Progress:
             self._bar.update(done - self._bar.n)
         elif self._shown and line:
             total = self._total()
-            last = f"/{line['step'] - done + total}" if total else ""
+            last = "" if not total else f"/{total}" if done == line["step"] else f" ({done}/{total})"
             self._unprinted = f"{self._label} step {line['step']}{last}  {_format(line)}"
             if time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
                 self.flush()

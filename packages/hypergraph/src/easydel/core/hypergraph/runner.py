@@ -10,7 +10,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -58,6 +58,17 @@ class RunOptions:
         self.fingerprint = run_folder.as_json(self.fingerprint)
 
 
+class _Unread(NamedTuple):
+    """A step that has been sent to the device, and whose numbers nobody has waited for yet."""
+
+    bound: BoundGraph
+    progress: Progress
+    number: int
+    steps_done: int
+    result: StepResult
+    shared: Callable[[], np.ndarray] | None
+
+
 class Runner:
     """The host stays one step ahead of the device: it reads a step's numbers only once the next one is running."""
 
@@ -67,7 +78,7 @@ class Runner:
         self.writer = Writer()
         self._log: MetricsLog | None = None
         self._wandb: Any = None
-        self._unread: Callable[[], None] | None = None
+        self._unread: _Unread | None = None
         self._owned: set[int] = set()
         self._signal = 0
         self._stop, self._save, self._pause = 0, False, False  # As all processes have agreed.
@@ -98,12 +109,12 @@ class Runner:
                 stack.callback(self._wandb.finish)
             stack.callback(self.writer.wait)
             stack.enter_context(catching_signals(self._on_signal))
-            finished = self._run_tasks(self.tasks, nested=False)
+            self._run_tasks(self.tasks, nested=False)
             if out_dir and self._unsaved:
                 self.save()
             self.writer.wait()
-            exchange([0])()  # No process goes on before the checkpoint is whole.
-            if not finished or self._signal:
+            self._agree(exchange(self._requests())())  # Also, no process goes on before the checkpoint is whole.
+            if self._stop:
                 self._announce_stop()
 
     def save(self, folder: Path | None = None, tags: Any = "*") -> None:
@@ -142,7 +153,7 @@ class Runner:
         if run := content.get("run"):
             run_folder.refuse_changes(folder, run["fingerprint"], self.options.fingerprint)
             self.tasks.load_state_dict(run["tasks"], dry_run=True)
-            run_folder.refuse_changes(folder, run["description"], self._description)
+            run_folder.refuse_changes(folder, *snapshot.comparable(run["description"], self._description))
         snapshot.restore_nodes(self.graph, folder, content, "*", strict=self.graph.strict)
         snapshot.restore_counters(self.graph, content)
         if run:
@@ -153,17 +164,17 @@ class Runner:
             logger.info("resuming from step %d, in %s", self.step, folder)
         return (run["log_bytes"] if run else 0) if own else None
 
-    def _run_tasks(self, tasks: Repeat, nested: bool) -> bool:
-        """False if the run stops first. Tasks nested in a step always finish, as its checkpoint comes after them."""
+    def _run_tasks(self, tasks: Repeat, nested: bool) -> None:
+        """Tasks nested in a step always finish, as its checkpoint comes after them."""
         for task in tasks._remaining():
             self._unsaved = True
             if isinstance(task, Action):
                 task(self.graph)
             elif not self._run_task(task, nested):
-                return False
-        return True
+                return
 
     def _run_task(self, task: Task, nested: bool) -> bool:
+        """False if the run must stop first."""
         graph = self.graph
         egraph = graph._select_for(task)
         progress = Progress(task, shown=graph.verbose and self.leads)
@@ -208,32 +219,31 @@ class Runner:
             for node in bound.nodes.values():
                 node.epoch_start()
         number = counters.steps[task.mode] + 1
+        began = time.perf_counter()
         result = bound.run_step(number)
         counters.steps[task.mode] = number
         task.steps_done += 1
         self._unsaved = True
         if pacer and pacer._epoch_batches:
             task.epoch_size = math.ceil(pacer._epoch_batches / bound.accumulation)
-        self._read()
+        self._read(next_began=began)
         # Other processes hear of a request with the step's numbers, so agreeing never stalls the device.
         shared = exchange([result.size, *self._requests()]) if jax.process_count() > 1 else None
-        done = task.steps_done
-        self._unread = lambda: self._account(bound, number, done, result, shared, progress)
+        self._unread = _Unread(bound, progress, number, task.steps_done, result, shared)
         if result.ends_epoch:
             counters.epochs[task.mode] += 1
             task.epochs_done += 1
             for node in bound.nodes.values():
                 node.epoch_end()
 
-    def _read(self) -> None:
-        unread, self._unread = self._unread, None
-        if unread:
-            unread()
-
-    def _account(
-        self, bound: BoundGraph, number: int, done: int, result: StepResult, shared: Any, progress: Progress
-    ) -> None:
+    def _read(self, next_began: float | None = None) -> None:
+        """Waits for the last step's numbers, and reports them."""
+        if self._unread is None:
+            return
+        (bound, progress, number, steps_done, result, shared), self._unread = self._unread, None
         task = bound.task
+        # If the device is ahead, the time since the next step began on the host belongs to that step.
+        was_ready = all(total.is_ready() for total, _ in result.losses.values())
         losses = {name: (float(total), float(count)) for name, (total, count) in result.losses.items()}
         metrics = {name: _sum_and_weight(name, value) for name, value in result.metrics.items()}
         scalars = {name: float(value) for name, value in result.scalars.items()}
@@ -247,12 +257,12 @@ class Runner:
         line = None
         if task.train and number % self.options.log_steps == 0:
             line = {"step": number, **_means(losses | metrics, result.weights, bound.nodes), **scalars}
-            now = time.perf_counter()
+            now = next_began if next_began and was_ready else time.perf_counter()
             if unit := next((node.size[0] for node in bound.egraph._datasets.values() if node.size), None):
                 line[f"{unit}_per_second"] = self._size / (now - self._since)
             self._size, self._since = 0.0, now
             self._record(line)
-        progress.update(done, line)
+        progress.update(steps_done, line)
         if skipped:
             self._skip(number, scalars.get("loss_scale", 0))
         elif "grad_norm" in scalars:
@@ -329,7 +339,7 @@ class Runner:
             self._agree(exchange(self._requests())())
 
     def _announce_stop(self) -> None:
-        reason = self._stop or self._signal
+        reason = self._stop
         global_shared_events["stop"].clear()
         self.graph.interrupted = True if reason == _STOP_EVENT else reason
         if self.leads:

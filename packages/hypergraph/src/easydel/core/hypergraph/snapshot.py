@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+import optax
 
 from .arguments import Tags, parse_uid, selects
 from .checkpoint import read_arrays
@@ -73,11 +74,25 @@ def restore_counters(graph: HyperGraph, content: dict[str, Any]) -> None:
 def describe(graph: HyperGraph, thorough: bool) -> dict[str, Any]:
     """What a resumed run must have in common with the run that it continues."""
     return {
+        "optax": optax.__version__,
         "seed": graph._seed,
         "gradient_accumulation": graph.gradient_accumulation,
         "autocast": graph.autocast_dtype.name if graph.is_autocast_enabled() else None,
         **{uid: found for uid, node in graph.nodes.items() if (found := node._describe(thorough))},
     }
+
+
+def comparable(saved: dict[str, Any], current: dict[str, Any]) -> list[dict[str, Any]]:
+    """Two descriptions, less what may differ by itself: another Optax may name an optimizer's settings otherwise."""
+    ignored = "settings" if saved["optax"] != current["optax"] else None
+    return [
+        {
+            name: {key: value for key, value in entry.items() if key != ignored} if isinstance(entry, dict) else entry
+            for name, entry in description.items()
+            if name != "optax"
+        }
+        for description in (saved, current)
+    ]
 
 
 def listed(problems: list[str], most: int = 8) -> str:

@@ -43,6 +43,10 @@ def _signature(tree: Any) -> tuple[Any, ...]:
     return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
 
 
+def _shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding, tree)
+
+
 def _refill(variable: Any, value: Any) -> Any:
     """A new variable with the type and metadata of `variable`."""
     return jax.tree.structure(variable).unflatten(jax.tree.leaves(value))
@@ -118,7 +122,9 @@ class Step:
         signature = _signature(batches)
         if signature not in self.programs:
             self.programs[signature] = self._lower(arguments).compile()
-        trained, slots, (changed, scale, report) = self.programs[signature](*arguments)
+        trained, slots, changed, scale, report = self.programs[signature](*arguments)
+        if changed and self.placement.mesh:
+            changed = jax.device_put(changed, _shardings({name: value_of(self.fixed[name]) for name in changed}))
         for name, value in (trained | changed).items():
             self.variables[name].set_raw_value(value)
         for name, node in self.optimized.items():
@@ -144,8 +150,11 @@ class Step:
 
     def _lower(self, arguments: tuple[Any, ...]) -> jax.stages.Lowered:
         mesh = self.placement.mesh
-        shardings = jax.tree.map(lambda array: array.sharding, arguments[:2])
-        options: dict[str, Any] = {"out_shardings": (*shardings, None)} if mesh else {}
+        options: dict[str, Any] = {}
+        if mesh:
+            whole = self.placement.replicated
+            report = whole if self.placement.spans_processes else None  # A process reads only what it holds.
+            options["out_shardings"] = *_shardings(arguments[:2]), None, whole, report
 
         def hypergraph_step(*arguments: Any) -> Any:
             return self._step(*arguments)
@@ -168,13 +177,7 @@ class Step:
             changed = jax.tree.map(functools.partial(jnp.where, finite), changed, {n: fixed[n] for n in changed})
             if self.scaler:
                 scalars["loss_scale"], scale = scale[0], self.scaler._advance(scale, finite)
-        report = Report(losses, scalars, outputs)
-        if self.placement.mesh:
-            old = {name: value_of(self.fixed[name]) for name in changed}
-            changed = jax.lax.with_sharding_constraint(changed, jax.tree.map(lambda array: array.sharding, old))
-        if self.placement.spans_processes:  # A process can read only what it holds whole.
-            scale, report = jax.lax.with_sharding_constraint((scale, report), self.placement.replicated)
-        return trained, slots, (changed, scale, report)
+        return trained, slots, changed, scale, Report(losses, scalars, outputs)
 
     def _differentiate(self, forward: Callable[[Any], _Pass], trained: Any, factors: Any, counts: Any) -> Any:
         def objective(trained: Any) -> tuple[jax.Array, _Pass]:

@@ -1,0 +1,89 @@
+"""HyperGraph's time per step, as a ratio to a hand-written jitted loop on the same model, data and optimizer.
+
+The hand-written loop does the least it can: its batches are ready, it reads no loss, and it has no non-finite guard.
+HyperGraph shuffles and stacks rows, checks each gradient, and writes a metrics line for every step.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, ModuleNode, Repeat, Task
+
+
+def build_model(width: int) -> nnx.Module:
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(*(part for _ in range(4) for part in (nnx.Linear(width, width, rngs=rngs), nnx.relu)))
+
+
+def squared_error(prediction: jax.Array, target: jax.Array) -> jax.Array:
+    return ((prediction - target) ** 2).mean()
+
+
+class HandWrittenLoop:
+    def __init__(self, width: int, batches: list[dict[str, np.ndarray]], optimizer: optax.GradientTransformation):
+        graphdef, params = nnx.split(build_model(width))
+        leaves, structure = jax.tree.flatten(params)  # Plain lists are the cheapest arguments that jit takes.
+
+        def step(state, batch):
+            def loss(leaves):
+                return squared_error(nnx.merge(graphdef, structure.unflatten(leaves))(batch["x"]), batch["y"])
+
+            value, grads = jax.value_and_grad(loss)(state[0])
+            updates, slots = optimizer.update(grads, state[1], state[0])
+            return (optax.apply_updates(state[0], updates), slots), value
+
+        self.step, self.state, self.batches = jax.jit(step, donate_argnums=0), (leaves, optimizer.init(leaves)), batches
+
+    def run(self, steps: int) -> None:
+        for index in range(steps):
+            self.state, _ = self.step(self.state, self.batches[index % len(self.batches)])
+        jax.block_until_ready(self.state)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--batch-size", type=int, default=512, help="with the width, sets the length of a step")
+    parser.add_argument("--steps", type=int, default=100, help="per round")
+    parser.add_argument("--rounds", type=int, default=15)
+    args = parser.parse_args()
+
+    rng, size = np.random.default_rng(0), args.batch_size
+    columns = {name: rng.standard_normal((size * 50, args.width), np.float32) for name in "xy"}
+    batches = [{name: column[i * size : (i + 1) * size] for name, column in columns.items()} for i in range(50)]
+    optimizer = optax.adamw(1e-4)
+    loop = HandWrittenLoop(args.width, batches, optimizer)
+
+    graph = HyperGraph()
+    graph.verbose = False
+    graph.add("data", DatasetNode(columns, batch_size=size, shuffle=True))
+    graph.add("net", ModuleNode(build_model(args.width), lambda n, x: n.module(x["data"]["x"]), optimizer))
+    graph.add("loss", LossNode(lambda n, x: squared_error(x["net"], x["data"]["y"])))
+
+    # The two take turns, so a change in the machine's load falls on both. The first round compiles.
+    marks: list[float] = []
+
+    def mark(graph: HyperGraph) -> None:
+        marks.append(time.perf_counter())
+
+    turns = [mark, Task(steps=args.steps), mark, lambda graph: loop.run(args.steps), mark]
+    with tempfile.TemporaryDirectory() as out_dir:
+        graph.run(Repeat(turns, times=args.rounds + 1), devices=1, out_dir=out_dir)
+    ours, theirs = np.diff(np.reshape(marks, (-1, 3))[1:]).T / args.steps * 1e3
+    low, ratio, high = statistics.quantiles(ours / theirs, n=4)
+    print(f"hand-written loop  {np.median(theirs):.2f} ms per step")
+    print(f"HyperGraph         {np.median(ours):.2f} ms per step")
+    print(
+        f"overhead           {ratio - 1:+.1%} (median of {args.rounds} rounds; quartiles {low - 1:+.1%}, {high - 1:+.1%})"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,243 @@
+import collections
+import errno
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+
+from easydel.core.hypergraph import (
+    HyperGraph,
+    LoadCheckpointTask,
+    ModuleNode,
+    Node,
+    SaveCheckpointTask,
+    Task,
+    checkpoint,
+)
+from tests.hypergraph.toys import W0, Linear, descend, loss_and_gradient, metrics, regression, rows, saved_steps, weight
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+FIXTURES = Path(__file__).parent / "fixtures"
+BATCHES = [rows()[:4], rows()[4:]] * 3
+
+
+class Holder(Node):
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def weights_only(**modules):
+    graph = HyperGraph()
+    for name, module in modules.items():
+        graph.add(name, ModuleNode(module), tags=name if len(modules) > 1 else "*")
+    return graph
+
+
+def test_a_nodes_state_comes_back_with_its_types(tmp_path):
+    Pair = collections.namedtuple("Pair", "first second")
+    plain = {"z": None, 3: (1.5, "é", b"\xff", {2}), "big": 2**100, "inf": float("inf"), "list": [True, {}]}
+    arrays = {
+        "device": jnp.asarray(np.arange(3).astype(jnp.bfloat16)),
+        "empty": jnp.asarray(np.zeros((0, 2), np.float32)),
+        "host": np.array([[1.0, np.pi]]),
+        "text": np.array(["a", "bc"]),
+        "scalar": np.int8(3),
+        "pair": Pair(jnp.asarray(np.float32(4)), 5),
+    }
+    graph = HyperGraph()
+    node = graph.add("node", Holder({"plain": plain, "key": jax.random.key(7), **arrays}))
+    assert graph.save_checkpoint(tmp_path / "saved") == str(tmp_path / "saved")
+    node.state = {"pair": Pair(0, 0)}
+    graph.load_checkpoint(tmp_path / "saved", strict=True)
+    assert repr(node.state.pop("plain")) == repr(plain)
+    assert jax.random.key_data(node.state.pop("key")).tolist() == [0, 7]
+    assert repr(node.state) == repr(arrays)
+    node.state = {"file": object()}
+    with pytest.raises(ValueError, match=r"node\.file is a object"):
+        graph.save_checkpoint(tmp_path / "saved")
+
+
+def test_tags_choose_what_is_saved_and_loaded(tmp_path):
+    graph = weights_only(a=Linear(1.0), b=Linear(2.0))
+    graph.run([SaveCheckpointTask(tmp_path / "both"), SaveCheckpointTask(tmp_path / "a", tags="a")])
+    for path, tags, expected in (("both", "*", [1, 2]), ("both", "b", [0, 2]), ("a", "*", [1, 0])):
+        other = weights_only(a=Linear(0.0), b=Linear(0.0))
+        other.run(LoadCheckpointTask(tmp_path / path, tags=tags))
+        assert [weight(other, "a/a"), weight(other, "b/b")] == expected
+
+
+def test_the_graphs_attributes_are_the_defaults(tmp_path):
+    graph = weights_only(a=Linear(1.0), b=Linear(2.0))
+    graph.save_to = graph.resume_from = tmp_path / "saved"
+    graph.dry_run = graph.strict = True
+    graph.save_checkpoint()
+    with pytest.raises(FileNotFoundError):
+        graph.load_checkpoint()
+    graph.dry_run, graph.save_tags = False, "a"
+    graph.save_checkpoint()
+    with pytest.raises(ValueError, match="b/b is not saved"):
+        graph.load_checkpoint()
+    graph.resume_tags = "a"
+    graph["a/a"].module.w.set_raw_value(jnp.asarray(np.float32(9)))
+    graph.load_checkpoint()
+    assert weight(graph, "a/a") == 1
+
+
+def test_mismatches_raise_when_strict_and_otherwise_warn(tmp_path, caplog):
+    def net(**shapes):
+        return nnx.Dict(
+            {name: nnx.Param(jnp.asarray(np.full(n, len(shapes), np.float32))) for name, n in shapes.items()}
+        )
+
+    weights_only(net=net(same=1, resized=2, old=1, older=1)).save_checkpoint(tmp_path / "saved")
+    graph = weights_only(net=net(same=1, resized=3, new=1))
+    named = r"new is not saved.*old is not in the module.*resized has shape \(3,\), but \(2,\)"
+    with pytest.raises(ValueError, match=named):
+        graph.load_checkpoint(tmp_path / "saved", strict=True)
+    assert graph["net"].module["same"][...] == 3
+    graph.load_checkpoint(tmp_path / "saved")
+    graph.load_checkpoint(tmp_path / "missing")
+    assert graph["net"].module["same"][...] == 4
+    assert "resized has shape" in caplog.text and "no checkpoint at" in caplog.text
+    with pytest.raises(FileNotFoundError, match="missing"):
+        graph.run([], resume_from=tmp_path / "missing")
+
+
+def test_saving_replaces_a_checkpoint_but_never_other_files(tmp_path):
+    for value in (1.0, 2.0, 3.0):
+        weights_only(net=Linear(value)).save_checkpoint(tmp_path / "best")
+    (graph := weights_only(net=Linear(0.0))).load_checkpoint(tmp_path / "best", strict=True)
+    assert weight(graph) == 3 and len(list((tmp_path / "best").iterdir())) == 2
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        graph.save_checkpoint(tmp_path)
+
+
+def test_frozen_parameters_can_be_left_out(tmp_path):
+    net = Linear()
+    net.base = nnx.Param(jnp.asarray(W0))
+    regression(net=net, trainable=nnx.PathContains("w"), save_frozen=False).save_checkpoint(tmp_path)
+    text = (tmp_path / "graph.json").read_text()
+    assert "module.w" in text and "module.base" not in text
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    regression().run(Task(steps=4), out_dir=folder, save_steps=1, save_total_limit=2)
+    return folder
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return Path(shutil.copytree(finished, tmp_path / "run"))
+
+
+def data_file(folder):
+    return next(path for path in (folder / "arrays").rglob("d/*") if path.is_file())
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: data_file(folder).write_bytes(data_file(folder).read_bytes()[:-1]),
+        lambda folder: flip_a_bit(data_file(folder)),
+        lambda folder: shutil.rmtree(folder / "arrays"),
+        lambda folder: flip_a_bit(folder / "graph.json"),
+        lambda folder: (folder / "graph.json").write_text(""),
+        lambda folder: (folder / "graph.json").unlink(),
+    ],
+)
+def test_a_damaged_checkpoint_gives_a_warning_and_the_one_before(run, damage, caplog):
+    assert saved_steps(run) == [3, 4]
+    damage(run / "checkpoints" / "4")
+    graph = weights_only(net=Linear())
+    assert graph.load_checkpoint(run, strict=True) == str(run / "checkpoints" / "3")
+    np.testing.assert_allclose(weight(graph), descend(BATCHES[:3])[0], rtol=1e-5)
+    assert "checkpoints/4" in caplog.text and "the one before" in caplog.text
+
+
+def test_a_run_goes_on_past_a_damaged_checkpoint_but_not_past_all(run):
+    flip_a_bit(data_file(run / "checkpoints" / "4"))
+    (graph := regression()).run(Task(steps=5), out_dir=run, save_steps=1, save_total_limit=1)
+    np.testing.assert_allclose([line["loss"] for line in metrics(run)], descend(BATCHES[:5])[1], rtol=1e-5)
+    assert saved_steps(run) == [5] and (run / "set_aside" / "4").is_dir()
+    flip_a_bit(data_file(run / "checkpoints" / "5"))
+    with pytest.raises(ValueError, match="none is older"):
+        graph.run(Task(steps=6), out_dir=run)
+    assert len(metrics(run)) == 5
+
+
+def test_a_full_disk_leaves_earlier_checkpoints_whole(run, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "_sync", full)
+        with pytest.raises(OSError, match=r"checkpoints/5.*earlier checkpoints are whole.*No space"):
+            regression().run(Task(steps=6), out_dir=run, save_steps=1, save_total_limit=1)
+    assert saved_steps(run) == [3, 4]
+    (graph := regression()).run(Task(steps=6), out_dir=run)
+    np.testing.assert_allclose(weight(graph), descend(BATCHES)[0], rtol=1e-5)
+
+
+def test_training_goes_on_during_a_save_without_changing_it(tmp_path, monkeypatch):
+    trained_on, commit, listings = threading.Event(), checkpoint._commit, []
+
+    def slow_commit(*arguments):
+        listings.append(trained_on.wait(30))
+        commit(*arguments)
+
+    monkeypatch.setattr(checkpoint, "_commit", slow_commit)
+    graph = regression()
+    graph.add("signal", Node(lambda n, x: n.step == 5 and trained_on.set()))
+    graph.run(Task(steps=5), out_dir=tmp_path, save_steps=3)
+    graph.load_checkpoint(tmp_path / "checkpoints" / "3")
+    assert listings == [True, True] and graph.global_counters.steps["train"] == 3
+    np.testing.assert_allclose(weight(graph), descend(BATCHES[:3])[0], rtol=1e-5)
+
+
+def test_a_checkpoint_is_versioned_json_and_plain_orbax(run):
+    as_numpy = dict.fromkeys(["net.module.w", "net.optimizer.updates"], ocp.RestoreArgs(restore_type=np.ndarray))
+    arrays = ocp.PyTreeCheckpointer().restore(run / "checkpoints" / "4" / "arrays", restore_args=as_numpy)
+    np.testing.assert_allclose(arrays["net.module.w"], descend(BATCHES[:4])[0], rtol=1e-5)
+    assert {path.name for path in (run / "checkpoints" / "4").iterdir()} == {"arrays", "graph.json"}
+    index = run / "checkpoints" / "4" / "graph.json"
+    assert json.loads(index.read_text())["format"] == 1
+    index.write_text(json.dumps({"format": 99}))
+    with pytest.raises(ValueError, match=r"format 99.*upgrade"):
+        regression().run(Task(steps=5), out_dir=run)
+
+
+def test_format_1_still_resumes(tmp_path):
+    """The fixture is this run after 3 steps. It is never written again."""
+    shutil.copytree(FIXTURES / "format-1", tmp_path / "checkpoints" / "3")
+    graph, steps = regression(optimizer=optax.sgd(0.1, momentum=0.5)), []
+    graph.add("spy", Node(lambda n, x: steps.append(n.step)))
+    graph.strict = True
+    graph.run(Task(steps=5), out_dir=tmp_path)
+    w, velocity = W0.astype(np.float64), 0
+    for batch in BATCHES[:5]:
+        velocity = 0.5 * velocity + loss_and_gradient(w, batch)[1]
+        w = w - 0.1 * velocity
+    assert steps == [4, 5]
+    np.testing.assert_allclose(weight(graph), w, rtol=1e-5)
