@@ -1,5 +1,8 @@
 """The problems that every back end solves, chosen so that no block size divides them."""
 
+from dataclasses import replace
+
+import jax
 import numpy as np
 
 from tests.kernels.compare import Case
@@ -29,7 +32,12 @@ def loss_case(shape, width, vocabulary, ignored=0.3, **options):
 
 
 def grouped_case(rows, k, n, sizes):
-    return Case({"x": (rows, k), "weights": (len(sizes), k, n)}, (rows, n), {"group_sizes": np.int32(sizes)})
+    def spoil_spare_rows(arrays):
+        arrays["x"][sum(sizes) :] = np.nan
+        return arrays
+
+    shapes = {"x": (rows, k), "weights": (len(sizes), k, n)}
+    return Case(shapes, (rows, n), {"group_sizes": np.int32(sizes)}, spoil_spare_rows)
 
 
 # Left and right padding, a document that returns after another, and a row that is all padding.
@@ -65,7 +73,8 @@ LOSS = {
 }
 MORE_LOSS = {
     "many_blocks": loss_case((1, 1100), 1280, 700, softcap=30.0, chunk_size=1024),
-    "large_logits": loss_case((40,), 512, 2048),
+    # Logits past 88 overflow exp. Whole numbers keep the product exact, whose rounding alone would reach 1e-5.
+    "large_logits": replace(loss_case((40,), 1024, 2048), edit=lambda arrays: jax.tree.map(np.round, arrays)),
 }
 
 GROUPED = {

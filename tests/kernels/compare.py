@@ -1,5 +1,6 @@
 """The standard that every back end is held to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -15,11 +16,12 @@ class Case:
     shapes: dict
     result: tuple
     options: dict = field(default_factory=dict)
+    edit: Callable = lambda arrays: arrays
 
     def draw(self, dtype="float32"):
         rng = np.random.default_rng(0)
         arrays = {name: rng.standard_normal(shape).astype(jnp.dtype(dtype)) for name, shape in self.shapes.items()}
-        return arrays, np.asarray(rng.standard_normal(self.result)).astype(jnp.dtype(dtype))
+        return self.edit(arrays), np.asarray(rng.standard_normal(self.result)).astype(jnp.dtype(dtype))
 
     def program(self, function):
         """A jitted (arrays, cotangent, traced options) -> value and gradients, and those options."""

@@ -33,7 +33,7 @@ def current_backend() -> str:
             return kind[:3]
         if kind.startswith("nvidia"):
             return "gpu"
-    default = jax.config.jax_default_device or jax.default_backend()
+    default = jax.default_device.value or jax.default_backend()
     return default if isinstance(default, str) else default.platform
 
 

@@ -9,9 +9,10 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from .._arrays import add_at, cap, cap_gradient, even_block, pad_to, product, wide
-from .problem import Mask, Operands, Options, broadcast_axes, live_span, pad_bias
+from .problem import SAVED, Mask, Operands, Options, broadcast_axes, live_span, pad_bias
 
 
 class _Tiling:
@@ -102,7 +103,7 @@ def _forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, t
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
     out, lse = jax.lax.map(attend_tile, (q_tiles, *tiling.schedule))
-    out = tiling.join(out, tiling.q_block, q)
+    out, lse = (checkpoint_name(x, SAVED) for x in (tiling.join(out, tiling.q_block, q), lse))
     return out, (operands, mask, out, lse)
 
 

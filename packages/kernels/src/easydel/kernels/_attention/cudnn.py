@@ -40,7 +40,7 @@ def _on_diagonal(operands: Operands, mask: Mask) -> bool:
 def needs_dense_mask(operands: Operands, mask: Mask) -> bool:
     if mask.q_segments is not None or not mask.is_static:
         return True
-    return not _on_diagonal(operands, mask) and (mask.causal or mask.window != UNLIMITED)
+    return not _on_diagonal(operands, mask) and (mask.causal or int(mask.window) < UNLIMITED)
 
 
 def attend(operands: Operands, mask: Mask, options: Options) -> Array:

@@ -10,6 +10,7 @@ from jax.lax import PrecisionLike
 
 from .._arrays import pad_to
 
+SAVED = "attn_context"  # A `jax.checkpoint` policy that saves this name doesn't run the forward kernel twice.
 UNLIMITED = 2**30  # A window beyond any length, to which an index can still be added in 32 bits.
 
 

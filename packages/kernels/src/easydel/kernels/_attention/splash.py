@@ -6,7 +6,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from .._arrays import even_block, needs_full_precision, pad_to
-from .problem import UNLIMITED, Mask, Operands, Options
+from .problem import SAVED, UNLIMITED, Mask, Operands, Options
 
 
 def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
@@ -26,20 +26,22 @@ def needs_dense_mask(operands: Operands, mask: Mask) -> bool:
     return not mask.is_static or not 0 <= mask.offset <= keys - queries
 
 
+def _positions(mask: Mask, dense: bool, heads: int, queries: int, keys: int) -> Array | splash.MultiHeadMask:
+    """The mask without its segments, which splash takes separately."""
+    if dense:
+        return jnp.broadcast_to(mask.visible(jnp.arange(queries), jnp.arange(keys), None, None), (heads, queries, keys))
+    side = None if mask.window == UNLIMITED else int(mask.window) - 1
+    if side is None and not mask.causal:
+        return splash.MultiHeadMask([splash.FullMask((queries, keys))] * heads)
+    head = splash.LocalMask((queries, keys), (side, 0 if mask.causal else side), int(mask.offset))
+    return splash.MultiHeadMask([head] * heads)
+
+
 def attend(operands: Operands, mask: Mask, options: Options) -> Array:
     q, k, v, _, sinks = operands
     q_block, k_block = even_block(q.shape[1], 512, 128), even_block(k.shape[1], 512, 128)
     q_segments, kv_segments = mask.padded_segments(q, k, q_block, k_block)
     queries, keys, group = q_segments.shape[1], kv_segments.shape[1], q.shape[2] // k.shape[2]
-    if needs_dense_mask(operands, mask):
-        positions = mask.visible(jnp.arange(queries), jnp.arange(keys), None, None)
-        positions = jnp.broadcast_to(positions, (group, queries, keys))
-    else:
-        side = None if mask.window == UNLIMITED else int(mask.window) - 1
-        head = splash.LocalMask((queries, keys), (side, 0 if mask.causal else side), int(mask.offset))
-        positions = splash.MultiHeadMask(
-            [splash.FullMask(head.shape) if side is None and not mask.causal else head] * group
-        )
     blocks = splash.BlockSizes(
         block_q=q_block,
         block_kv=k_block,
@@ -49,7 +51,11 @@ def attend(operands: Operands, mask: Mask, options: Options) -> Array:
         block_kv_dkv=k_block,
     )
     kernel = splash.make_splash_mqa_single_device(
-        positions, block_sizes=blocks, attn_logits_soft_cap=options.softcap, interpret=options.interpret
+        _positions(mask, needs_dense_mask(operands, mask), group, queries, keys),
+        block_sizes=blocks,
+        attn_logits_soft_cap=options.softcap,
+        residual_checkpoint_name=SAVED,
+        interpret=options.interpret,
     )
     # JAX 0.10 traces this flag with the mask, then tests it in Python to name a profiler scope.
     kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.ad_checkpoint import checkpoint_name
 
 from .. import _triton
 from .._arrays import pad_to
 from . import triton_kernels as kernels
-from .problem import Mask, Operands, Options, broadcast_axes, live_span, pad_bias
+from .problem import SAVED, Mask, Operands, Options, broadcast_axes, live_span, pad_bias
 
 
 def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
@@ -97,7 +98,7 @@ def _forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, t
             ShapeDtypeStruct((batch, heads, queries), jnp.float32),
         ],
     )
-    out = _crop(out, (*q.shape[:3], v.shape[3]))
+    out, lse = (checkpoint_name(x, SAVED) for x in (_crop(out, (*q.shape[:3], v.shape[3])), lse))
     return out, (operands, mask, out, lse)
 
 
@@ -107,8 +108,8 @@ def _backward(options: Options, saved: tuple, d_out: Array) -> tuple[Operands, N
     launcher = _Launcher(operands, mask, options)
     delta = pad_to((out.astype(jnp.float32) * d_out).sum(-1).mT, launcher.own, 2)
     inputs = [launcher.pad(d_out), lse, delta]
-    d_scores = ShapeDtypeStruct((1,) if bias is None else (*lse.shape, launcher.k.shape[1]), jnp.float32)
-    dq, d_scores = launcher.over_queries(kernels.attention_dq, inputs, [launcher.q, d_scores], zeroed_outputs=(1,))
+    all_scores = ShapeDtypeStruct((1,) if bias is None else (*lse.shape, launcher.k.shape[1]), jnp.float32)
+    dq, d_scores = launcher.over_queries(kernels.attention_dq, inputs, [launcher.q, all_scores], zeroed_outputs=(1,))
     dk, dv = launcher.over_keys(kernels.attention_dk_dv, inputs, [launcher.k, launcher.v])
     d_bias = d_sinks = None
     if bias is not None:

@@ -19,7 +19,8 @@ from .._triton import cap, cap_gradient
 
 @triton.jit
 def _rows(
-    x: tl.tensor, row: tl.tensor, head: tl.tensor, at: tl.tensor, LENGTH: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr
+    x: tl.tensor, row: tl.tensor, head: tl.tensor, at: tl.tensor,
+    LENGTH: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Pointers to x[row, at, head, :]."""
     return x + (row * LENGTH * HEADS + head) * DIM + (at[:, None] * (HEADS * DIM) + tl.arange(0, DIM)[None, :])

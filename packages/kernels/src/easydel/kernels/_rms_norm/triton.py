@@ -62,7 +62,7 @@ def _backward(eps: float, saved: tuple[Array, Array], d_out: Array) -> tuple[Arr
     x, gain = saved
     rows = x.size // len(gain)
     strips = min(rows, STRIPS)
-    outputs = [x, ShapeDtypeStruct((strips, len(gain)), jnp.float32)]
+    outputs: list = [x, ShapeDtypeStruct((strips, len(gain)), jnp.float32)]
     dx, d_gain = _triton.launch(
         rms_norm_backward, (strips,), [x, gain, d_out], outputs, ROWS=rows, **_settings(gain, eps)
     )
