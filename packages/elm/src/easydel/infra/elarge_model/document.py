@@ -111,7 +111,8 @@ def _extended(document: Document, location: Any, chain: tuple[Any, ...], seen: l
 def _canonical(path: KeyPath) -> KeyPath:
     result: KeyPath = ()
     for part in path[1:] if path and path[0] in WRAPPERS and len(path) > 1 else path:
-        result = (*result, _RENAMES.get((*result, part)) or part)
+        written = (*result, part)
+        result = (*result, _RENAMES[written]) if written in _RENAMES else written
     return result
 
 
@@ -120,7 +121,7 @@ def _renamed(value: Any, path: KeyPath) -> Any:
         return value
     result: dict[Any, Any] = {}
     for spelling, item in value.items():
-        name = _RENAMES.get((*path, spelling), spelling)
+        name = _RENAMES.get((*path, spelling)) or spelling
         # With both names present, both stay, for validation to compare.
         result[spelling if name in value or name in result else name] = _renamed(item, (*path, name))
     return result

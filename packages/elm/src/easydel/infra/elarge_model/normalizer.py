@@ -74,10 +74,8 @@ def materialize_base_config(
     if prefer not in ("base", "sections"):
         raise ValueError(f"prefer is 'base' or 'sections', not {prefer!r}")
     config = cast(dict[str, Any], normalize(cfg))
-    quantization = config["quantization"]
-    format_, block_size = quantization.get("model"), quantization.get("block_size")
-    if isinstance(format_, dict):
-        format_, block_size = format_.get("dtype"), block_size or format_.get("group_size")
+    format_ = lookup(config, "quantization.model.dtype") or lookup(config, "quantization.model")
+    block_size = lookup(config, "quantization.block_size") or lookup(config, "quantization.model.group_size")
     sections: dict[str, Any] = {
         **dict.fromkeys(("attn_dtype", "kvdtype"), config["loader"]["dtype"]),
         **dict.fromkeys(_LENGTHS, config["esurge"].get("max_model_len")),

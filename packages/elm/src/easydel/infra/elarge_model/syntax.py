@@ -159,8 +159,11 @@ def _yaml(text: str) -> Any:
     events: Iterator[Any] = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     anchors: dict[str, Any] = {}
 
+    def line_of(event: Any) -> int:
+        return event.start_mark.line + 1
+
     def read(event: Any, depth: int) -> Any:
-        line = event.start_mark.line + 1
+        line = line_of(event)
         _limit_depth(depth, line)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
@@ -175,7 +178,7 @@ def _yaml(text: str) -> Any:
         else:
             value = Pairs() if isinstance(event, yaml.MappingStartEvent) else Items()
             while not isinstance(item := next(events), yaml.CollectionEndEvent):
-                key, key_line = len(value), item.start_mark.line + 1
+                key, key_line = len(value), line_of(item)
                 if isinstance(value, Pairs):
                     key, item = read(item, depth + 1), next(events)
                     if not isinstance(key, str):
@@ -187,7 +190,7 @@ def _yaml(text: str) -> Any:
 
     try:
         starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
-        documents = [(start.start_mark.line + 1, read(next(events), 0)) for start in starts]
+        documents = [(line_of(start), read(next(events), 0)) for start in starts]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, so its own limit can come first
