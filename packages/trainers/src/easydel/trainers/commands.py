@@ -2,11 +2,21 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 from easydel import trainers
 from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
+
+_LAUNCH_OPTIONS = {
+    "nnodes": (str, "N", "machines, or MIN:MAX to take the number that the scheduler gave (default: 1)"),
+    "node_rank": (int, "N", "this machine's number, from 0"),
+    "master_addr": (str, "HOST", "the address of machine 0 (default: 127.0.0.1)"),
+    "master_port": (int, "PORT", "a free port on machine 0"),
+    "nproc_per_node": (int, "N", "processes on each machine (default: one, with all its devices)"),
+    "max_restarts": (int, "N", "how often to go on from the last checkpoint after a process fails (default: 0)"),
+}
 
 
 def train(argv: list[str]) -> int:
@@ -14,8 +24,19 @@ def train(argv: list[str]) -> int:
     parser = _parser("train", train)
     add_config_arguments(parser)
     parser.add_argument("--profile", action="store_true", help="trace three steps into the run folder's profile/")
+    launching = parser.add_argument_group("several processes", "srun, mpirun and TPU pods need none of these")
+    for name, (kind, metavar, meaning) in _LAUNCH_OPTIONS.items():
+        launching.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
     args = parser.parse_intermixed_args(argv)
-    config = config_from_arguments(args)
+    config: Any = config_from_arguments(args)
+    if options := {name: value for name in _LAUNCH_OPTIONS if (value := getattr(args, name)) is not None}:
+        from easydel.core.hypergraph import ElasticLauncher
+        from easydel.trainers.data import check_sources
+
+        if (launcher := ElasticLauncher(**options, tee="3")).needs_workers:
+            check_sources(config)  # No restart would mend this.
+            command = [sys.executable, "-m", "easydel.infra.elarge_model", "train", *argv]
+            return launcher.launch(command, config["trainer"]["save_directory"])
     return _status(trainers.train(config, profile=args.profile))
 
 

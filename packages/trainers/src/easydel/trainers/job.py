@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 
+from easydel.core.hypergraph import ElasticLauncher
 from easydel.infra.elarge_model import find_model, resolve_config
 from easydel.infra.elarge_model.rules import task_mismatch
 from easydel.infra.factory import TaskType
@@ -33,12 +34,13 @@ class Job:
     def prepare(cls, source: Any) -> Self:
         """Raises for every mistake that can be found before weights load, the quickest to find first."""
         config: Any = resolve_config(source)
+        ElasticLauncher().join()
         tune_process()
         _check_packages(config)
         check_sources(config)
-        task, hf_config = _find_models(config)
+        task, hf_config = find_models(config)
         method = find_method(config, task)
-        _check_model(config, declare_model(config))
+        check_model(config, declare_model(config))
         tokenizer = load_tokenizer(config["model"], config["loader"])
         data = prepare_data(config, tokenizer, method.kind, hf_config)
 
@@ -79,7 +81,7 @@ def _check_packages(config: Mapping[str, Any]) -> None:
             raise ImportError(f"{key} needs the {package} package: pip install {package}")
 
 
-def _find_models(config: dict[str, Any]) -> tuple[TaskType, dict[str, Any]]:
+def find_models(config: dict[str, Any]) -> tuple[TaskType, dict[str, Any]]:
     """Looks up every model that the run loads, and gives the task and config.json of the trained one."""
     found = {section: find_model(config, section) for section in model_sections(config)}
     for section, (task, _, _) in found.items():
@@ -92,7 +94,7 @@ def _find_models(config: dict[str, Any]) -> tuple[TaskType, dict[str, Any]]:
     return found["model"][0], found["model"][2]
 
 
-def _check_model(config: Mapping[str, Any], model: Any) -> None:
+def check_model(config: Mapping[str, Any], model: Any) -> None:
     settings = config["trainer"]
     if settings["sample_prompts"] and not hasattr(model, "generate"):
         raise ValueError(f"trainer.sample_prompts: {type(model).__name__} doesn't generate text.")
