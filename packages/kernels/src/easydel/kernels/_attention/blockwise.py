@@ -33,7 +33,8 @@ class _Tiling:
 
     def cut(self, x: Array, block: int) -> Array:
         """[batch, length, heads, dim] -> [tiles, rows * kv_heads, group * block, dim]."""
-        x = pad_to(x, block, 1)
+        # XLA would widen bf16 on a CPU anyway, once for each product.
+        x = pad_to(x.astype(wide(x)) if self.options.backend == "cpu" else x, block, 1)
         _, length, heads, dim = x.shape
         x = x.reshape(-1, self.rows, length // block, block, heads, dim).transpose(0, 2, 1, 4, 3, 5)
         return x.reshape(-1, self.rows * self.kv_heads, heads // self.kv_heads * block, dim)
@@ -95,7 +96,7 @@ def _forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, t
             _, scores = tiling.scores(q_tile, k_tiles[keys], tile, step)
             peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-            out = decay * out + product("hqk,hkd->hqd", weights.astype(v.dtype), v_tiles[keys], options.precision)
+            out = decay * out + product("hqk,hkd->hqd", weights.astype(v_tiles.dtype), v_tiles[keys], options.precision)
             return peak, decay * total + weights.sum(-1, keepdims=True), out
 
         peak, total, out = jax.lax.fori_loop(first, stop, add_keys, start)
@@ -133,10 +134,10 @@ def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
             if d_bias is not None:
                 part = tiling.by_head(d_scores).sum(broadcast_axes(d_bias), keepdims=True)
                 d_bias = add_at(d_bias, part, tiling.corner(tile, step))
-            d_scores = cap_gradient(d_scores, capped, options.softcap).astype(q.dtype)
+            d_scores = cap_gradient(d_scores, capped, options.softcap).astype(q_tile.dtype)
             dq += multiply("hqk,hkd->hqd", d_scores, k_tiles[keys])
             dk = add_at(dk, multiply("hdq,hqk->hdk", q_turned, d_scores)[None], (keys,))
-            dv = add_at(dv, multiply("hdq,hqk->hdk", d_out_turned, weights.astype(v.dtype))[None], (keys,))
+            dv = add_at(dv, multiply("hdq,hqk->hdk", d_out_turned, weights.astype(v_tiles.dtype))[None], (keys,))
             return dq, dk, dv, d_bias
 
         dq, *totals = jax.lax.fori_loop(first, stop, add_keys, (zeros_like(q_tile), *totals))

@@ -1,10 +1,13 @@
 """cuDNN's fused attention, through `jax.nn.dot_product_attention`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
-from .problem import UNLIMITED, Mask, Operands, Options
+from .problem import SAVED, UNLIMITED, Mask, Operands, Options
 
 
 def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
@@ -46,15 +49,14 @@ def needs_dense_mask(operands: Operands, mask: Mask) -> bool:
 def attend(operands: Operands, mask: Mask, options: Options) -> Array:
     q, k, v, _, _ = operands
     causal = _on_diagonal(operands, mask)
-    if not needs_dense_mask(operands, mask):
-        window = (int(mask.window) - 1, 0) if causal and mask.window < k.shape[1] else None
-        return jax.nn.dot_product_attention(
-            q, k, v, scale=options.scale, is_causal=causal, local_window_size=window, implementation="cudnn"
+    fused = partial(jax.nn.dot_product_attention, scale=options.scale, is_causal=causal, implementation="cudnn")
+    if needs_dense_mask(operands, mask):
+        # A query that sees nothing is shown everything, which keeps its row finite, and then zeroed.
+        visible = mask.dense(q, k)
+        blind = ~visible.any(-1, keepdims=True)
+        out = jnp.where(blind[..., None], 0, fused(q, k, v, mask=(visible | blind)[:, None]))
+    else:
+        out = fused(
+            q, k, v, local_window_size=(int(mask.window) - 1, 0) if causal and mask.window < k.shape[1] else None
         )
-    # A query that sees nothing is shown everything, which keeps its row finite, and then zeroed.
-    visible = mask.dense(q, k)
-    blind = ~visible.any(-1, keepdims=True)
-    out = jax.nn.dot_product_attention(
-        q, k, v, mask=(visible | blind)[:, None], scale=options.scale, is_causal=causal, implementation="cudnn"
-    )
-    return jnp.where(blind[..., None], 0, out)
+    return checkpoint_name(out, SAVED)

@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from .._arrays import cap, product
-from .problem import Mask, Operands, Options
+from .problem import SAVED, Mask, Operands, Options
 
 
 def attend(operands: Operands, mask: Mask, options: Options) -> Array:
@@ -25,4 +26,4 @@ def attend(operands: Operands, mask: Mask, options: Options) -> Array:
     total = weights.sum(-1, keepdims=True) + jnp.exp(sink - peak)
     weights = (weights / jnp.where(total == 0, 1, total)).astype(v.dtype).reshape(batch, kv_heads, -1, queries, keys)
     out = product("bhgqk,bkhd->bhgqd", weights, v, options.precision)
-    return out.reshape(batch, heads, queries, -1).swapaxes(1, 2).astype(q.dtype)
+    return checkpoint_name(out.reshape(batch, heads, queries, -1).swapaxes(1, 2).astype(q.dtype), SAVED)
