@@ -4,7 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
+from easydel.infra.factory import registry
 from easydel.modules import load_model
 from tests.parity.models import suite
 
@@ -106,15 +109,17 @@ VARIANTS = {
     "qwen3_moe-normalized": variant("qwen3_moe", **WINDOW, decoder_sparse_step=1, norm_topk_prob=True),
     "deepseek_v3-plain": variant("deepseek_v3", q_lora_rank=None, rope_interleave=False, norm_topk_prob=False),
 }
-BASE = {"auto": "AutoModel", "output": "last_hidden_state"}
-HEADS = {f"{name}-base": replace(case, **BASE) for name, case in FAMILIES.items()} | {
-    f"{name}-classifier": replace(
-        case, auto="AutoModelForSequenceClassification", config=case.config | {"num_labels": 3}
-    )
-    for name, case in FAMILIES.items()
-}
+HEADS = {}
+for name, case in FAMILIES.items():
+    HEADS[f"{name}-base"] = replace(case, auto="AutoModel", output="last_hidden_state")
+    if name != "granite":  # transformers has no Granite classifier
+        labelled = case.config | {"num_labels": 3}
+        HEADS[f"{name}-classifier"] = replace(case, auto="AutoModelForSequenceClassification", config=labelled)
+# Families share the heads' code and differ in their names, so the quick tier runs a few and exports all.
+QUICK_HEADS = ("llama-base", "llama-classifier", "gpt2-classifier", "gpt_neox-base", "mixtral-classifier")
 
 family = suite.each(FAMILIES)
+quick = suite.each(VARIANTS | {name: HEADS[name] for name in QUICK_HEADS})
 other = suite.each(VARIANTS | HEADS)
 
 
@@ -131,8 +136,11 @@ def test_greedy_tokens(family):
     suite.check_greedy_tokens(family, repetition_penalty=1.5, suppress_tokens=[0])
 
 
-def test_other_heads_and_variants(other, tmp_path):
-    suite.check_outputs(other)
+def test_outputs_of_other_heads_and_variants(quick):
+    suite.check_outputs(quick)
+
+
+def test_export_of_other_heads_and_variants(other, tmp_path):
     suite.check_export(other, tmp_path)
 
 
@@ -150,3 +158,20 @@ def test_balancing_loss(name, tmp_path):
     model = load_model(tmp_path)
     np.testing.assert_allclose(model.features(**inputs).aux_loss, expected, atol=1e-5)
     assert model.aux_loss_coef == reference.config.router_aux_loss_coef
+
+
+def test_transformers_gives_our_logits_for_an_export_of_random_weights(tmp_path):
+    FAMILIES["llama"].save(tmp_path)
+    model = load_model(tmp_path, from_scratch=True, initializer_range=0.1, param_dtype="bfloat16")
+    model.save_pretrained(tmp_path, max_shard_bytes=10_000)
+    reference = FAMILIES["llama"].load_reference(tmp_path)
+    assert reference.dtype == torch.bfloat16
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    suite.check_outputs((FAMILIES["llama"], tmp_path, reference, model))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_missing_keys_mean_what_they_mean_to_transformers(name):
+    ours = registry.get_config(name)
+    assert ours().decoder_spec() == ours(**transformers.AutoConfig.for_model(name).to_dict()).decoder_spec()
+    assert ours.tie_word_embeddings == transformers.AutoConfig.for_model(name).tie_word_embeddings

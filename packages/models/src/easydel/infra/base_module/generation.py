@@ -55,7 +55,7 @@ class GenerativeModule(EasyDeLBaseModule):
     def prefill(
         self, input_ids: jax.Array, attention_mask: jax.Array, length: int, **inputs: Any
     ) -> tuple[Features, Any]:
-        """Reads left-padded prompts. Returns the features of their last position, and a cache for `length` positions."""
+        """Reads left-padded prompts. Returns their last position's features, and a cache for `length` positions."""
         raise NotImplementedError
 
     def step(self, token: jax.Array, cache: Any) -> tuple[Features, Any]:

@@ -54,13 +54,7 @@ class Linear(nnx.Module):
         """With `groups`, `x` is [rows, inputs], sorted by expert, and `group_sizes` counts each expert's rows."""
         dtype = self.runtime.dtype
         x = x.astype(dtype)
-
-        def product(x: jax.Array) -> jax.Array:
-            return multiply(x, self._dense(dtype), group_sizes, self.runtime)
-
-        if self.runtime.remat is None and (self.quantized is not None or self.kernel.dtype != dtype):
-            product = jax.checkpoint(product)  # or every layer's converted kernel is kept for the backward pass
-        y = product(x)
+        y = multiply(x, self._dense(dtype), group_sizes, self.runtime)
         if self.bias is not None:
             bias = self.bias[...].astype(dtype)
             y += bias if group_sizes is None else jnp.repeat(bias, group_sizes, axis=0, total_repeat_length=len(x))

@@ -26,13 +26,13 @@ _EASYDEL_NAMES = {"head": "heads", "kv_head": "kv_heads", "hidden_state": "embed
 
 
 def build_mesh(sharding: Mapping[str, Any] | None, backend: str | None = None) -> Mesh | None:
-    """The mesh that a config's `sharding` section describes, or None on a single device.
+    """The mesh that a config's `sharding` section describes, or None if it is just JAX's default device.
 
     `axis_dims` lays out one slice and `dcn_axis_dims` the slices, so an axis has the product of its two sizes.
     """
-    if sharding is None:
-        return None
     devices = sorted(jax.devices(backend), key=lambda d: (getattr(d, "slice_index", 0), d.process_index, d.id))
+    if sharding is None:
+        sharding, devices = {}, jax.local_devices(backend=backend)[:1]
     names = tuple(sharding.get("axis_names") or MESH_AXES)
     if len(set(names) & set(MESH_AXES)) != len(names):
         raise ValueError(f"sharding.axis_names {list(names)} must be distinct names among {', '.join(MESH_AXES)}")
@@ -48,7 +48,7 @@ def build_mesh(sharding: Mapping[str, Any] | None, backend: str | None = None) -
         raise ValueError(f"sharding.dcn_axis_dims {across} can't split {len(devices)} devices evenly")
     size = len(devices) // count
     within = _fill(within, size, "axis_dims", "devices" if count == 1 else "devices of a slice")
-    if len(devices) == 1:
+    if devices == jax.local_devices()[:1]:
         return None
     grids = [mesh_utils.create_device_mesh(within, devices[i * size : (i + 1) * size]) for i in range(count)]
     interleaved = np.arange(2 * len(names)).reshape(2, -1).T.ravel()

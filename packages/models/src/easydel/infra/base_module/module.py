@@ -92,7 +92,8 @@ class EasyDeLBaseModule(nnx.Module):
         model._read_extras(source)
         stored = StoredAdapter(model, AdapterSource(adapter, None, token, cache_dir)) if adapter else None
         if not abstract:
-            fill(model, None if from_scratch else source.tensors(), seed, quantizer)
+            heads = stored.task_heads() if stored else {}
+            fill(model, None if from_scratch else source.tensors() | heads, seed, quantizer)
         elif quantizer:
             for _, linear in list(linears(model)):
                 quantizer(linear)

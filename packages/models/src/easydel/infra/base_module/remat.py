@@ -15,11 +15,15 @@ _ATTENTION = ("attn_query", "attn_key", "attn_value", "attn_context", "attn_outp
 
 
 def _anything_except(*names: str) -> Policy:
-    # JAX's policy drops a named value but keeps the product that it names, which frees nothing.
-    # Here a projection is kept only through its name.
+    # JAX's policy drops a named value but keeps the equal one just before it, which frees nothing.
+    # Here the steps of a projection (product, reshape, bias) are kept only through their result's name.
     by_name = policies.save_anything_except_these_names(*names)
-    is_projection = policies.dots_with_no_batch_dims_saveable
-    return lambda *args, **params: by_name(*args, **params) and not is_projection(*args, **params)
+
+    def policy(primitive: Any, *args: Any, **params: Any) -> bool:
+        is_product = policies.dots_with_no_batch_dims_saveable(primitive, *args, **params)
+        return by_name(primitive, *args, **params) and not is_product and primitive.name not in ("reshape", "add")
+
+    return policy
 
 
 def _dots_and(*names: str) -> Policy:
@@ -57,8 +61,6 @@ class Remat:
             raise ValueError(f"gradient_checkpointing_targets {unknown} are not among {', '.join(_TARGETS)}")
         if name in _BY_NAME:
             return cls(name, tuple(targets or _BY_NAME[name][1]))
-        if targets:
-            raise ValueError(f"gradient_checkpointing_targets need gradient_checkpointing: {' or '.join(_BY_NAME)}")
         return cls(name)
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel import kernels
 
@@ -26,7 +26,6 @@ class Runtime:
     kv_dtype: Any = None
     precision: jax.lax.Precision | None = None
     platform: str | None = None
-    backend: str | None = None
     mechanism: str = "auto"
     remat: Remat = field(default_factory=Remat)
     scan_layers: bool = True
@@ -56,7 +55,6 @@ class Runtime:
             kv_dtype=None if kv_dtype == dtype else kv_dtype,
             precision=None if precision is None else jax.lax.Precision(precision),
             platform=platform,
-            backend=backend,
             mechanism=mechanism,
             remat=Remat.parse(values.get("gradient_checkpointing"), values.get("gradient_checkpointing_targets")),
             scan_layers=values.get("scan_layers", True),
@@ -66,7 +64,7 @@ class Runtime:
 
     @property
     def on_cpu(self) -> bool:
-        return (self.backend or jax.default_backend()) == "cpu"
+        return (jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform) == "cpu"
 
     def mesh_axes(self, *logical: str | None) -> tuple[str, ...]:
         return tuple(name for axis in logical if axis for name in dict(self.rules)[axis])
@@ -77,10 +75,10 @@ class Runtime:
             return PartitionSpec()
         return partition(self.mesh, shape, [self.mesh_axes(axis) for axis in axes])
 
-    def weight_sharding(self, shape: Sequence[int], axes: Axes) -> Sharding | None:
+    def weight_sharding(self, shape: Sequence[int], axes: Axes) -> NamedSharding | None:
         """Like `spec`, but the mesh axes of "embed" move to the other side of a matrix if they don't divide it."""
         if self.mesh is None:
-            return SingleDeviceSharding(jax.local_devices(backend=self.backend)[0]) if self.backend else None
+            return None
         wanted = [self.mesh_axes(axis) for axis in axes]
         spec = partition(self.mesh, shape, wanted)
         if "embed" in axes[-2:] and spec[side := axes.index("embed")] is None and len(shape) > 1:

@@ -24,6 +24,8 @@ class WeightTable:
     """Our names to the checkpoint's, applied in order."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Other spellings in checkpoints to the one that is written."""
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """The checkpoint's names to those that transformers gives the loaded modules, which adapters go by."""
     prefix: str = "model"
     """The name of the base model, which checkpoints of the base model alone leave out."""
     untransposed: tuple[str, ...] = ()
@@ -38,6 +40,10 @@ class WeightTable:
     def name(self, path: str) -> str:
         """The checkpoint's name for one of ours."""
         return _substitute(self.rename, path)
+
+    def module(self, name: str) -> str:
+        """The name in a loaded transformers model for one of the checkpoint's."""
+        return _substitute(self.modules, name)
 
     def key(self, name: str) -> str:
         """What all spellings of a checkpoint's name have in common."""

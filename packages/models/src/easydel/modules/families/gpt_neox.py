@@ -25,6 +25,7 @@ class GPTNeoXConfig(DecoderConfig):
             "down_proj": "dense_4h_to_h",
         },
         aliases={"lm_head": "embed_out"},
+        modules={"embed_out": "lm_head"},
         droppable=("attention.bias", "attention.masked_bias"),
     )
     supports_partial_rotary = True

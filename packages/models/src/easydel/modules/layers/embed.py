@@ -19,7 +19,7 @@ class Embed(nnx.Module):
         self.weight = param((count, width), runtime, kind="embedding", axes=("vocab", "embed"), init=init)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        rows = jnp.take(self.weight[...], ids, axis=0, mode="fill").astype(self.runtime.dtype)
+        rows = self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False).astype(self.runtime.dtype)
         if self.padding_id is None:
             return rows
         return jnp.where((ids == self.padding_id)[..., None], jax.lax.stop_gradient(rows), rows)
