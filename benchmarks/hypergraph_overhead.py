@@ -80,9 +80,7 @@ def main() -> None:
     low, ratio, high = statistics.quantiles(ours / theirs, n=4)
     print(f"hand-written loop  {np.median(theirs):.2f} ms per step")
     print(f"HyperGraph         {np.median(ours):.2f} ms per step")
-    print(
-        f"overhead           {ratio - 1:+.1%} (median of {args.rounds} rounds; quartiles {low - 1:+.1%}, {high - 1:+.1%})"
-    )
+    print(f"overhead           {ratio - 1:+.1%} (median of the rounds; quartiles {low - 1:+.1%}, {high - 1:+.1%})")
 
 
 if __name__ == "__main__":

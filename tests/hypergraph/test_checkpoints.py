@@ -1,6 +1,7 @@
 import collections
 import errno
 import json
+import resource
 import shutil
 import threading
 from pathlib import Path
@@ -198,6 +199,20 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(run, monkeypatch):
     assert saved_steps(run) == [3, 4]
     (graph := regression()).run(Task(steps=6), out_dir=run)
     np.testing.assert_allclose(weight(graph), descend(BATCHES)[0], rtol=1e-5)
+
+
+def test_a_write_that_the_system_refuses_keeps_the_checkpoint_that_it_would_replace(tmp_path, caplog):
+    weights_only(net=Linear()).save_checkpoint(tmp_path / "best")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"could not write checkpoint.*File too large"):
+            weights_only(net=Linear(np.ones(1 << 20, np.float32))).save_checkpoint(tmp_path / "best")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Traceback" not in caplog.text
+    (graph := weights_only(net=Linear(0 * W0))).load_checkpoint(tmp_path / "best", strict=True)
+    assert weight(graph).tolist() == W0.tolist() and [path.name for path in tmp_path.iterdir()] == ["best"]
 
 
 def test_training_goes_on_during_a_save_without_changing_it(tmp_path, monkeypatch):

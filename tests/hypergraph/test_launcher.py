@@ -239,5 +239,6 @@ def test_workers_die_with_their_launcher(tmp_path):
             wait_for((tmp_path / "metrics.jsonl").exists)
         finally:
             launcher.kill()
-    assert len(pids := worker_pids(tmp_path)) == 2
+    pids = worker_pids(tmp_path)
+    assert len(pids) == 2
     wait_for(lambda: not any(map(is_alive, pids)))

@@ -111,6 +111,26 @@ def test_a_finished_run_does_nothing_and_a_longer_one_goes_on(tmp_path):
     assert trail(tmp_path, tasks(1, 1)) == ""
 
 
+def test_a_finished_repeat_of_evaluations_stays_finished(tmp_path):
+    def tasks(steps):
+        return lambda call: [Task(steps=steps), Repeat([Task(train=False, steps=1)], 2), call]
+
+    assert [trail(tmp_path, tasks(steps)) for steps in (1, 1, 2)] == ["teec", "", "teec"]
+
+
+def test_a_checkpoint_saved_after_a_run_resumes_it(tmp_path):
+    graph, _ = host_graph()
+    graph.run(Task(steps=2))
+    graph.save_checkpoint(tmp_path)
+    graph, seen = host_graph()
+    graph.run(Task(steps=3), resume_from=tmp_path)
+    assert seen == [[4, 5]]
+    graph, seen = host_graph()
+    graph.resume_tags = "*/data"
+    graph.run(Task(train=True, steps=1, tags="other"), resume_from=tmp_path)
+    assert seen == [[4, 5]] and graph.global_counters.steps.total == 1
+
+
 def test_early_stopping_holds_after_a_resume(tmp_path):
     def tasks(call):
         return [Task(steps=9, every=[(2, [lambda graph: graph.end_task()])]), call]

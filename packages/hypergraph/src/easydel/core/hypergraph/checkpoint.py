@@ -7,6 +7,7 @@ It appears last, by a rename, so a kill at any moment leaves either the old chec
 from __future__ import annotations
 
 import json
+import logging
 import os
 import shutil
 import weakref
@@ -123,6 +124,7 @@ class Writer:
                 if checkpointer:
                     checkpointer.wait_until_finished()
                     checkpointer.close()
+                    logging.getLogger("absl").removeFilter(_is_no_traceback)
                 if jax.process_index() == 0:
                     _commit(staging, folder, content, reuse)
             except Exception as error:
@@ -156,9 +158,15 @@ class Writer:
         return OSError(f"could not write checkpoint {folder}; earlier checkpoints are whole. The cause: {reason}")
 
 
+def _is_no_traceback(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a failed write at length. The one error that we raise says it all."""
+    return not record.exc_info
+
+
 def _start_writing(folder: Path, arrays: dict[str, jax.Array]) -> Any:
     import orbax.checkpoint as ocp
 
+    logging.getLogger("absl").addFilter(_is_no_traceback)
     # Orbax returns once it has the values in host memory. On a CPU those are views of the buffers, not copies.
     arrays = {key: copy_of(a) if next(iter(a.devices())).platform == "cpu" else a for key, a in arrays.items()}
     # Weights hardly compress, and trying takes cores from the step.

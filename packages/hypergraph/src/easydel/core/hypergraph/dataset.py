@@ -15,7 +15,7 @@ import numpy as np
 
 from .arguments import whole_number
 from .nodes import Node
-from .placement import Placement
+from .placement import Placement, is_array
 
 _PREFETCHED_STEPS = 2
 _ROWS_IN_DIGEST = 10_000
@@ -92,8 +92,7 @@ class DatasetNode(Node):
         read = self._read_indexed if _is_indexable(source) else self._read_stream
         previous = None
         try:
-            for rows, place, whole in read(source, start, seed, placement):
-                value = _collate(rows) if self.batch_size else rows[0]
+            for value, place, whole in read(source, start, seed, placement):
                 if previous:
                     yield previous
                 size = int(self.size[1](value)) if self.size else 0
@@ -115,9 +114,11 @@ class DatasetNode(Node):
         order = np.random.default_rng([seed, start["epoch"]]).permutation(length) if self.shuffle else range(length)
         for first in range(start["index"], length, width):
             indices, whole = self._share(order[first : first + width], placement)
+            if self.batch_size and isinstance(source, _Columns):
+                yield source.take(np.asarray(indices)), {"index": first + width}, whole
             # A filtered Grain dataset gives None for the rows that it drops.
-            if rows := [row for index in indices if (row := source[int(index)]) is not None]:
-                yield rows, {"index": first + width}, whole
+            elif rows := [row for index in indices if (row := source[int(index)]) is not None]:
+                yield self._batch(rows), {"index": first + width}, whole
 
     def _read_stream(self, source: Any, start: dict[str, Any], seed: int, placement: Placement) -> Iterator[Any]:
         if self.shuffle:
@@ -131,7 +132,10 @@ class DatasetNode(Node):
             index += len(rows)
             state = {"stream": iterator.get_state()} if hasattr(iterator, "get_state") else {}
             rows, whole = self._share(rows, placement)
-            yield rows, {"index": index, **state}, whole
+            yield self._batch(rows), {"index": index, **state}, whole
+
+    def _batch(self, rows: list[Any]) -> Any:
+        return _collate(rows) if self.batch_size else rows[0]
 
     def _share(self, rows: Any, placement: Placement) -> tuple[Any, bool]:
         index, count = placement.data_shard
@@ -163,6 +167,12 @@ class _Columns:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {name: column[index] for name, column in self.columns.items()}
+
+    def take(self, indices: np.ndarray) -> dict[str, Any]:
+        return {
+            name: column[indices] if is_array(column) else _collate([column[int(i)] for i in indices], repr(name))
+            for name, column in self.columns.items()
+        }
 
 
 def _as_rows(source: Any) -> Any:

@@ -76,6 +76,7 @@ class HyperGraph:
         self._entrypoints: list[Path] = []
         self._task_stack: list[Task] = []
         self._runner: Runner | None = None
+        self._last_run: dict[str, Any] | None = None  # Its progress, so that a checkpoint saved afterwards resumes it.
         self._seed = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -358,6 +359,7 @@ class HyperGraph:
         snapshot.restore_nodes(self, folder, content, tags, strict)
         if self._runner is None and tags == "*":
             snapshot.restore_counters(self, content)
+            self._last_run = content["run"]
         return str(folder)
 
     # For the rest of the package
@@ -426,7 +428,7 @@ class HyperGraph:
         if mesh != self._placement.mesh:
             self._placement = Placement(mesh, self.batch_spec)
         self._launcher, self._seed, self.out_dir, self.interrupted = launcher, options.seed, options.out_dir, None
-        self._runner = Runner(self, program, options)
+        self._runner, self._last_run = Runner(self, program, options), None
         try:
             self._runner.run()
         except BaseException:

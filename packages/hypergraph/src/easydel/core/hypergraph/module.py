@@ -138,8 +138,8 @@ class ModuleNode(Node):
             whole = jax.NamedSharding(first.mesh, jax.P()) if isinstance(first, jax.NamedSharding) else first
 
             def place(path: Any, slot: Any) -> jax.ShapeDtypeStruct:
-                alike = [name for name, weight in weights.items() if weight.shape == slot.shape]
-                owner = max(alike, key=lambda name: path_name(path).endswith(f".{name}") * len(name), default=None)
+                alike, where = [name for name, weight in weights.items() if weight.shape == slot.shape], path_name(path)
+                owner = max(alike, key=lambda name: where.endswith(f".{name}") * len(name), default=None)
                 return jax.ShapeDtypeStruct(
                     slot.shape, slot.dtype, sharding=weights[owner].sharding if owner else whole
                 )

@@ -114,6 +114,7 @@ class Runner:
                 self.save()
             self.writer.wait()
             self._agree(exchange(self._requests())())  # Also, no process goes on before the checkpoint is whole.
+            graph._last_run = self._progress()
             if self._stop:
                 self._announce_stop()
 
@@ -123,13 +124,7 @@ class Runner:
             return
         self._read()
         content, arrays = snapshot.capture(self.graph, tags)
-        content["run"] = {
-            "tasks": self.tasks.state_dict(),
-            "skips": self._skips,
-            "log_bytes": self._log.sync() if self._log else 0,
-            "description": self._description,
-            "fingerprint": self.options.fingerprint,
-        }
+        content["run"] = self._progress()
         if folder:
             return self.writer.write(folder, content, arrays)
         out_dir, limit = self.options.out_dir, self.options.save_total_limit
@@ -138,6 +133,15 @@ class Runner:
             out_dir / "checkpoints" / str(self.step), content, arrays, lambda: run_folder.prune(out_dir, limit)
         )
         self._unsaved = False
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "tasks": self.tasks.state_dict(),
+            "skips": self._skips,
+            "log_bytes": self._log.sync() if self._log else 0,
+            "description": self._description,
+            "fingerprint": self.options.fingerprint,
+        }
 
     def _resume(self) -> int | None:
         """Restores the run. Gives how much of the metrics file stands, or None if the folder has no past."""
@@ -150,6 +154,9 @@ class Runner:
         if source is None:
             return None
         folder, content = run_folder.open_checkpoint(source)
+        if not own and self.graph.resume_tags != "*":  # Part of a graph is a starting point, with no progress.
+            snapshot.restore_nodes(self.graph, folder, content, self.graph.resume_tags, self.graph.strict)
+            return None
         if run := content.get("run"):
             run_folder.refuse_changes(folder, run["fingerprint"], self.options.fingerprint)
             self.tasks.load_state_dict(run["tasks"], dry_run=True)

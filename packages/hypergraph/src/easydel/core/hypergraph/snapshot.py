@@ -39,6 +39,7 @@ def capture(graph: HyperGraph, tags: Tags) -> tuple[dict[str, Any], dict[str, ja
         "nodes": nodes,
         "counters": dataclasses.asdict(graph.global_counters),
         "scaler": graph.grad_scaler.state_dict() if graph.grad_scaler else None,
+        "run": graph._last_run,
     }
     return content, encoder.arrays
 

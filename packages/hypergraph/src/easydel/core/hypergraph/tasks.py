@@ -266,7 +266,7 @@ class Repeat(_Runnable):
                 self._index = index
             if longer is not None:
                 return longer or self._round + 1 < self.repeat
-        return True if 0 < self._round < self.repeat else None
+        return False if self._round and any(isinstance(item, Task) and item.train for item in self._walk()) else None
 
     def _walk(self) -> Iterator[Task | Repeat]:
         yield self

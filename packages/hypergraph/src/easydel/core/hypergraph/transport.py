@@ -35,10 +35,11 @@ def run_in_workers(graph: HyperGraph, program: Repeat, launcher: ElasticLauncher
     if not supervisor.result:  # A signal came before the first step.
         graph.interrupted = code - 128
         return
-    states, tasks, graph.global_counters, scaler, graph.interrupted = cloudpickle.loads(supervisor.result)
+    states, run, graph.global_counters, scaler, graph.interrupted = cloudpickle.loads(supervisor.result)
     for uid in states.keys() & graph.nodes.keys():
         graph.nodes[uid].load_state_dict(states[uid])
-    program.load_state_dict(tasks)
+    graph._last_run = run
+    program.load_state_dict(run["tasks"])
     if graph.grad_scaler:
         graph.grad_scaler.load_state_dict(scaler)
     if graph.interrupted:
@@ -66,4 +67,4 @@ def work() -> None:
         states = {uid: node.state_dict() for uid, node in graph.nodes.items()}
         scaler = graph.grad_scaler and graph.grad_scaler.state_dict()
         with open(int(os.environ[RESULT_VARIABLE]), "wb") as pipe:
-            cloudpickle.dump((states, program.state_dict(), graph.global_counters, scaler, graph.interrupted), pipe)
+            cloudpickle.dump((states, graph._last_run, graph.global_counters, scaler, graph.interrupted), pipe)
