@@ -163,8 +163,8 @@ def test_holding_out_everything_is_refused(bench):
 
 
 def test_separate_evaluation_files(bench):
-    data = bench.prepare(numbered(4), inform={"eval_files": bench.write("eval.txt", "one\ntwo\n")})
-    assert documents(data.eval.batches(0, 8)) == [plain("one"), plain("two")]
+    data = bench.prepare(numbered(4), inform={"eval_files": bench.write("eval.txt", "one\n" + "two" * 60)})
+    assert documents(data.eval.batches(0, 8)) == [plain("one"), plain("two" * 60)]
     assert Counter(documents(data.train.batches(0, 8))) == expected(numbered(4))
 
 

@@ -73,6 +73,14 @@ def test_objects_and_saved_folders(bench):
     assert bench.read("saved", inform={"split": "test[-1:]"}) == [plain("j")]
 
 
+def test_a_streamed_object_has_a_stable_fingerprint(bench):
+    first, again, other = (
+        bench.prepare(datasets.Dataset.from_list(rows).to_iterable_dataset(), mixture={"streaming": True}).fingerprint
+        for rows in (ROWS, ROWS, ROWS[1:])
+    )
+    assert first == again != other
+
+
 def test_class_names_come_with_the_data(bench):
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["z", "y", "x"]))
     dataset = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [2, 0]}, features)

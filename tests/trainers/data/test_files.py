@@ -15,6 +15,7 @@ import zstandard
 from easydel.trainers.data import check_sources
 from easydel.trainers.data.text_files import MAX_ROW_CHARACTERS
 from tests.trainers.data.bench import chat, documents, exchange, plain
+from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 
 PAIRS = [('Café, s’il vous plaît; "now"', "null"), ("NA", "007"), ("two\nlines", " 1.50 €")]  # noqa: RUF001
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -104,6 +105,18 @@ def test_columnar_files(bench, write):
     assert bench.read(bench.write(name, arrow(write))) == EXPECTED
     assert bench.read(bench.write(name + ".gz", gzip.compress(arrow(write)))) == EXPECTED
     assert bench.read(bench.write("nameless", arrow(write, [{"messages": chat("a", "b")}]))) == [exchange("a", "b")]
+
+
+def test_only_the_nulls_that_arrow_adds_are_removed(bench):
+    write_tokenizer(bench.model, chat_template="{{ tools | tojson }}" + CHATML)
+    rows = [{"messages": chat("a", "b"), "tools": [tool]} for tool in ({"x": 1}, {"y": 2})]
+    assert bench.read(bench.write("a.parquet", arrow(pyarrow.parquet.ParquetWriter, rows))) == bench.read(rows)
+    assert bench.read([rows[0] | {"tools": [{"x": None}]}]) == ['[{"x": null}]' + exchange("a", "b")]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_first_column_named_data_is_no_wrapper(bench, name):
+    assert bench.read(bench.write(name, [{"data": ["x"], "text": text} for text in "ab"])) == [plain("a"), plain("b")]
 
 
 def test_plain_text_by_line_or_by_file(bench):
@@ -209,6 +222,7 @@ def test_slices(bench, inform, kept):
         ({"data_files": "a.txt", "split": "train[x]"}, "must look like"),
         ({"data_files": "a.txt", "type": "jsno"}, "one of json"),
         ({"data_files": "s3://bucket/a.jsonl"}, "local files"),
+        ({"data_files": iter([{"text": "a"}])}, "only once"),
         ({"type": "./nowhere"}, "not a folder"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -141,3 +142,33 @@ def test_a_broken_row_is_named_or_skipped(bench, row, cause):
     summary = bench.prepare(path, mixture={"skip_broken_rows": True}).summary()
     assert "2 rows: 1 kept, 0 truncated, 0 dropped, 1 skipped" in summary
     assert "rows.jsonl, line 2" in summary
+
+
+def test_a_tokenizer_that_is_not_the_model_s(bench):
+    with pytest.raises(ValueError, match="gives the id 259, but the model's vocab_size is 200"):
+        bench.prepare([{"text": "a"}], hf_config={"vocab_size": 200})
+
+
+def test_no_row_crashes_a_kind(bench):
+    """Whatever the columns hold, a row is kept, dropped, or skipped as broken."""
+    write_tokenizer(bench.model, chat_template=TOOL_TEMPLATE)
+    rng = random.Random(0)
+    atoms = [None, "", "a", "[", "[]", "1", 0, 1.5, True, [], {}, [1, 2], [None], chat("a", "b"), chat("a"), PARTS]
+    keys = ["role", "content", "from", "value", "tool_calls", "function", "name", "arguments", "type", "text"]
+    groups = [
+        ("messages", "tools", "system", "label"),
+        ("prompt", "completion", "history", "label"),
+        ("instruction", "input", "output"),
+        ("prompt", "chosen", "rejected"),
+        ("input_ids", "labels", "text"),
+    ]
+
+    def value(depth=0):
+        if depth == 3 or rng.random() < 0.5:
+            return rng.choice(atoms)
+        item = {"role": rng.choice(["user", "assistant", "tool"])} | {k: value(depth + 1) for k in rng.sample(keys, 3)}
+        return rng.choice([item, [item], [*chat("a"), item], [item, *chat("a", "b")]])
+
+    rows = [{name: value() for name in rng.choice(groups) if rng.random() < 0.8} | {"id": 1} for _ in range(1500)]
+    for kind in ("tokens", "pairs", "unpaired", "prompts", "labelled", "seq2seq"):
+        assert "1500 rows" in bench.prepare(rows, kind, mixture={"skip_broken_rows": True}).summary()

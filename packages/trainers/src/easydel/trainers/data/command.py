@@ -4,8 +4,9 @@ import argparse
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from easydel.infra.elarge_model import resolve_task
 from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
 from easydel.trainers.data.kind import Example, Kind, convert, ids_of, is_target
 from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, open_sources, report
-from easydel.trainers.data.split import Corpus
 from easydel.trainers.data.tokenizer import Tokenizer, load_tokenizer
 
 _SHOWN, _STREAM_SAMPLE = 3, 1000
@@ -42,8 +42,8 @@ def main(argv: list[str]) -> None:
     if streaming := cfg["mixture"]["streaming"]:
         examples = _streamed(cfg, kind)
     else:
-        corpus = Corpus([load_store(cfg, kind, source) for source in open_sources(cfg)])
-        examples = (store[index] for store in corpus.stores for index in range(len(store)))
+        stores = [load_store(cfg, kind, source) for source in open_sources(cfg)]
+        examples = (store[index] for store in stores for index in range(len(store)))
 
     if args.json:
         for example in islice(examples, args.limit):
@@ -54,11 +54,12 @@ def main(argv: list[str]) -> None:
     for number, example in enumerate(sample[:shown], 1):
         _show(number, _record(name, example), tokenizer)
     if streaming:
-        _histogram(np.array([max(len(example.first), len(example.second)) for example in sample]))
+        _histogram(Counter(max(len(example.first), len(example.second)) for example in sample))
         print(f"training data: streamed; these are the lengths of its first {len(sample)} examples")
     else:
-        _histogram(np.concatenate([store.read_lengths().max(axis=1) for store in corpus.stores]))
-        print(report(corpus.stores, [load_store(cfg, kind, source) for source in open_sources(cfg, evaluation=True)]))
+        blocks = (block.max(axis=1).tolist() for store in stores for block in store.lengths())
+        _histogram(Counter(chain.from_iterable(blocks)))
+        print(report(stores, [load_store(cfg, kind, source) for source in open_sources(cfg, evaluation=True)]))
 
 
 def _streamed(cfg: Any, kind: Kind) -> Iterator[Example]:
@@ -108,12 +109,13 @@ def _show(number: int, record: dict[str, Any], tokenizer: Tokenizer) -> None:
             print(f"{name}: {record[name]}".translate(_VISIBLE))
 
 
-def _histogram(lengths: np.ndarray) -> None:
-    if not lengths.any():
+def _histogram(lengths: Counter[int]) -> None:
+    if not (longest := max(lengths, default=0)):
         return
-    print(f"--- lengths in tokens: median {np.median(lengths):.0f}, longest {lengths.max()} ---")
-    step = -(-int(lengths.max()) // _BINS)
-    counts = np.bincount((np.maximum(lengths, 1) - 1) // step)
+    tokens = sum(length * count for length, count in lengths.items())
+    print(f"--- lengths in tokens: mean {tokens / lengths.total():.0f}, longest {longest}, total {tokens} ---")
+    step = -(-longest // _BINS)
+    counts = np.bincount([max(length - 1, 0) // step for length in lengths], list(lengths.values())).astype(int)
     for index, count in enumerate(counts):
         bar = "#" * -(-_BAR * count // counts.max())
         print(f"{index * step + 1:>7} to {(index + 1) * step:<7}{bar:<{_BAR}} {count}")

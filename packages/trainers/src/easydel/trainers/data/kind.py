@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from operator import itemgetter
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -82,6 +82,11 @@ class Kind(ABC):
         self.tokenizer, self.limits, self.hf_config = tokenizer, limits, hf_config
         self.max_length = limits.max_length
         self.label_names: list[str] | None = None
+
+    @cached_property
+    def vocabulary(self) -> int:
+        text_config = self.hf_config.get("text_config") or self.hf_config
+        return text_config.get("vocab_size") or max(self.tokenizer.backend.get_vocab().values()) + 1
 
     @abstractmethod
     def draft(self, columns: Columns, row: Row) -> Draft:
@@ -168,9 +173,7 @@ def _chunks(drafts: Iterable[Draft | str]) -> Iterator[list[Draft | str]]:
 def _encode(tokenizer: Tokenizer, passages: list[Passage]) -> list[Any]:
     if not passages:
         return []
-    with_offsets = any(passage.spans for passage in passages)
-    encode = tokenizer.backend.encode_batch if with_offsets else tokenizer.backend.encode_batch_fast
-    return encode([passage.text for passage in passages], add_special_tokens=False)
+    return tokenizer.backend.encode_batch([passage.text for passage in passages], add_special_tokens=False)
 
 
 def _finish(kind: Kind, drafts: list[Draft | str], pending: Any) -> Iterator[Outcome]:
@@ -178,8 +181,12 @@ def _finish(kind: Kind, drafts: list[Draft | str], pending: Any) -> Iterator[Out
     for draft in drafts:
         if isinstance(draft, str):
             yield Outcome(Draft(), [], draft)
-        else:
-            yield Outcome(draft, kind.fit(draft, [_tokens(passage, next(encodings)) for passage in draft.passages]))
+            continue
+        tokens = [_tokens(passage, next(encodings)) for passage in draft.passages]
+        # JAX would read some other row of the embedding, without a word.
+        if tokens and (highest := max(ids_of(one).max(initial=0) for one in tokens)) >= kind.vocabulary:
+            raise ValueError(f"the tokenizer gives the id {highest}, but the model's vocab_size is {kind.vocabulary}")
+        yield Outcome(draft, kind.fit(draft, tokens))
 
 
 def _tokens(passage: Passage, encoding: Any) -> np.ndarray:
@@ -191,11 +198,13 @@ def _tokens(passage: Passage, encoding: Any) -> np.ndarray:
     if passage.spans is None:
         tokens |= TARGET
     elif passage.spans:
-        offsets, body = encoding.offsets, tokens[len(before) :]
+        body, indices, characters = tokens[len(before) :], range(len(ids)), encoding.token_to_chars
         for start, end in passage.spans:
-            first, last = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
+            first = bisect_right(indices, start, key=lambda index: characters(index)[1])
+            last = bisect_left(indices, end, key=lambda index: characters(index)[0])
             body[first:last] |= TARGET
-        body[len(ids) :] |= TARGET
+        if after:
+            body[len(ids) :] |= TARGET
     return tokens
 
 

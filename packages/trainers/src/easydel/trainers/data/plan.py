@@ -46,25 +46,24 @@ def best_fit_decreasing(lengths: np.ndarray, width: int) -> np.ndarray:
 def packed_plan(
     order: np.ndarray, lengths: np.ndarray, width: int, step_rows: int, rng: np.random.Generator | None
 ) -> Plan:
-    """Rows come in random order within each window, or with no `rng` in the order of their first examples."""
-    examples, starts = np.empty_like(order), [np.zeros(1, np.int64)]
-    done = 0
+    """Rearranges `order` in place. A window's rows are shuffled, or with no `rng` follow their first examples."""
+    starts, done = [np.zeros(1, order.dtype)], 0
     for window in np.array_split(order, max(len(order) // _PACKING_WINDOW, 1)):
-        row_of = best_fit_decreasing(lengths[window], width)
+        row_of = best_fit_decreasing(lengths[window].astype(int), width)
         firsts = np.unique(row_of, return_index=True)[1]
         row_of = (rng.permutation(len(firsts)) if rng else firsts.argsort().argsort())[row_of]
-        examples[done : done + len(window)] = window[np.argsort(row_of, kind="stable")]
-        starts.append(done + np.cumsum(np.bincount(row_of)))
+        window[:] = window[np.argsort(row_of, kind="stable")]
+        starts.append(done + np.cumsum(np.bincount(row_of), dtype=order.dtype))
         done += len(window)
     row_starts = np.concatenate(starts)
-    return Plan(examples, row_starts, np.full(-(-(len(row_starts) - 1) // step_rows), width))
+    return Plan(order, row_starts, np.full(-(-(len(row_starts) - 1) // step_rows), width))
 
 
 def bucketed_plan(
     order: np.ndarray, lengths: np.ndarray, buckets: Sequence[int], step_rows: int, rng: np.random.Generator | None
 ) -> Plan:
     """An example to a row. With `rng`, a step draws from one bucket where it can, and the steps are shuffled."""
-    bucket_of = np.searchsorted(buckets, np.arange(buckets[-1] + 1)).astype(np.int8)[lengths]
+    bucket_of = np.searchsorted(buckets, np.arange(int(lengths.max()) + 1)).astype(np.int8)[lengths]
     if rng and len(buckets) > 1:
         whole = order[: len(order) - len(order) % step_rows]
         steps = whole[np.argsort(bucket_of[whole], kind="stable")].reshape(-1, step_rows)
@@ -75,13 +74,13 @@ def bucketed_plan(
 
 def choose_buckets(lengths: np.ndarray, max_length: int, several: bool) -> list[int]:
     """Start from a width that holds everything, and add those that save the most padding."""
-    multiple = 128 if lengths.max() > 512 else 64
-    buckets = [min(round_up(max(lengths.max(), 1), multiple), max_length)]
+    distinct, counts = np.unique(lengths, return_counts=True)
+    multiple = 128 if distinct[-1] > 512 else 64
+    buckets = [min(round_up(max(distinct[-1], 1), multiple), max_length)]
     candidates = np.arange(multiple, buckets[0], multiple)
-    counts = np.bincount((np.maximum(lengths, 1) - 1) // multiple)
 
     def positions(widths: list[int]) -> int:
-        return int(counts @ np.asarray(widths)[np.searchsorted(widths, np.arange(len(counts)) * multiple + 1)])
+        return int(counts @ np.asarray(widths)[np.searchsorted(widths, distinct)])
 
     while several and len(candidates) and len(buckets) < _MOST_BUCKETS:
         wider = min((sorted([*buckets, int(width)]) for width in candidates), key=positions)

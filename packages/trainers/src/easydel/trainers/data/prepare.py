@@ -2,10 +2,11 @@
 
 import importlib
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -100,10 +101,14 @@ def _code_digest() -> str:
     return digest([file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])
 
 
+def _cache_root(cfg: Mapping[str, Any]) -> Path:
+    return Path(cfg["mixture"]["cache_dir"] or cache_folder() / "data").expanduser()
+
+
 def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
     """A source's examples, tokenized now unless the cache has them."""
     mixture = cfg["mixture"]
-    root = Path(mixture["cache_dir"]).expanduser() if mixture["cache_dir"] else cache_folder() / "data"
+    root = _cache_root(cfg)
     key = digest(
         [
             _code_digest(),
@@ -161,30 +166,36 @@ def _hold_out(stores: Sequence[Store], amount: float) -> np.ndarray:
     return held[np.cumsum(opens, dtype=np.int32) - 1]
 
 
-def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_config: Mapping[str, Any]) -> Data:
-    """Read, check and tokenize the config's data for batches of `kind`. `hf_config` is the model's config.json."""
+def _layout(cfg: Mapping[str, Any], kind: Kind) -> Layout:
     mixture, trainer = cfg["mixture"], cfg["trainer"]
-    maker = make_kind(cfg, tokenizer, kind, hf_config)
-    if mixture["pack_tokens"] and not maker.packs:
-        raise ValueError(f"mixture.pack_tokens: {kind.replace('_', ' ')} batches can't be packed; leave it unset")
-    if mixture["streaming"] and not maker.streams:
-        raise ValueError("mixture.streaming: batches with images in chats take their shapes from the whole data")
+    if mixture["pack_tokens"] and not kind.packs:
+        raise ValueError("mixture.pack_tokens: only text for sft, base and distillation can be packed; leave it unset")
+    if mixture["streaming"] and not kind.streams:
+        raise ValueError("mixture.streaming: chats with images take their shapes from the whole data; leave it unset")
     if mixture["streaming"] and mixture["eval_fraction"]:
         raise ValueError("mixture.eval_fraction needs the whole data; a stream takes eval_files or eval_split")
-    pack = maker.packs and mixture["pack_tokens"] is not False
-    layout = Layout(maker, pack, trainer["seed"] if trainer["shuffle_train_dataset"] else None)
+    pack = kind.packs and mixture["pack_tokens"] is not False
+    return Layout(kind, pack, trainer["seed"] if trainer["shuffle_train_dataset"] else None)
 
+
+def _notes(stores: Sequence[Store]) -> dict[str, set[Any]]:
+    names = {name for store in stores for name in store.notes}
+    return {name: {value for store in stores for value in store.notes.get(name, ())} for name in names}
+
+
+def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_config: Mapping[str, Any]) -> Data:
+    """Read, check and tokenize the config's data for batches of `kind`. `hf_config` is the model's config.json."""
+    mixture, streaming = cfg["mixture"], cfg["mixture"]["streaming"]
+    layout = _layout(cfg, make_kind(cfg, tokenizer, kind, hf_config))
     sources = open_sources(cfg)
     given = [source.inform["weight"] for source in sources]
     weights = [float(weight or 1) for weight in given] if len(given) > 1 and any(given) else None
-    training = [] if mixture["streaming"] else [load_store(cfg, maker, source) for source in sources]
-    evaluation = [load_store(cfg, maker, source) for source in open_sources(cfg, evaluation=True)]
+    training = [] if streaming else [load_store(cfg, layout.kind, source) for source in sources]
+    evaluation = [load_store(cfg, layout.kind, source) for source in open_sources(cfg, evaluation=True)]
+    layout.kind.survey({} if streaming else _notes(training + evaluation))
 
-    corpus = Corpus([*training, *evaluation])
-    lengths = corpus.lengths(maker) if corpus.stores else np.zeros(0, np.int32)
-    numbers = [
-        np.arange(start, start + len(s), dtype=np.int32) for start, s in zip(corpus.starts, corpus.stores, strict=False)
-    ]
+    corpus = Corpus(training + evaluation, layout.kind)
+    numbers = [np.arange(start, stop, dtype=np.int32) for start, stop in pairwise(corpus.starts)]
     members, held = numbers[: len(training)], numbers[len(training) :]
     if mixture["eval_fraction"]:
         chosen = _hold_out(training, mixture["eval_fraction"])
@@ -192,31 +203,29 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
         members = [examples[~chosen[examples]] for examples in members]
         if weights and not all(map(len, members)):
             raise ValueError("mixture.eval_fraction holds out every row of a weighted source; use eval_files")
-    summary = report(training, evaluation, len(held[-1]) if mixture["eval_fraction"] else 0)
 
     train: Split
-    if mixture["streaming"]:
-        from easydel.trainers.data.stream import StreamedSplit
+    if streaming:
+        from easydel.trainers.data.stream import StreamedSplit  # It imports Grain, and so JAX.
 
         train = StreamedSplit(layout, sources, weights, mixture["skip_broken_rows"])
-        content = [digest([source.digest(cache_folder() / "data" / "digests"), tokenizer.digest]) for source in sources]
-        maker.survey({})
+        content = [digest([source.digest(_cache_root(cfg) / "digests"), tokenizer.digest]) for source in sources]
     else:
-        train = StoredSplit(layout, corpus, lengths, members, weights)
-        content = [store.digest for store in training]
-        notes = defaultdict(set)
-        for name, values in (item for store in corpus.stores for item in store.notes.items()):
-            notes[name] |= values
-        maker.survey(notes)
+        train, content = StoredSplit(layout, corpus, members, weights), [store.digest for store in training]
     fingerprint = {
         "content": content,
         "weights": weights,
         "eval_fraction": mixture["eval_fraction"],
-        "pack_tokens": pack,
-        "streaming": mixture["streaming"],
-        "max_length": maker.max_length,
+        "pack_tokens": layout.pack,
+        "streaming": streaming,
+        "max_length": layout.kind.max_length,
         "shuffle_seed": layout.seed,
-        "labels": maker.label_names and digest(maker.label_names),
+        "labels": layout.kind.label_names and digest(layout.kind.label_names),
     }
-    eval_split = StoredSplit(Layout(maker, pack, None), corpus, lengths, held) if held else None
-    return Data(train, eval_split, fingerprint, maker.label_names, summary)
+    return Data(
+        train,
+        StoredSplit(replace(layout, seed=None), corpus, held) if held else None,
+        fingerprint,
+        layout.kind.label_names,
+        report(training, evaluation, len(held[-1]) if mixture["eval_fraction"] else 0),
+    )

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from easydel.trainers.data.shapes import column_name
+from easydel.trainers.data.shapes import column_name, without_nulls
 from easydel.trainers.data.text_files import COMPRESSED_SUFFIXES, MAX_ROW_CHARACTERS, TOO_LONG, TextFile, open_bytes
 
 
@@ -28,11 +28,12 @@ _WRAPPER = re.compile(r'\s*(\{\s*"(?:data|rows|records|items|examples|train)"\s*
 _HEADER_SEARCH_LINES = 30
 
 
-def _json(path: Path, _: Collection[str]) -> _Numbered:
+def _json(path: Path, known: Collection[str]) -> _Numbered:
     text = TextFile(path)
-    first = text.sample.lstrip().partition("\n")[0].strip()
-    # Only a value that is spread over several lines leaves its first line open.
-    if _WRAPPER.match(text.sample) or first == "{" or (_suffix(path) == "json" and first.endswith((",", "[", "{"))):
+    first, _, rest = (part.strip() for part in text.sample.lstrip().partition("\n"))
+    # Reading by line is the way that can go on after a syntax error, so it is used unless the first line rules it out.
+    by_line = first.endswith("}") and rest if _suffix(path) == "json" else first != "{"
+    if first.startswith("[") or not by_line:
         yield from _json_values(text)
         return
     for number, line in enumerate(text.lines(), 1):
@@ -196,9 +197,13 @@ def _columnar(path: Path, file_type: str) -> Iterator[Row]:
             classes = class_names({name: dict(f).get("names") for name, f in features.items() if isinstance(f, dict)})
             slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
             for number, values in enumerate((values for part in slices for values in part.to_pylist()), 1):
-                yield Row(f"{path}, row {number}", values, path.parent, classes)
+                yield Row(f"{path}, row {number}", from_arrow(values), path.parent, classes)
         except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{path} is not a whole {file_type.title()} file: {error}") from None
+
+
+def from_arrow(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: without_nulls(value) for name, value in values.items()}
 
 
 def class_names(names_by_column: dict[str, Any]) -> tuple[str, ...]:

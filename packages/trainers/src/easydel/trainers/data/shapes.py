@@ -5,10 +5,9 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from easydel.trainers.data.template import Message
+from easydel.trainers.data.template import Message, shared_length
 
 Columns = dict[str, Any]
 
@@ -128,11 +127,12 @@ def as_text(value: Any, name: str) -> str:
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow gives each object in a column every key that any of them has, with null where it had none."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return [without_nulls(item) for item in value] if nested else value
 
 
 def _objects(value: Any, name: str) -> list[dict[str, Any]]:
@@ -146,7 +146,7 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
 def _content(value: Any) -> Any:
     """Text, or a list of parts if an image is among them."""
     if isinstance(value, list):
-        parts = [part if isinstance(part, dict) else {"type": "text", "text": part} for part in _without_nulls(value)]
+        parts = [part if isinstance(part, dict) else {"type": "text", "text": part} for part in without_nulls(value)]
         if any("image" in str(part.get("type")) for part in parts):
             return [
                 p if "image" in str(p.get("type")) else {"type": "text", "text": as_text(p, "content")} for p in parts
@@ -169,7 +169,7 @@ def _message(turn: dict[str, Any]) -> Message:
     if speaker == "function_call":
         calls, content = content, ""
     if calls:
-        calls = _without_nulls(_objects(calls, "tool_calls"))
+        calls = _objects(calls, "tool_calls")
         extra["tool_calls"] = [call if "function" in call else {"type": "function", "function": call} for call in calls]
         if not all(isinstance(call["function"], dict) and "name" in call["function"] for call in extra["tool_calls"]):
             raise ValueError("a tool call needs a name")
@@ -209,7 +209,7 @@ def _chat(row: Columns, messages: list[Message], joint: str | None = None) -> Ch
     system = row.get("system") or row.get("system_prompt")
     if not is_blank(system) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": as_text(system, "system")}, *messages]
-    tools = None if is_blank(row.get("tools")) else _without_nulls(_objects(row["tools"], "tools"))
+    tools = None if is_blank(row.get("tools")) else _objects(row["tools"], "tools")
     if tools and "conversations" in row:  # ShareGPT lists bare functions.
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return Chat(messages, tools or None, 0, joint)
@@ -264,7 +264,7 @@ def pair_of(row: Columns) -> tuple[Chat, Chat] | None:
     chosen, rejected = (_turns(row, name, "assistant") for name in ("chosen", "rejected"))
     prompt: Chat | None
     if chosen[0]["role"] != "assistant":  # Each side repeats the prompt.
-        shared = len(commonprefix([list(map(repr, side[:-1])) for side in (chosen, rejected)]))
+        shared = shared_length(chosen[:-1], rejected[:-1])
         if not shared:
             raise ValueError("'chosen' and 'rejected' must begin with the same prompt")
         prompt, chosen, rejected = _chat(row, chosen[:shared]), chosen[shared:], rejected[shared:]
@@ -280,6 +280,6 @@ def bare_pair_of(row: Columns) -> tuple[str, str, str] | None:
     if "chosen" not in row or "rejected" not in row or holds_messages(row["chosen"]):
         return None
     chosen, rejected = (as_text(row[_filled(row, name)], name) for name in ("chosen", "rejected"))
-    shared = commonprefix([chosen, rejected])
+    shared = chosen[: shared_length(chosen, rejected)]
     cut = max(shared.rfind(" "), shared.rfind("\n") + 1, 0)
     return shared[:cut], chosen[cut:], rejected[cut:]

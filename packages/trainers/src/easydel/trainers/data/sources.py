@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from easydel.trainers.data.cache import digest, file_digest
-from easydel.trainers.data.readers import FILE_TYPES, Row, class_names, named_type, read_file
+from easydel.trainers.data.readers import FILE_TYPES, Row, class_names, from_arrow, named_type, read_file
 from easydel.trainers.data.shapes import KNOWN_COLUMNS, column_name, is_blank
 
 logger = logging.getLogger(__name__)
@@ -98,6 +98,13 @@ def _has_values(row: Row) -> bool:
     return not all(map(is_blank, row.values.values())) if isinstance(row.values, dict) else not is_blank(row.values)
 
 
+def _rows_digest(rows: Iterable[Row]) -> str:
+    content = hashlib.sha256()
+    for row in rows:
+        content.update(pickle.dumps((row.values, row.classes)))
+    return content.hexdigest()
+
+
 def _from(position: Position, rows: Iterable[Row]) -> Iterator[Row]:
     for row in islice(rows, position.setdefault("row", 0), None):
         position["row"] += 1
@@ -137,10 +144,7 @@ class _Objects(Source):
     items: Any = ()
 
     def _content(self, memory: Path) -> Any:
-        content = hashlib.sha256()
-        for item in self.items:
-            content.update(pickle.dumps(item))
-        return content.hexdigest()
+        return _rows_digest(self.rows())
 
     def _read(self, position: Position) -> Iterator[Row]:
         return _from(position, (Row(f"{self.name}, row {number}", item) for number, item in enumerate(self.items, 1)))
@@ -161,7 +165,9 @@ class _Datasets(Source):
             return files, self.inform.get("name"), self.split
         if isinstance(self.location, str) and self._revision:
             return self.location, self._revision, self.inform.get("name"), self.split
-        return getattr(self._dataset, "_fingerprint", None) or os.urandom(16).hex()
+        fingerprint = getattr(self._dataset, "_fingerprint", None)
+        # A stream may be endless, so it is known by its start.
+        return fingerprint or _rows_digest(islice(self.rows(), 100 if self.streaming else None))
 
     @cached_property
     def _revision(self) -> str | None:
@@ -212,7 +218,7 @@ class _Datasets(Source):
             position["row"] += 1
             if stream:
                 position["state"] = dataset.state_dict()
-            yield Row(f"{self.name}, row {position['row']}", values, classes=classes)
+            yield Row(f"{self.name}, row {position['row']}", from_arrow(values), classes=classes)
 
 
 def _is_media(path: Path) -> bool:
@@ -304,11 +310,17 @@ def open_source(
     if evaluation and not own_files and not has_splits and not any(bounds):
         raise ValueError(f"{key}.eval_split: {name} has no splits; use a slice such as train[90%:], or eval_files")
     if from_library:
-        return _Datasets(name, inform, bounds, limit, data, split)
+        return _Datasets(name, inform, bounds, limit, data, split, streaming and not evaluation)
     if isinstance(data, Mapping):
         if split not in data:
             raise ValueError(f"{name} has no split {split!r}, only {', '.join(map(str, data))}")
         data = data[split]
+    if isinstance(data, Iterator):
+        raise ValueError(
+            f"{name} is an iterator, which can be read only once; give a list or a datasets.IterableDataset"
+        )
+    if type(data).__name__ == "DataFrame":
+        raise ValueError(f"{name} is a data frame; give its rows as a list of dicts")
     items = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         return _Objects(name, inform, bounds, limit, items)

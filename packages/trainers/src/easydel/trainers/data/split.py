@@ -70,54 +70,41 @@ class MicroBatches:
 
 
 class Corpus:
-    """The examples of several stores under one numbering."""
+    """The examples of several stores under one numbering, with the width that each needs."""
 
-    def __init__(self, stores: Sequence[Store]):
-        self.stores = stores
+    def __init__(self, stores: Sequence[Store], kind: Kind):
+        self._stores = stores
         self.starts = list(accumulate(map(len, stores), initial=0))
+        # In the smallest type that holds them, since little else in memory grows with the data.
+        self.lengths, done = np.empty(self.starts[-1], np.min_scalar_type(kind.max_length)), 0
+        for block in (block for store in stores for block in store.lengths()):
+            self.lengths[done : done + len(block)] = kind.measure(block)
+            done += len(block)
 
     def __getitem__(self, index: int) -> Example:
         store = bisect_right(self.starts, index) - 1
-        return self.stores[store][index - self.starts[store]]
-
-    def lengths(self, kind: Kind) -> np.ndarray:
-        lengths = [store.read_lengths() for store in self.stores]
-        return kind.measure(lengths[0] if len(lengths) == 1 else np.concatenate(lengths))
+        return self._stores[store][index - self.starts[store]]
 
 
 class StoredSplit(Split):
     """`members` holds, for each source, the numbers of its examples in `corpus`."""
 
     def __init__(
-        self,
-        layout: Layout,
-        corpus: Corpus,
-        lengths: np.ndarray,
-        members: Sequence[np.ndarray],
-        weights: Sequence[float] | None = None,
+        self, layout: Layout, corpus: Corpus, members: Sequence[np.ndarray], weights: Sequence[float] | None = None
     ):
-        self._layout, self._corpus, self._lengths, self._members, self._weights = (
-            layout,
-            corpus,
-            lengths,
-            members,
-            weights,
-        )
+        self._layout, self._corpus, self._members, self._weights = layout, corpus, members, weights
         self._latest: dict[tuple[int, int], Plan] = {}
         self._buckets = []
         if not layout.pack:
-            own = np.concatenate([lengths[examples] for examples in members])
+            own = np.concatenate([corpus.lengths[examples] for examples in members])
             self._buckets = choose_buckets(own, layout.kind.max_length, layout.kind.bucketed)
-
-    def __len__(self) -> int:
-        return sum(map(len, self._members))
 
     def _plan(self, epoch: int, step_rows: int) -> Plan:
         if self._layout.seed is None and self._weights is None:
             epoch = 0
         if (plan := self._latest.get((epoch, step_rows))) is None:
             order = epoch_order(self._members, self._weights, epoch, self._layout.seed)
-            plan = self._layout.plan(order, self._lengths, self._buckets, step_rows, epoch)
+            plan = self._layout.plan(order, self._corpus.lengths, self._buckets, step_rows, epoch)
             self._latest = {(epoch, step_rows): plan}
         return plan
 

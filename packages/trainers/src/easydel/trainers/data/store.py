@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -113,8 +113,11 @@ class Store:
             for name, dtype in _COLUMNS.items()
         }
 
-    def read_lengths(self) -> np.ndarray:
-        return np.fromfile(self._folder / "lengths", _COLUMNS["lengths"]).reshape(-1, 2)
+    def lengths(self) -> Iterator[np.ndarray]:
+        """[examples, 2], a block at a time."""
+        with (self._folder / "lengths").open("rb") as file:
+            while block := file.read(2**19):
+                yield np.frombuffer(block, _COLUMNS["lengths"]).reshape(-1, 2)
 
     @property
     def opens(self) -> np.ndarray:

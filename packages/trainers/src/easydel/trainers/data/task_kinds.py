@@ -39,7 +39,9 @@ class _Encoded(Kind):
         super().__init__(*args)
         self.media = media_input(self.tokenizer, self.hf_config)
         self.reads_files = self.media is not None
-        positions = self.hf_config.get("max_position_embeddings") or self.hf_config.get("n_positions")
+        positions = self.hf_config.get("max_position_embeddings")
+        if not self.hf_config.get("is_encoder_decoder"):  # T5's positions are relative: its n_positions is no limit.
+            positions = positions or self.hf_config.get("n_positions")
         if positions and "roberta" in self.hf_config.get("model_type", ""):  # Its positions start after the pad id.
             positions -= self.hf_config.get("pad_token_id", 1) + 1
         self.max_length = min(self.max_length, positions or self.max_length)

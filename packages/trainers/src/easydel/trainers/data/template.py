@@ -3,10 +3,10 @@
 import json
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cache, cached_property
-from os.path import commonprefix
+from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -67,9 +67,11 @@ def _compile(source: str, mark_generation: bool) -> jinja2.Template:
     )
     source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation") + tag[3], source)
     try:
-        return sandbox.from_string(source)
+        template = sandbox.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"the chat template has a syntax error on line {error.lineno}: {error.message}") from None
+    template.globals = dict(template.globals)  # Every rendering copies them, which is slow for Jinja's ChainMap.
+    return template
 
 
 class _Frame(NamedTuple):
@@ -162,7 +164,7 @@ class ChatTemplate:
         lead = glue[-4] if prompt == bare else prompt
         middle, last = glue[-3].strip(), glue[-1].strip()
         closer, inner = (max(filter(text.startswith, self._added), key=len, default="") for text in (last, middle))
-        closer = closer or commonprefix([middle, last]).strip()
+        closer = closer or last[: shared_length(middle, last)].strip()
         endings = sorted({closer, closer and inner, *self._stops} - {""}, key=lambda text: (-len(text), text))
         either = "|".join(map(re.escape, endings)) or "(?!)"
         header = lead[_agreement(lead, bare, 0) :]
@@ -171,8 +173,7 @@ class ChatTemplate:
 
     def _tagged_replies(self, messages: list[Message], tools: Any, text: str) -> list[Span]:
         """Trust the template's own tags, though authors differ on whether the turn's frame goes inside them."""
-        marked = self._run(messages, tools, tags=True)
-        positions = [position for _, _, position in _marks(marked)] if _MARK.sub("", marked) == text else []
+        positions = [position for _, _, position in _marks(self._run(messages, tools, tags=True), text)]
         spans = list(zip(positions[::2], positions[1::2], strict=False))
         try:
             frame = self._frame
@@ -194,10 +195,9 @@ class ChatTemplate:
         frame = self._frame
         marked = [_with_marks(message, index) for index, message in enumerate(messages)]
         try:
-            marked_text = self._run(marked, tools)
+            found = _marks(self._run(marked, tools), text)
         except ValueError:
-            marked_text = ""
-        found = _marks(marked_text) if _MARK.sub("", marked_text) == text else []
+            found = []
         opens = {index: position for index, edge, position in reversed(found) if edge == "open"}
         shuts = {index: position for index, edge, position in found if edge == "shut"}
         opens[len(messages)] = len(text)
@@ -225,6 +225,12 @@ class ChatTemplate:
                 end = _prefix_length(self._run(messages[: turn + 1], tools).rstrip(), text)
             spans.append((start, max(start, end)))
         return spans
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the start that both have."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def as_parts(content: Any) -> Any:
@@ -262,13 +268,12 @@ def _with_marks(message: Message, index: int) -> Message:
     return message
 
 
-def _marks(marked: str) -> list[tuple[int, str, int]]:
-    """Each mark's message, edge, and position in the text without marks."""
-    found, removed = [], 0
-    for mark in _MARK.finditer(marked):
-        found.append((int(mark[1]), mark[2], mark.start() - removed))
-        removed += len(mark[0])
-    return found
+def _marks(marked: str, text: str) -> list[tuple[int, str, int]]:
+    """Each mark's message, edge, and position in `text`; none if marking changed anything else."""
+    parts = _MARK.split(marked)
+    if "".join(parts[::3]) != text:
+        return []
+    return list(zip(map(int, parts[1::3]), parts[2::3], accumulate(map(len, parts[::3])), strict=False))
 
 
 def _agreement(lead: str, text: str, position: int) -> int:

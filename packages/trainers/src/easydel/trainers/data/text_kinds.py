@@ -1,8 +1,7 @@
 """The kinds of batch that a decoder learns from: documents, preference pairs, judged replies and bare prompts."""
 
 import json
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,15 +128,10 @@ class Tokens(Kind):
             "completion; question and answer; text; input_ids",
         )
 
-    @cached_property
-    def _vocabulary(self) -> int:
-        text_config = self.hf_config.get("text_config") or self.hf_config
-        return text_config.get("vocab_size") or self.tokenizer.backend.get_vocab_size()
-
     def _given_tokens(self, columns: Columns) -> np.ndarray:
         ids = _integers(columns, "input_ids")
-        if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
-            raise ValueError(f"the id {outside[0]} is outside the model's vocabulary of {self._vocabulary}")
+        if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
+            raise ValueError(f"the id {outside[0]} is outside the model's vocabulary of {self.vocabulary}")
         names = [name for name in ("labels", "attention_mask", *shapes.MASK) if not is_blank(columns.get(name))]
         masks = {name: _integers(columns, name, len(ids)) for name in names}
         if "labels" in masks:
@@ -225,10 +219,15 @@ class Unpaired(Pairs):
             for side in self._cut([whole]):
                 prompt = int(is_target(side).argmax())
                 examples.append(Example(side[:prompt], side[prompt:], {"label": label}, (), len(side) < len(whole)))
+        draft.notes = {"completion_length": max((len(example.second) for example in examples), default=0)}
         return examples
 
+    def survey(self, notes: Mapping[str, set[Any]]) -> None:
+        self._longest_completion = max(notes.get("completion_length", [self.max_length]))
+
     def measure(self, lengths: np.ndarray) -> np.ndarray:
-        return np.minimum(lengths[:, 0] + lengths[:, 1].max(), self.max_length)
+        """A prompt may be given any row's completion."""
+        return np.minimum(lengths[:, 0] + self._longest_completion, self.max_length)
 
     def couple(self, rows: list[list[int]]) -> list[list[int]]:
         real = [row for row in rows if row]  # Padding comes last.
