@@ -1,0 +1,138 @@
+"""The encoder, from embeddings to final hidden states. With cross-attention it is an encoder-decoder's second half."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from easydel.infra.base_module import Runtime
+
+from ..layers import AttentionSpec, Dropout, KeyValues, MLPSpec, NormSpec, Scope, Stack
+
+LayerCache = tuple[KeyValues, KeyValues | None]  # of the self-attention and of the cross-attention
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    width: int
+    depth: int
+    attention: AttentionSpec
+    mlp: MLPSpec
+    norm: NormSpec
+    norm_first: bool = True  # a branch's input is normalized; otherwise the sum that it ends in
+    input_norm: bool = False
+    output_norm: bool = True
+    cross_attention: bool = False
+    dropout: float = 0.0  # of the embeddings and of each branch's output
+    drop_attention_output: bool = True
+
+    def __post_init__(self) -> None:
+        _check_sizes(width=self.width, layers=self.depth, heads=self.attention.heads, hidden=self.mlp.hidden)
+
+    @classmethod
+    def classic(cls, width: int, depth: int, heads: int, hidden: int, act: str, eps: float, **options: Any) -> Self:
+        """Layer norms, biases everywhere, no gates, and heads that share out the width."""
+        _check_sizes(width=width, heads=heads)
+        if width % heads:
+            raise ValueError(f"config.json: a width of {width} can't be split among {heads} attention heads")
+        attention = AttentionSpec(heads, heads, width // heads, causal=False, bias=True, output_bias=True)
+        mlp = MLPSpec(hidden, act, gated=False, bias=True)
+        return cls(width, depth, attention, mlp, NormSpec("layer", eps), **options)
+
+    def with_attention(self, **changes: Any) -> Self:
+        return replace(self, attention=replace(self.attention, **changes))
+
+    def as_decoder(self) -> Self:
+        return replace(self.with_attention(causal=True), cross_attention=True)
+
+
+def _check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise ValueError(f"config.json: the size {name!r} must be a positive integer, not {size!r}")
+
+
+class Memory(NamedTuple):
+    """What cross-attention reads. `hidden` is not needed once the keys and values are cached."""
+
+    hidden: jax.Array | None
+    mask: jax.Array | None = None
+
+
+class Encoded(NamedTuple):
+    """The parts that go unused are never stored."""
+
+    hidden: jax.Array
+    states: list[jax.Array]  # the first layer's input, then each layer's output
+    caches: list[LayerCache]
+
+
+def key_mask(mask: Any, shape: Sequence[int], name: str = "attention_mask") -> jax.Array | None:
+    """A mask for `Scope.kv_segment_ids`: padding is hidden from all queries, and still has an output of its own."""
+    if mask is not None and mask.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {mask.shape}, but the input has shape {tuple(shape)}")
+    return None if mask is None else (mask != 0).astype(jnp.int32)
+
+
+class EncoderLayer(nnx.Module):
+    def __init__(self, spec: EncoderSpec, runtime: Runtime) -> None:
+        self.spec = spec
+        self.attention_norm = spec.norm.build(spec.width, runtime)
+        self.attention = spec.attention.build(spec.width, runtime)
+        if spec.cross_attention:
+            self.cross_norm = spec.norm.build(spec.width, runtime)
+            self.cross_attention = replace(spec.attention, causal=False).build(spec.width, runtime)
+        self.mlp_norm = spec.norm.build(spec.width, runtime)
+        self.mlp = spec.mlp.build(spec.width, runtime)
+        self.dropout = Dropout(spec.dropout)
+
+    def __call__(
+        self, x: jax.Array, scope: Scope, angles: Any, memory: Memory | None, cache: Any = (None, None)
+    ) -> tuple[jax.Array, tuple[jax.Array, LayerCache]]:
+        def branch(x: jax.Array, norm: Any, block: Callable[[jax.Array], Any], drop: bool = True) -> Any:
+            update, seen = block(norm(x) if self.spec.norm_first else x)
+            x += self.dropout(update) if drop else update
+            return x if self.spec.norm_first else norm(x), seen
+
+        def attend(h: jax.Array) -> Any:
+            return self.attention(h, scope, angles=angles, cache=cache[0])
+
+        def recall(h: jax.Array) -> Any:
+            assert memory is not None
+            return self.cross_attention(h, Scope(kv_segment_ids=memory.mask), memory=memory.hidden, cache=cache[1])
+
+        x, own = branch(x, self.attention_norm, attend, self.spec.drop_attention_output)
+        x, crossed = branch(x, self.cross_norm, recall) if self.spec.cross_attention else (x, None)
+        x, _ = branch(x, self.mlp_norm, lambda h: (self.mlp(h), None))
+        return x, (x, (own, crossed))
+
+
+class Encoder(nnx.Module):
+    """A subclass adds embeddings, and calls `run` on them."""
+
+    def __init__(self, spec: EncoderSpec, runtime: Runtime) -> None:
+        self.spec = spec
+        self.runtime = runtime
+        self.input_norm = spec.norm.build(spec.width, runtime) if spec.input_norm else None
+        self.dropout = Dropout(spec.dropout)
+        self.layers = Stack([spec] * spec.depth, lambda spec: EncoderLayer(spec, runtime), runtime)
+        self.output_norm = spec.norm.build(spec.width, runtime) if spec.output_norm else None
+
+    def run(
+        self,
+        x: jax.Array,
+        scope: Scope,
+        *,
+        angles: Any = None,
+        memory: Memory | None = None,
+        caches: list[LayerCache] | None = None,
+    ) -> Encoded:
+        x = x.astype(self.runtime.dtype)
+        x = self.dropout(x if self.input_norm is None else self.input_norm(x))
+        x = self.runtime.constrain(x, "batch", "sequence")
+        y, results = self.layers(x, scope, angles, memory, per_layer=[{"cache": cache} for cache in caches or ()])
+        states, seen = zip(*results, strict=True)
+        return Encoded(y if self.output_norm is None else self.output_norm(y), [x, *states], list(seen))

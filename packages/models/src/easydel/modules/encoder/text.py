@@ -1,0 +1,69 @@
+"""The encoder over tokens with learned positions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from easydel.infra.base_module import Runtime
+
+from ..layers import Embed, Scope
+from .network import Encoder, EncoderSpec, key_mask
+
+
+@dataclass(frozen=True)
+class TextSpec:
+    encoder: EncoderSpec
+    vocabulary: int
+    positions: int
+    token_types: int = 0
+    padding_id: int | None = None
+    positions_skip_padding: bool = False  # padding has position `padding_id`, and other tokens count on from there
+
+
+def check_ids(ids: Any, name: str = "input_ids") -> None:
+    if ids is None or ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        found = None if ids is None else f"{ids.dtype} of shape {ids.shape}"
+        raise ValueError(f"{name} must be integers of shape [batch, length], not {found}")
+
+
+class TextEncoder(Encoder):
+    def __init__(self, spec: TextSpec, runtime: Runtime) -> None:
+        super().__init__(spec.encoder, runtime)
+        width, reserved = spec.encoder.width, spec.padding_id if spec.positions_skip_padding else None
+        self.tokens = Embed(spec.vocabulary, width, runtime, padding_id=spec.padding_id)
+        self.positions = Embed(spec.positions, width, runtime, padding_id=reserved)
+        self.token_types = Embed(spec.token_types, width, runtime) if spec.token_types else None
+        self.max_positions = spec.positions - (0 if reserved is None else reserved + 1)
+
+    def __call__(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        *,
+        position_ids: Any = None,
+        segment_ids: Any = None,
+    ) -> jax.Array:
+        """With `segment_ids` (0 is padding), each segment is read on its own."""
+        check_ids(input_ids)
+        if (length := input_ids.shape[1]) > self.max_positions:
+            raise ValueError(f"The model has {self.max_positions} positions, too few for {length} tokens")
+        mask = key_mask(attention_mask, input_ids.shape)
+        scope = Scope(kv_segment_ids=mask)
+        if segment_ids is not None:
+            scope = Scope(segment_ids if mask is None else segment_ids * mask)
+        x = self.tokens(input_ids)
+        if self.token_types is not None:
+            x += self.token_types(jnp.zeros((1, 1), int) if token_type_ids is None else token_type_ids)
+        x += self.positions(self._count(input_ids, segment_ids) if position_ids is None else position_ids)
+        return self.run(x, scope).hidden
+
+    def _count(self, input_ids: jax.Array, segment_ids: Any) -> jax.Array:
+        reserved = self.positions.padding_id
+        counted = jnp.ones((1, input_ids.shape[1]), bool) if reserved is None else input_ids != reserved
+        before = counted.cumsum(1) - counted
+        if segment_ids is not None:
+            before -= jax.lax.cummax(jnp.where(segment_ids != jnp.roll(segment_ids, 1, 1), before, 0), 1)
+        return before if reserved is None else reserved + (before + 1) * counted
