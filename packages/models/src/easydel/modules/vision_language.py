@@ -1,0 +1,174 @@
+"""A decoder that reads the features of images in place of its image tokens.
+
+Images come in groups. Either each row of the batch has a group, padded with zeros so that shapes are fixed and
+rows can be sharded, or, as transformers' processors return them, one group holds the images of all rows in order.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from easydel.infra.base_config import EasyDeLBaseConfig
+from easydel.infra.base_module import Features, Runtime, WeightTable, compiled
+from easydel.infra.base_module.tracing import as_array
+from easydel.infra.factory import registry
+
+from .decoder import Cache, DecoderConfig, DecoderSpec
+from .decoder.tasks import CausalLM, Logits
+from .encoder import CompositeConfig
+from .encoder.text import check_ids
+
+
+class VisionLanguageConfig(CompositeConfig):
+    """To the decoder's classes it looks like the config of a decoder."""
+
+    image_token_id: int
+    tie_word_embeddings: bool = False
+
+    def read_text_config(self, values: dict[str, Any]) -> DecoderConfig:
+        model_type = values.get("model_type", "llama")
+        config = registry.get_config(model_type) if model_type in registry.model_types() else type(None)
+        if not issubclass(config, DecoderConfig) or config.weight_table.prefix != "model":
+            raise ValueError(f"text_config in config.json is a {model_type} model, which {self.model_type} can't hold")
+        return config(**values)
+
+    def decoder_spec(self) -> DecoderSpec:
+        # In transformers the head is the outer model's, and knows nothing of the decoder's scale or cap.
+        return replace(self.text_config.decoder_spec(), logit_scale=1.0, logit_softcap=None)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.text_config.hidden_size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.text_config.vocab_size
+
+    @property
+    def router_aux_loss_coef(self) -> float:
+        return getattr(self.text_config, "router_aux_loss_coef", 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _JointTable(WeightTable):
+    """Keeps the renamings of the decoder and of the vision tower apart, as their weights have like names."""
+
+    language: WeightTable
+
+    def name(self, path: str) -> str:
+        return self.language.name(path) if path.startswith(("model.", "lm_head.")) else super().name(path)
+
+
+def spread(values: jax.Array, is_image: jax.Array) -> jax.Array:
+    """Gives the image tokens of [batch, length] their items of `values` [groups, features, width], in order."""
+    ranks = is_image.reshape(len(values), -1).cumsum(1) - 1
+    taken = jnp.take_along_axis(values, ranks[..., None], axis=1, mode="fill").reshape(*is_image.shape, -1)
+    return jnp.where(is_image[..., None], taken, 0)
+
+
+class VisionLanguageModel(CausalLM):
+    """A subclass adds a vision tower, and implements `count_features` and `image_features`."""
+
+    image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    language_names: ClassVar[dict[str, str]] = {}  # applied after the decoder's own renamings
+
+    def __init__(self, config: Any, runtime: Runtime) -> None:
+        super().__init__(config, runtime)
+        ids = {key: getattr(config.text_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        ids = {key: value for key, value in ids.items() if value is not None}
+        self.generation_config = EasyDeLBaseConfig(**ids | self.generation_config.to_dict())
+
+    @property
+    def vision_table(self) -> WeightTable:
+        """The table for all but the decoder's weights. A subclass may set this as a class attribute."""
+        raise NotImplementedError
+
+    def count_features(self, *args: Any, **images: Any) -> Any:
+        """The number of real features in each group. It takes NumPy arrays too, and checks their shapes."""
+        raise NotImplementedError
+
+    def image_features(self, *args: Any, **images: Any) -> jax.Array:
+        """[groups, features, width], with each group's real features first."""
+        raise NotImplementedError
+
+    def image_positions(self, is_image: jax.Array, real: jax.Array, images: dict[str, Any]) -> jax.Array | None:
+        """Positions for a model in which an image's tokens don't count as text does."""
+        return None
+
+    @property
+    def weight_table(self) -> WeightTable:
+        text, vision = self.config.text_config.weight_table, self.vision_table
+        language = replace(text, rename={**text.rename, **self.language_names})
+        return _JointTable(
+            language=language,
+            rename=vision.rename,
+            aliases={**vision.aliases, **text.aliases},
+            modules={**vision.modules, **text.modules},
+            untransposed=text.untransposed,
+            tied={language.name("lm_head.weight"): language.name("model.embed_tokens.weight")},
+            droppable=(*text.droppable, *vision.droppable, "position_ids", "rotary_emb.inv_freq"),
+        )
+
+    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Logits:
+        """`inputs` are the processor's other outputs, `segment_ids` (0 is padding) and `position_ids`."""
+        return self._logits(self.features(input_ids, attention_mask, **inputs))
+
+    def features(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Features:
+        text = {name: inputs.pop(name, None) for name in ("segment_ids", "position_ids")}
+        images = self._checked_images(as_array(input_ids), inputs)
+        return self._features(input_ids, attention_mask, images, **text)
+
+    def prompt(self, input_ids: Any, attention_mask: Any, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+        return input_ids, attention_mask, self._checked_images(input_ids, inputs)
+
+    def prefill(self, input_ids: Any, attention_mask: Any, length: int, **inputs: Any) -> tuple[Features, Cache]:
+        x, positions = self._embed(input_ids, attention_mask, inputs)
+        hidden, cache = self.model.prefill(None, attention_mask, length, inputs_embeds=x, position_ids=positions)
+        return self._head(hidden), cache
+
+    @compiled
+    def _logits(self, features: Features) -> Logits:
+        return Logits(features.logits(self.runtime.precision), features.aux_loss)
+
+    @compiled
+    def _features(self, ids: Any, mask: Any, images: dict[str, Any], segment_ids: Any, position_ids: Any) -> Features:
+        real = jnp.ones(ids.shape, bool)
+        for given in (mask, segment_ids):
+            real = real if given is None else real & (given != 0)
+        x, positions = self._embed(ids, real, images)
+        positions = positions if position_ids is None else position_ids
+        return self._head(*self.model(None, mask, segment_ids=segment_ids, position_ids=positions, inputs_embeds=x))
+
+    def _embed(self, ids: jax.Array, real: jax.Array, images: dict[str, Any]) -> tuple[jax.Array, jax.Array | None]:
+        if not images:
+            return self.model.embed(ids), None
+        is_image = (ids == self.config.image_token_id) & real
+        features = self.image_features(**images)
+        # Traced inputs can't raise an error, so an image token that has no feature reads NaN.
+        exists = jnp.arange(features.shape[1]) < self.count_features(**images)[:, None]
+        features = jnp.where(exists[..., None], features, jnp.nan)
+        x = jnp.where(is_image[..., None], spread(features, is_image), self.model.embed(jnp.where(is_image, 0, ids)))
+        return x, self.image_positions(is_image, real, images)
+
+    def _checked_images(self, input_ids: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+        check_ids(input_ids)
+        # A processor's mm_token_type_ids repeat what the ids say.
+        images = {k: as_array(v) for k, v in inputs.items() if v is not None and k != "mm_token_type_ids"}
+        if unknown := images.keys() - set(self.image_inputs):
+            raise ValueError(f"{type(self).__name__} has no input or option {', '.join(sorted(unknown))}")
+        if "pixel_values" not in images:
+            return {}
+        counts = self.count_features(**images)
+        if len(counts) not in (1, len(input_ids)):
+            raise ValueError(f"pixel_values has images for {len(counts)} rows, but input_ids has {len(input_ids)}")
+        if not any(isinstance(array, jax.core.Tracer) for array in (counts, input_ids)):
+            tokens = (input_ids == self.config.image_token_id).reshape(len(counts), -1).sum(1)
+            if (tokens != counts).any():
+                raise ValueError(
+                    f"The text has {np.asarray(tokens).tolist()} image tokens, but the images give "
+                    f"{np.asarray(counts).tolist()} features; make both with the model's processor, and don't truncate"
+                )
+        return images
