@@ -80,13 +80,13 @@ def test_each_block_of_queries_visits_only_the_keys_it_can_see(ids, window, span
     assert list(zip(*found, strict=True)) == spans
 
 
-@on("blockwise", "pallas", "triton")
+@on("blockwise", "triton")
 def test_saving_attn_context_spares_the_second_forward_pass(back_end):
     def launches(*names):
         policy = jax.checkpoint_policies.save_only_these_names(*names)
         layer = jax.checkpoint(lambda x: attention(x, x, x, **back_end).sum(), policy=policy)
         program = str(jax.make_jaxpr(jax.grad(layer))(np.ones((1, 256, 1, 8), np.float32)))
-        return len(re.findall(r"= (while|pallas_call|pure_callback|triton_kernel_call)\[", program))
+        return len(re.findall(r"= (while|pure_callback|triton_kernel_call)\[", program))
 
     assert launches("attn_context") == launches() - 1
 

@@ -8,6 +8,7 @@ import pytest
 
 from easydel.kernels import attention, grouped_matmul, token_logprobs
 from tests.kernels.cases import ATTENTION, GROUPED, LOSS, attention_case, grouped_case, loss_case
+from tests.kernels.compare import Case
 
 IDS = np.ones((2, 2048), np.int32)
 
@@ -28,3 +29,11 @@ IDS = np.ones((2, 2048), np.int32)
 def test_lowers_for_tpu(monkeypatch, function, case, dtype, kernels):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert case.lower(partial(function, platform="pallas"), dtype, "tpu").count("@tpu_custom_call") == kernels
+
+
+@pytest.mark.parametrize(("names", "kernels"), [([], 4), (["attn_context"], 3)])
+def test_saving_attn_context_spares_the_second_forward_pass(monkeypatch, names, kernels):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    layer = jax.checkpoint(lambda x: attention(x, x, x), policy=jax.checkpoint_policies.save_only_these_names(*names))
+    case = Case({"x": (1, 256, 1, 8)}, (1, 256, 1, 8))
+    assert case.lower(lambda x: layer(x), "float32", "tpu").count("@tpu_custom_call") == kernels
