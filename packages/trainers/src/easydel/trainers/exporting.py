@@ -1,6 +1,7 @@
 """From a run to the Hugging Face folders that transformers and PEFT load."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,15 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], checkpoint:
     tokenizer = load_tokenizer(config["model"], config["loader"])
     model = load_trained_model(config)
     record.load_weights(model, source)
-    write_model(model, tokenizer, out, out / "adapter")
+    write_model(model, tokenizer, config["model"], out, out / "adapter")
     return out
 
 
-def write_model(model: Any, tokenizer: Tokenizer, folder: Path, adapter_folder: Path) -> None:
+def write_model(model: Any, tokenizer: Tokenizer, base: Mapping[str, Any], folder: Path, adapter: Path) -> None:
+    """`base` is the config's `model` section, which an adapter names as the model that it belongs on."""
     model.save_pretrained(folder, stop_ids=tokenizer.stop_ids)
     if lora.has_adapter(model):
-        lora.save_adapter(model, adapter_folder)
+        lora.save_adapter(model, adapter, base_model=base["name_or_path"], revision=base["revision"])
     if jax.process_index() == 0:
         tokenizer.save_pretrained(folder)
 

@@ -76,7 +76,7 @@ def train(config: Any, *, profile: bool = False) -> TrainResult:
         model = graph["*/model"].module
         model.eval()
         if not graph.interrupted:
-            write_model(model, job.tokenizer, folder / "export", folder / "adapter")
+            write_model(model, job.tokenizer, config["model"], folder / "export", folder / "adapter")
             tell(f"The trained model is in {folder / 'export'}")
     return TrainResult(model, folder, graph.global_counters.steps["train"], evaluations.latest, graph.interrupted)
 

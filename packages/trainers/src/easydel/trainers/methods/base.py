@@ -71,3 +71,8 @@ class Method(ABC):
 def over_rows(values: jax.Array, valid: jax.Array) -> Term:
     """The term that averages one value per row, leaving out the rows that only pad a batch."""
     return jnp.where(valid > 0, values, 0).astype(jnp.float32).sum(), valid.sum()
+
+
+def wins(margin: jax.Array) -> jax.Array:
+    """1 where a margin is positive. A tie, as between a model and its own copy, is a coin toss and counts half."""
+    return (jnp.sign(margin) + 1) / 2

@@ -26,19 +26,13 @@ class Distillation(Method):
 
     def terms(self, model: Any, batch: Batch, guidance: Any) -> Terms:
         student, targets = model.features(**flat_rows(batch)), batch["targets"]
-        if len(student.weight) != len(guidance.weight):
-            raise ValueError(
-                f"The student has a vocabulary of {len(student.weight)} and the teacher one of "
-                f"{len(guidance.weight)}: distillation needs two models that share one."
-            )
         kl, cross_entropy = _chunked_sums(student, guidance, targets, self.setting("temperature", 2.0))
         count = (targets != IGNORED).sum()
         return Terms({"kl": (kl, count), "cross_entropy": (cross_entropy, count)}, student.aux_loss)
 
 
 def _logits(features: Any, hidden: jax.Array) -> jax.Array:
-    weight = features.weight.astype(hidden.dtype)
-    logits = jnp.einsum("btw,vw->btv", hidden, weight, preferred_element_type=jnp.float32)
+    logits = (hidden @ features.weight.astype(hidden.dtype).T).astype(jnp.float32)
     return features.softcap * jnp.tanh(logits / features.softcap) if features.softcap else logits
 
 

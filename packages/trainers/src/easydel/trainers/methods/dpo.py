@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
+from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import lengths, score
 
 
@@ -30,5 +30,5 @@ class DPO(Method):
                 losses = jax.nn.relu(1 - margin)
             case _:
                 losses = (1 - smoothing) * jax.nn.softplus(-margin) + smoothing * jax.nn.softplus(margin)
-        values = {"objective": losses, "accuracy": margin > 0, "margin": margin}
+        values = {"objective": losses, "accuracy": wins(margin), "margin": margin}
         return Terms({name: over_rows(value, batch["valid"]) for name, value in values.items()}, balance)

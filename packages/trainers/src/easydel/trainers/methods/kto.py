@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
+from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import score
 
 
@@ -35,7 +35,7 @@ class KTO(Method):
         losses = weight * jax.nn.sigmoid(self.setting("beta", 0.1) * sign * (baseline - gain))
         values = {
             "objective": over_rows(losses, valid),
-            "accuracy": over_rows(sign * gain > 0, valid),
+            "accuracy": over_rows(wins(sign * gain), valid),
             "kl": (baseline * rows, rows),
         }
         return Terms(values, own.balance)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
+from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import IGNORED, lengths, score
 
 
@@ -32,6 +32,6 @@ class ORPO(Method):
         values = {
             "cross_entropy": (-logprobs[:, 0].sum(), has_next.sum()),
             "odds_ratio": over_rows(jax.nn.softplus(-margin), batch["valid"]),
-            "accuracy": over_rows(margin > 0, batch["valid"]),
+            "accuracy": over_rows(wins(margin), batch["valid"]),
         }
         return Terms(values, balance)

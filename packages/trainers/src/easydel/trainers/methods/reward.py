@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
+from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import flat_rows
 
 
@@ -23,7 +23,7 @@ class Reward(Method):
         centring = (self.settings["center_rewards_coefficient"] or 0.0) * (chosen + rejected) ** 2
         values = {
             "objective": jax.nn.softplus(rejected - chosen) + centring,
-            "accuracy": chosen > rejected,
+            "accuracy": wins(chosen - rejected),
             "margin": chosen - rejected,
         }
         terms = {name: over_rows(value, batch["valid"]) for name, value in values.items()}

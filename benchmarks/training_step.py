@@ -1,0 +1,68 @@
+"""Our training step against transformers with PyTorch (fused AdamW, SDPA), in alternation.
+
+python -m benchmarks.training_step                                  # 2 x 512 tokens
+python -m benchmarks.training_step --batch 4 --length 1024 --steps 1  # peak memory
+python -m benchmarks.training_step --lora 16                        # against PEFT
+"""
+
+import argparse
+import time
+
+from benchmarks.report import table
+from benchmarks.steppers import Workload, compare
+
+
+def matrix_rate() -> float:
+    """The best float32 FLOP/s that either library reaches on one large matrix product."""
+    import jax
+    import torch
+
+    size = 3072
+    ours, theirs = jax.numpy.ones((size, size)), torch.ones(size, size)
+    product = jax.jit(jax.numpy.matmul)
+    seconds = []
+    for run in [lambda: product(ours, ours).block_until_ready(), lambda: theirs @ theirs] * 4:
+        started = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def flops_per_token(model: str, length: int) -> float:
+    """Of a dense gated decoder's forward and backward pass. Only the causal half of attention counts."""
+    from transformers import AutoConfig
+
+    c = AutoConfig.from_pretrained(model)
+    queries, keys = c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
+    layer = c.hidden_size * (2 * queries + 2 * keys + 3 * c.intermediate_size) + queries * length
+    return 6 * (c.num_hidden_layers * layer + c.vocab_size * c.hidden_size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=Workload.model)
+    parser.add_argument("--batch", type=int, default=Workload.batch)
+    parser.add_argument("--length", type=int, default=Workload.length)
+    parser.add_argument("--lora", type=int, metavar="RANK")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the first")
+    args = parser.parse_args()
+
+    workload = Workload(args.model, args.batch, args.length, lora_rank=args.lora)
+    results = compare(workload, ["easydel", "torch"], args.steps).values()
+    rates = [args.batch * args.length / result.seconds_per_step for result in results]
+    rows = {
+        "tokens/s": rates,
+        "peak memory, GB": [result.peak_bytes / 1e9 for result in results],
+        "start to end of step 1, s": [result.first_step_seconds for result in results],
+        "last loss": [result.losses[-1] for result in results],
+    }
+    if not args.lora:
+        share = 100 * flops_per_token(args.model, args.length) / matrix_rate()
+        rows["% of the matrix-product rate"] = [rate * share for rate in rates]
+    print(workload)
+    table(["easydel", "PEFT" if args.lora else "PyTorch"], rows)
+    print("step seconds:", *([round(seconds, 2) for seconds in result.step_seconds] for result in results))
+
+
+if __name__ == "__main__":
+    main()

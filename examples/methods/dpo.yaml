@@ -1,0 +1,10 @@
+# Preferences against a reference, which here is the model with its adapter off.
+extends: common.yaml
+mixture:
+  informs: [{data_files: examples/preferences.jsonl}]
+trainer:
+  trainer_type: dpo
+  beta: 0.1
+  lora: {rank: 8}
+  learning_rate: 5e-4
+  save_directory: runs/dpo

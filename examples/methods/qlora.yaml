@@ -1,0 +1,11 @@
+# The same, over weights held in four bits.
+extends: common.yaml
+quantization:
+  model: nf4
+mixture:
+  informs: [{data_files: examples/chats.jsonl}]
+trainer:
+  trainer_type: sft
+  lora: {rank: 16, alpha: 32}
+  learning_rate: 1e-3
+  save_directory: runs/qlora

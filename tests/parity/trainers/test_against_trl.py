@@ -1,0 +1,202 @@
+"""Each method's loss and gradient against TRL's, from the same rows. Ours come out of one real training step."""
+
+from pathlib import Path
+
+import datasets
+import numpy as np
+import optax
+import pytest
+import torch
+import transformers
+import trl
+from safetensors.numpy import load_file
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from easydel.trainers import assembly, train
+from easydel.trainers.methods import grpo
+from tests.trainers import tiny
+
+
+def turn(role, text):
+    return [{"role": role, "content": text}]
+
+
+TEXTS = [("2+2", "four", "no"), ("a colour", "red", "seventeen"), ("hi", "hello there", "go"), ("up?", "down", "up")]
+PAIRS = [
+    {"prompt": turn("user", prompt), "chosen": turn("assistant", chosen), "rejected": turn("assistant", rejected)}
+    for prompt, chosen, rejected in TEXTS
+]
+
+
+@pytest.fixture(scope="module")
+def policy(made_by_transformers):
+    return made_by_transformers()
+
+
+@pytest.fixture(scope="module")
+def other(made_by_transformers):
+    return made_by_transformers(seed=1)
+
+
+@pytest.fixture
+def our_step(tmp_path, monkeypatch):
+    """Gives the loss and, by Hugging Face's names, the gradient: what a step of SGD at rate 1 takes off the weights."""
+    monkeypatch.setattr(assembly, "build_optimizer", lambda *_: optax.sgd(1.0))
+
+    def step(model, rows, trainer, **sections):
+        trainer |= {"total_batch_size": len(rows), "max_training_steps": 1, "shuffle_train_dataset": False}
+        run = train(tiny.config(tmp_path, model, rows, trainer=trainer | {"clip_grad": 0}, **sections)).folder
+        before, after = (load_file(Path(folder) / "model.safetensors") for folder in (model, run / "export"))
+        return tiny.losses(run)[0], {name: before[name] - after[name] for name in before}
+
+    return step
+
+
+@pytest.fixture
+def their_trainer(tmp_path):
+    def build(trainer_class, config_class, folder, rows, options, **arguments):
+        config = config_class(
+            output_dir=str(tmp_path / "trl"),
+            per_device_train_batch_size=options.pop("batch", len(rows)),
+            use_cpu=True,
+            bf16=False,
+            gradient_checkpointing=False,
+            report_to="none",
+            **options,
+        )
+        trainer = trainer_class(
+            model=arguments.pop("model", None) or causal(folder),
+            args=config,
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=transformers.AutoTokenizer.from_pretrained(folder),
+            **arguments,
+        )
+        trainer.model.train()
+        return trainer
+
+    return build
+
+
+def causal(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+def whole_batch_loss(trainer):
+    return trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
+
+
+def assert_same(ours, loss, model):
+    our_loss, gradients = ours
+    loss.backward()
+    assert our_loss == pytest.approx(loss.item(), abs=1e-4)
+    assert max(np.abs(gradient).max() for gradient in gradients.values()) > 1e-2
+    for name, parameter in model.named_parameters():
+        np.testing.assert_allclose(gradients[name], parameter.grad, atol=1e-4, rtol=0, err_msg=name)
+
+
+def test_sft(our_step, their_trainer, policy):
+    rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
+    trainer = their_trainer(trl.SFTTrainer, trl.SFTConfig, policy, rows, {})
+    assert_same(our_step(policy, rows, {"trainer_type": "sft"}), whole_batch_loss(trainer), trainer.model)
+
+
+def test_base(our_step, their_trainer, policy):
+    rows = [{"text": " ".join(texts)} for texts in TEXTS]
+    trainer = their_trainer(trl.SFTTrainer, trl.SFTConfig, policy, rows, {})
+    assert_same(our_step(policy, rows, {"trainer_type": "base"}), whole_batch_loss(trainer), trainer.model)
+
+
+@pytest.mark.parametrize("loss_type", ["sigmoid", "ipo", "hinge"])
+def test_dpo(our_step, their_trainer, policy, other, loss_type):
+    options = {"beta": 0.3, "loss_type": loss_type}
+    ours = our_step(policy, PAIRS, {"trainer_type": "dpo", **options}, reference_model={"name_or_path": other})
+    trainer = their_trainer(trl.DPOTrainer, trl.DPOConfig, policy, PAIRS, options, ref_model=causal(other))
+    assert_same(ours, whole_batch_loss(trainer), trainer.model)
+
+
+def test_dpo_with_label_smoothing_follows_the_conservative_dpo_formula(our_step, policy, other):
+    """TRL's sigmoid loss ignores label smoothing, so this works the formula in float64."""
+    trainer = {"trainer_type": "dpo", "beta": 0.3, "label_smoothing": 0.2}
+    ours = our_step(policy, PAIRS, trainer, reference_model={"name_or_path": other})
+    model, reference = causal(policy, torch.float64), causal(other, torch.float64)
+
+    def gain(prompt, reply):
+        ids, count = chat_ids(prompt, reply)
+        logprobs = [one(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None]) for one in (model, reference)]
+        return (logprobs[0] - logprobs[1])[-count:].sum()
+
+    margins = 0.3 * torch.stack([gain(prompt, good) - gain(prompt, bad) for prompt, good, bad in TEXTS])
+    assert_same(ours, -(0.8 * margins.sigmoid().log() + 0.2 * (-margins).sigmoid().log()).mean(), model)
+
+
+def chat_ids(prompt, reply):
+    """The ids of an exchange, and how many at its end are targets."""
+    ids = [258, *f"user\n{prompt}".encode(), 259, 258, *f"assistant\n{reply}".encode(), 259]
+    return torch.tensor([ids]), len(reply) + 1
+
+
+def test_orpo(our_step, their_trainer, policy):
+    trainer = their_trainer(ORPOTrainer, ORPOConfig, policy, PAIRS, {"beta": 0.5, "remove_unused_columns": False})
+    assert_same(
+        our_step(policy, PAIRS, {"trainer_type": "orpo", "beta": 0.5}), whole_batch_loss(trainer), trainer.model
+    )
+
+
+@pytest.mark.parametrize("swapped", [False, True], ids=["as-is", "swapped"])
+def test_kto(our_step, their_trainer, policy, other, swapped):
+    # The KL estimate changes sign with the roles, so one case has a baseline and the other has it clamped to 0.
+    model, reference = (other, policy) if swapped else (policy, other)
+    rows = [{"prompt": pair["prompt"], "completion": pair["chosen"], "label": n != 1} for n, pair in enumerate(PAIRS)]
+    options = {"beta": 0.2, "desirable_weight": 1.5, "undesirable_weight": 4.0}
+    ours = our_step(model, rows, {"trainer_type": "kto", **options}, reference_model={"name_or_path": reference})
+    trainer = their_trainer(trl.KTOTrainer, trl.KTOConfig, model, rows, options, ref_model=causal(reference))
+    assert_same(ours, whole_batch_loss(trainer), trainer.model)
+
+
+def test_reward(our_step, their_trainer, made_by_transformers):
+    classifier = transformers.LlamaForSequenceClassification
+    folder, options = made_by_transformers(model_class=classifier, num_labels=1), {"center_rewards_coefficient": 0.1}
+    ours = our_step(folder, PAIRS, {"trainer_type": "reward", **options})
+    model = classifier.from_pretrained(folder)
+    trainer = their_trainer(trl.RewardTrainer, trl.RewardConfig, folder, PAIRS, options, model=model)
+    assert_same(ours, whole_batch_loss(trainer), model)
+
+
+def test_distillation_follows_hintons_formula(our_step, policy, other):
+    rows = [tiny.chat(prompt, reply) for prompt, reply, _ in TEXTS]
+    trainer = {"trainer_type": "distillation", "alpha": 0.7, "temperature": 3.0}
+    ours = our_step(policy, rows, trainer, teacher_model={"name_or_path": other})
+    student, teacher, losses = causal(policy, torch.float64), causal(other, torch.float64), []
+    for prompt, reply, _ in TEXTS:
+        ids, count = chat_ids(prompt, reply)
+        logits, wanted = (model(ids).logits[0, -count - 1 : -1] for model in (student, teacher))
+        soft = torch.distributions.kl_divergence(
+            torch.distributions.Categorical(logits=wanted / 3), torch.distributions.Categorical(logits=logits / 3)
+        )
+        losses += 0.7 * 9 * soft + 0.3 * torch.nn.functional.cross_entropy(logits, ids[0, -count:], reduction="none")
+    assert_same(ours, torch.stack(losses).mean(), student)
+
+
+def test_grpo(our_step, their_trainer, policy, other, monkeypatch):
+    """TRL takes our samples in place of its own, and does its own scoring, advantages and loss."""
+    batches, forward = [], grpo.Rollouts.forward_impl
+    monkeypatch.setattr(grpo.Rollouts, "forward_impl", lambda *args: batches.append(forward(*args)) or batches[-1])
+
+    def reward(completions, **_):
+        texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
+        return [float(sum(map(str.isalpha, text))) for text in texts]
+
+    rows = [{"prompt": pair["prompt"]} for pair in PAIRS[:2]]
+    options = {"beta": 0.2, "temperature": 0.8, "max_completion_length": 48}
+    trainer = {"trainer_type": "grpo", "reward_funcs": [reward], "num_return_sequences": 4, **options}
+    ours = our_step(policy, rows, trainer, reference_model={"name_or_path": other})
+    samples = [row[row != -100].tolist() for row in batches[0]["targets"]]
+    assert len(set(map(len, samples))) > 1
+
+    options |= {"num_generations": 4, "batch": 8}
+    trainer = their_trainer(trl.GRPOTrainer, trl.GRPOConfig, policy, rows, options, reward_funcs=[reward])
+    trainer.ref_model.load_state_dict(causal(other).state_dict())
+    trainer.current_gradient_accumulation_steps = 1
+    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: (samples, None, None))
+    inputs = trainer._generate_and_score_completions([row for row in rows for _ in range(4)])
+    assert_same(ours, trainer.compute_loss(trainer.model, inputs), trainer.model)

@@ -1,0 +1,158 @@
+"""Each method learns a small seeded task, judged on rows that it never trained on."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from easydel.infra.elarge_model import resolve_config
+from easydel.infra.factory import TaskType
+from easydel.modules import load_model
+from easydel.trainers import train
+from easydel.trainers.methods import find_method, rewards
+from tests.trainers import tiny
+
+
+def words(draw, letters, length=4):
+    return "".join(draw.choices(letters, k=length))
+
+
+def pairs(count=192):
+    """The chosen reply is in the first half of the alphabet, and the rejected one in the second."""
+    draw = random.Random(0)
+    return [
+        {
+            "prompt": words(draw, "0123456789"),
+            "chosen": words(draw, "abcdefghijklm", 2),
+            "rejected": words(draw, "nopqrstuvwxyz", 2),
+        }
+        for _ in range(count)
+    ]
+
+
+def learn(folder, model, rows, key, held_out=64, sections=None, **trainer):
+    """The held-out figure before and after training."""
+    trainer = {"total_batch_size": 16, "max_length": 64, "max_training_steps": 30} | trainer
+    result = train(
+        tiny.config(folder, model, rows, mixture={"eval_fraction": held_out}, trainer=trainer, **sections or {})
+    )
+    before, after = tiny.metrics(result.folder, key)
+    return before[key], after[key]
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        {"trainer_type": "dpo"},
+        {"trainer_type": "dpo", "lora": {"rank": 4, "dropout": 0.1}, "learning_rate": 1e-2},
+        pytest.param({"trainer_type": "dpo", "loss_type": "ipo"}, marks=pytest.mark.slow),
+        pytest.param({"trainer_type": "dpo", "loss_type": "hinge"}, marks=pytest.mark.slow),
+        {"trainer_type": "orpo", "beta": 1.0},
+        {"trainer_type": "kto"},
+        {"trainer_type": "reward"},
+    ],
+    ids=["dpo", "dpo-lora", "ipo", "hinge", "orpo", "kto", "reward"],
+)
+def test_preferences_are_learned(tmp_path, llama, trainer):
+    before, after = learn(tmp_path, llama, pairs(), "eval_accuracy", **trainer)
+    assert before < 0.65  # no better than chance
+    assert after >= 0.9
+
+
+def test_base_training_learns_plain_text(tmp_path, llama):
+    rows = [{"text": "abcdefgh"[n % 8 :] + "abcdefgh" * (2 + n % 3)} for n in range(64)]
+    before, after = learn(tmp_path, llama, rows, "eval_loss", 8, trainer_type="base", learning_rate=1e-2)
+    assert before > 5
+    assert after < 1
+
+
+def test_distillation_halves_the_distance_from_the_teacher(tmp_path, llama):
+    teacher = tiny.write_model(tmp_path / "teacher", seed=1, initializer_range=0.1, hidden_size=48)
+    draw = random.Random(0)
+    rows = [{"text": words(draw, "abcdefgh", 20)} for _ in range(192)]
+    sections = {"teacher_model": {"name_or_path": str(teacher)}}
+    trainer = {"trainer_type": "distillation", "alpha": 1.0, "learning_rate": 1e-2, "max_training_steps": 60}
+    before, after = learn(tmp_path, llama, rows, "eval_kl", sections=sections, **trainer)
+    assert after < before / 2
+
+
+GRPO = {"trainer_type": "grpo", "max_prompt_length": 32, "max_completion_length": 2, "num_return_sequences": 8}
+PROMPTS = [{"prompt": str(n), "answer": "a"} for n in range(100, 164)]
+
+
+def test_grpo_raises_the_reward(tmp_path, llama):
+    trainer = GRPO | {"total_batch_size": 8, "learning_rate": 2e-2, "beta": 0.01, "max_training_steps": 40}
+    regex = {"type": "regex", "pattern": "^[a-z]"}
+    before, after = learn(tmp_path, llama, PROMPTS, "eval_reward", 12, reward_funcs=[regex], **trainer)
+    assert before < 0.3
+    assert after > 0.8
+
+
+def test_grpo_adds_python_and_model_rewards_and_resumes_exactly(tmp_path, llama):
+    classifier = tiny.write_model(tmp_path / "scorer", architectures=["LlamaForSequenceClassification"], num_labels=1)
+    seen = []
+
+    def length(prompts, completions, answer):
+        seen.extend(zip(prompts, completions, answer, strict=True))
+        return [len(text) for text in completions]
+
+    def run(folder, steps):
+        trainer = GRPO | {"reward_funcs": [length], "max_training_steps": steps, "total_batch_size": 2}
+        sections = {"trainer": trainer, "reward_model": {"name_or_path": str(classifier)}}
+        return train(tiny.config(tmp_path / folder, llama, PROMPTS[:5], **sections)).folder
+
+    whole = run("whole", 4)
+    # Five prompts in batches of two, then the next epoch's first batch. Padding rows reach no reward function.
+    assert len(seen) == 7 * 8
+    assert {answer for *_, answer in seen} == {"a"}
+    scorer, expected = load_model(classifier), []
+    for prompt, completion, _ in seen[:16]:
+        ids = [258, *f"user\n{prompt}".encode(), 259, 10, 258, *f"assistant\n{completion}".encode(), 259, 10]
+        expected.append(len(completion) + float(scorer(np.array([ids + [256] * (40 - len(ids))])).logits[0, 0]))
+    assert tiny.metrics(whole)[0]["reward"] == pytest.approx(np.mean(expected), abs=1e-5)
+
+    run("halves", 2)
+    halves = run("halves", 4)
+    assert tiny.losses(halves) == tiny.losses(whole)
+    assert (halves / "export/model.safetensors").read_bytes() == (whole / "export/model.safetensors").read_bytes()
+
+
+def test_built_in_rewards():
+    assert rewards.exact_match()(completions=[" 4\n", "4.", ""], answer=["4", "4", "4"]) == [1, 0, 0]
+    last_number = rewards.exact_match(r"(\d+)")
+    assert last_number(completions=["2 and 2 make 4", "4 or 5", "none"], answer=["so #### 4", 4, "4"]) == [1, 0, 0]
+    weighted = rewards.from_setting({"type": "regex", "pattern": "^y", "weight": 3.0})
+    abstaining = (lambda completions: [None, 0.5], 1.0)
+    assert rewards.total_reward([weighted, abstaining], completions=["yes", "nay"]).tolist() == [3, 0.5]
+    with pytest.raises(ValueError, match="needs an `answer` column"):
+        rewards.exact_match()(completions=["4"], answer=[None])
+    with pytest.raises(ValueError, match="must return 2 finite numbers"):
+        rewards.total_reward([(lambda completions: [1], 1.0)], completions=["a", "b"])
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "orpo", "kto", "grpo", "distillation"])
+def test_no_method_holds_a_whole_batch_of_logits(llama, name):
+    rows, length, vocabulary = 32, 256, 65536
+    config = {"model": {"name_or_path": str(llama)}, "trainer": {"trainer_type": name}}
+    if name == "grpo":
+        config["trainer"] |= {"beta": 0.1, "reward_funcs": ["exact_match"]}
+    if name == "distillation":
+        config["teacher_model"] = config["model"]
+    method = find_method(resolve_config(config), TaskType.CAUSAL_LM)
+    model = load_model(llama, abstract=True, vocab_size=vocabulary, num_hidden_layers=1)
+    shape = (rows // 2, 2, length) if method.kind in ("pairs", "unpaired") else (rows, length)
+    batch = dict.fromkeys(("input_ids", "segment_ids", "targets"), jax.ShapeDtypeStruct(shape, jnp.int32))
+    if method.kind != "tokens":
+        batch |= dict.fromkeys(("valid", "label", "advantages", "rewards"), jax.ShapeDtypeStruct(shape[:1], "float32"))
+    structure, weights, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(weights, frozen, rest, batch):
+        guidance = method.consult(nnx.merge(structure, frozen, rest, copy=True), batch)
+        values = method.terms(nnx.merge(structure, weights, rest, copy=True), batch, guidance).values
+        return sum(values[term][0] for term in method.weights)
+
+    memory = jax.jit(jax.grad(loss)).lower(weights, weights, rest, batch).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < rows * length * vocabulary * 4 / 3
