@@ -1,5 +1,6 @@
 """The one class behind every projection."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ class Linear(nnx.Module):
 
     `hf_name` is the module's name in a checkpoint, with a `{}` for each range of `hf_indices` (layers, experts).
     """
+
+    adaptable = True  # False where PEFT would load an adapter and then not apply it
 
     def __init__(
         self,
@@ -84,3 +87,16 @@ def multiply(x: jax.Array, matrix: jax.Array, group_sizes: jax.Array | None, run
         return kernels.grouped_matmul(x, matrix, group_sizes, platform=runtime.platform, precision=runtime.precision)
     # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
     return jnp.matmul(x.reshape(-1, x.shape[-1]), matrix, precision=runtime.precision).reshape(*x.shape[:-1], -1)
+
+
+def einsum_float32(subscripts: str, a: jax.Array, b: jax.Array, precision: Any = None) -> jax.Array:
+    """A product of operands in `a`'s dtype whose result is not rounded to that dtype."""
+
+    def product(dtype: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
+        options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
+        return lambda a, b: jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), **options)
+
+    if a.dtype == jnp.float32:
+        return product(a.dtype)(a, b)
+    # XLA's CPU runtime lacks most products from 16 bits to 32. Widening first gives the same values.
+    return jax.lax.platform_dependent(a, b.astype(a.dtype), cpu=product(jnp.float32), default=product(a.dtype))

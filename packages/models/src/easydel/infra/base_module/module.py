@@ -30,6 +30,7 @@ class EasyDeLBaseModule(nnx.Module):
     """
 
     config_class: ClassVar[type[ModelConfig]]
+    rngs: nnx.Rngs
 
     def __init__(self, config: Any, runtime: Runtime) -> None:
         self.config = config

@@ -68,6 +68,7 @@ class PackedAttention(BaseAttention):
 
     def __init__(self, spec: AttentionSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, width, spec.head_dim, runtime)
+        self.o_proj.adaptable = False
         self.in_proj_weight = param((3 * width, width), runtime, axes=(None, "embed"))
         self.in_proj_bias = param((3 * width,), runtime, kind="bias", init="zeros")
 

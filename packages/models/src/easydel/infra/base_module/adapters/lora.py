@@ -27,6 +27,7 @@ from .projections import (
     projections,
     suffixes,
 )
+from .quantization import Packed
 
 
 class Pair(NamedTuple):
@@ -38,9 +39,10 @@ class Pair(NamedTuple):
 
 
 class LoRA(nnx.Module):
-    """`dropout(x) @ (a * scale) @ b`, stacked like the kernel. The factors are float32 whatever the kernel is.
+    """`dropout(x) @ (scale * a).T @ b`, stacked like the kernel, with float32 factors whatever the kernel is.
 
-    `scale` has a value for each layer, expert and column of `a`. It is 0 where a layer of the stack has no adapter,
+    Both factors have a row per rank: on a CPU, the gradient of a tall `a` would take three times as long.
+    `scale` has a value for each layer, expert and row. It is 0 where a layer of the stack has no adapter,
     or one of a lower rank, so those places add nothing and get no gradient.
     """
 
@@ -49,20 +51,20 @@ class LoRA(nnx.Module):
     ) -> None:
         *lead, inputs, outputs = kernel_of(linear).shape
         *lead_axes, input_axis, output_axis = kernel_of(linear).axes
-        a, b, scale = (np.zeros((*lead, *shape), np.float32) for shape in ((inputs, rank), (rank, outputs), (1, rank)))
+        a, b, scale = (np.zeros((*lead, rank, width), np.float32) for width in (inputs, outputs, 1))
         for position, pair in pairs.items():
-            used = len(pair.a)
-            a[position][:, :used], b[position][:used], scale[position][:, :used] = pair.a.T, pair.b.T, pair.scale
+            rows = (*position, slice(len(pair.a)))
+            a[rows], b[rows], scale[rows] = pair.a, pair.b.T, pair.scale
 
-        def variable(cls: type, values: np.ndarray, *axes: str | None) -> Any:
-            axes = (*lead_axes, *axes)
+        def variable(cls: type, values: np.ndarray, axis: str | None) -> Any:
+            axes = (*lead_axes, None, axis)
             placed = place(values, axes, linear.runtime, abstract)
             return cls(placed, axes=axes, kind="matrix", stacked=len(lead), head=False, in_adapter=True)
 
         self.runtime = linear.runtime
-        self.a = variable(nnx.Param, a, input_axis, None)
-        self.b = variable(nnx.Param, b, None, output_axis)
-        self.scale = variable(Buffer, scale, None, None)
+        self.a = variable(nnx.Param, a, input_axis)
+        self.b = variable(nnx.Param, b, output_axis)
+        self.scale = variable(Buffer, scale, None)
         self.dropout = Dropout(dropout)
 
     def __call__(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
@@ -70,10 +72,10 @@ class LoRA(nnx.Module):
 
     def narrow(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
         """The `rank` values that `b` multiplies."""
-        return multiply(self.dropout(x), (self.a[...] * self.scale[...]).astype(x.dtype), group_sizes, self.runtime)
+        return multiply(self.dropout(x), (self.scale[...] * self.a[...]).mT.astype(x.dtype), group_sizes, self.runtime)
 
     def delta(self) -> jax.Array:
-        return jnp.matmul(self.a[...] * self.scale[...], self.b[...], precision="highest")
+        return jnp.matmul((self.scale[...] * self.a[...]).mT, self.b[...], precision="highest")
 
 
 def add_lora(
@@ -135,8 +137,8 @@ def in_adapter(path: Any, variable: Any) -> bool:
 
 
 def trainable_filter(model: nnx.Module) -> nnx.filterlib.Filter:
-    """Selects the adapter's factors and the weights that it holds whole; with no adapter, every parameter."""
-    return nnx.All(nnx.Param, in_adapter) if has_adapter(model) else nnx.Param
+    """Selects the adapter's factors and the weights that it holds whole; with no adapter, all that can be trained."""
+    return nnx.All(nnx.Param, in_adapter if has_adapter(model) else nnx.Not(Packed))
 
 
 def without_adapter(model: Any) -> Any:
@@ -177,7 +179,7 @@ def _label(entry: Entry) -> str:
 
 
 def _targets(model: Any, wanted: str | Sequence[str] | None) -> list[Projection]:
-    candidates = [projection for projection in projections(model) if not is_task_head(projection.linear)]
+    candidates = [p for p in projections(model) if p.linear.adaptable and not is_task_head(p.linear)]
     if wanted is None or wanted in ("all-linear", ["all-linear"]):
         return [projection for projection in candidates if not is_head(projection.linear)]
     if not wanted:
@@ -188,16 +190,17 @@ def _targets(model: Any, wanted: str | Sequence[str] | None) -> list[Projection]
         raise ValueError(f"target_modules {wanted!r} is not a regular expression ({error}); give a list") from error
     endings = [wanted] if isinstance(wanted, str) else wanted
 
-    def selects(ending: str, name: str) -> bool:
-        return f".{name}".endswith(f".{ending}") or bool(pattern and pattern.fullmatch(name))
+    def selects(ending: str, *names: str) -> bool:
+        return any(f".{name}".endswith(f".{ending}") or (pattern and pattern.fullmatch(name)) for name in names)
 
     for copy in (name.removesuffix(".weight") for name in model.weight_table.tied):
-        if any(selects(ending, copy) for ending in endings):
+        if any(selects(ending, copy, model.weight_table.module(copy)) for ending in endings):
             refuse_tied(model, copy)
-    if unknown := [ending for ending in endings if not any(selects(ending, c.name) for c in candidates)]:
+    found = {ending: [c for c in candidates if selects(ending, c.name, c.stored_name)] for ending in endings}
+    if unknown := [ending for ending in endings if not found[ending]]:
         known = ", ".join(sorted({suffixes(candidate.name)[0] for candidate in candidates}))
         raise ValueError(f"target_modules {', '.join(unknown)} names no linear layer to adapt; this model has {known}")
-    chosen = [c for c in candidates if any(selects(ending, c.name) for ending in endings)]
+    chosen = list(dict.fromkeys(projection for selected in found.values() for projection in selected))
     halves = {c.role: suffixes(c.name)[0] for c in candidates if c.linear.groups and c.role in ("gate_proj", "up_proj")}
     if 0 < len(halves.keys() & {c.role for c in chosen if c.linear.groups}) < len(halves):
         raise ValueError(

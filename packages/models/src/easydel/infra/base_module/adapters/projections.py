@@ -17,6 +17,7 @@ class Projection(NamedTuple):
     linear: Linear
     position: tuple[int, ...]
     name: str
+    stored_name: str  # in a checkpoint, and in transformers 4
     role: str  # our own name for it, the same in every family
 
     @property
@@ -38,11 +39,12 @@ def linears(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
     return ((str(path[-1]), part) for path, part in nnx.iter_modules(model) if isinstance(part, Linear))
 
 
-def projections(model: nnx.Module) -> Iterator[Projection]:
+def projections(model: Any) -> Iterator[Projection]:
+    table = model.weight_table
     for role, linear in linears(model):
         for position in np.ndindex(kernel_of(linear).shape[:-2]):
             name = linear.hf_name.format(*(span[i] for span, i in zip(linear.hf_indices, position, strict=False)))
-            yield Projection(linear, position, name, role)
+            yield Projection(linear, position, table.module(name), name, role)
 
 
 def kernel_of(linear: Linear) -> Any:

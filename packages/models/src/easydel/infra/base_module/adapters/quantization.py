@@ -1,20 +1,21 @@
 """Frozen kernels in 4 or 8 bits, by eformer's quantizers: the base of QLoRA (Dettmers et al., 2023)."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ..linear import Linear
 from .projections import is_head
 
 
-class Packed(nnx.Variable):
-    """Part of a quantized kernel. It is not a parameter, so nothing trains it."""
+class Packed(nnx.Param):
+    """Part of a quantized kernel: a parameter that is always frozen."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Quantizer:
 
     format: str
     block_size: int
+    levels: tuple[float, ...]  # of NF4: eformer's own decoder only approximates them
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any] | None) -> Self | None:
@@ -34,8 +36,7 @@ class Quantizer:
             raise ValueError(f"quantization.model must be nf4 or int8, not {name!r}")
         if not isinstance(size, int) or size < 2 or (name == "nf4" and size % 2):
             raise ValueError(f"quantization.block_size must be at least 2, and even for nf4, not {size!r}")
-        _eformer()
-        return cls(name, size)
+        return cls(name, size, tuple(_eformer().get_nf4().tolist()))
 
     def __call__(self, linear: Linear) -> None:
         """Replaces the kernel, unless it is a head's."""
@@ -56,11 +57,13 @@ class Quantizer:
     def decode(self, codes: jax.Array, scales: jax.Array) -> jax.Array:
         if self.format == "int8":
             return codes * scales
-        # The exact levels, where eformer's own decoder fits a polynomial to them. Unlike a gather, selects fuse.
-        shifts = jnp.array([[4], [0]], jnp.uint8)
-        nibbles = (codes[..., None, :] >> shifts) & 15
-        levels = (jnp.broadcast_to(level, nibbles.shape) for level in jnp.unstack(_eformer().get_nf4()))
-        return jax.lax.select_n(nibbles, *levels).reshape(*codes.shape[:-2], -1, codes.shape[-1]) * scales
+        nibbles = codes[..., None, :] >> np.array([[4], [0]], np.uint8)
+        # Each bit halves the candidates. Unlike a table look-up, that is vector arithmetic on every device.
+        values: Sequence[Any] = self.levels
+        for bit in (1, 2, 4, 8):
+            is_set = nibbles & bit != 0
+            values = [jnp.where(is_set, high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
+        return values[0].reshape(*codes.shape[:-2], -1, codes.shape[-1]) * scales
 
 
 class QuantizedKernel(nnx.Module):

@@ -50,17 +50,26 @@ class StoredAdapter:
 
     def __init__(self, model: Any, source: AdapterSource) -> None:
         self.model, self.source = model, source
-        self.key = model.weight_table.key
+        self.table = model.weight_table
         values = source.config()
         try:
             self.config = PeftConfig.parse(values)
             stored = {name.removeprefix(PREFIX): tensor for name, tensor in source.tensors().items()}
             self.pairs = list(self._pairs(stored))
             self.whole = self._whole({name: t for name, t in stored.items() if not _FACTOR.fullmatch(name)})
-            if not self.pairs:
-                raise ValueError(f"{WEIGHTS} holds no LoRA factors")
+            if all(is_task_head(projection.linear) for projection, _ in self.pairs):
+                raise ValueError(f"{WEIGHTS} holds no LoRA factors for the body of the model")
         except ValueError as error:
             raise ValueError(f"Can't load the adapter {source}: {error}") from error
+
+    def key(self, name: str) -> str:
+        """What a module's names in all versions of transformers have in common."""
+        return self.table.key(self.table.module(name))
+
+    def task_heads(self) -> dict[str, StoredTensor]:
+        """By their names in a checkpoint, which therefore need not have them."""
+        heads = ((entry, tensors) for entry, tensors in self.whole if entry.variable.head)
+        return {name: t for entry, tensors in heads for (_, name), t in zip(entry.tensors(), tensors, strict=True)}
 
     def install(self) -> None:
         abstract, replacements = is_abstract(self.model), []
@@ -74,9 +83,13 @@ class StoredAdapter:
             # PEFT adds a copy of the base weight when it adapts an embedding or a head, perhaps in 16 bits.
             elif not abstract and not jnp.allclose(new, old, rtol=2**-7, atol=1e-6):
                 raise ValueError(f"{self.source} was trained on another base model: its {tensors[0].name} differs")
-        attach(self.model, self.pairs, self.config.lora_dropout)
+        attach(self.model, [item for item in self.pairs if not is_task_head(item[0].linear)], self.config.lora_dropout)
         for entry, new in replacements:
             replace_weight(self.model, entry, new)
+        for projection, (a, b, scale) in self.pairs:
+            if is_task_head(projection.linear) and not abstract:  # it is trained and saved whole
+                kernel = projection.linear.kernel
+                kernel.set_value((kernel[...] + scale * (b @ a).T).astype(kernel.dtype))
 
     def _pairs(self, stored: Mapping[str, StoredTensor]) -> Iterator[tuple[Projection, Pair]]:
         factors: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
@@ -87,7 +100,7 @@ class StoredAdapter:
         for projection in projections(self.model):
             if projection.linear.groups:
                 blocks[self.key(projection.block)].append(projection)
-            if not projection.packed and not is_task_head(projection.linear):
+            if not projection.packed:
                 single[self.key(projection.name)] = projection
 
         for module, both in factors.items():
@@ -99,7 +112,8 @@ class StoredAdapter:
             elif target := single.get(self.key(module)):
                 if (a.shape[1], *b.shape) != (*target.sizes, len(a)):
                     raise ValueError(_misfit(module, a, b))
-                yield target, Pair(a, b, self.config.scale(module, len(a)))
+                if target.linear.adaptable:
+                    yield target, Pair(a, b, self.config.scale(module, len(a)))
             else:
                 refuse_tied(self.model, module)
                 raise ValueError(f"{module} is not a linear layer that {type(self.model).__name__} can adapt")
@@ -127,7 +141,7 @@ class StoredAdapter:
         """The weights that the adapter holds whole, each with its tensors in the order of its layers."""
         left = {self.key(name.replace(".base_layer.", ".")): tensor for name, tensor in stored.items()}
         found = []
-        for entry in entries(self.model, self.model.weight_table):
+        for entry in entries(self.model, self.table):
             names = [self.key(name) for _, name in entry.tensors()]
             if entry.variable is None or not all(name in left for name in names):
                 continue

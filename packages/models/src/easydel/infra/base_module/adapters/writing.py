@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from ..table import entries, matches
 from .lora import has_adapter, in_adapter
 from .peft_config import CONFIG, PREFIX, WEIGHTS
-from .projections import Projection, is_task_head, linears, projections, suffixes
+from .projections import Projection, linears, projections, suffixes
 
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
 Factors = dict[Projection, tuple[np.ndarray, np.ndarray]]
@@ -35,7 +35,9 @@ def save_adapter(
     factors, scale = _factors(model)
     whole = list(_whole(model))
     rank, table, architecture = len(next(iter(factors.values()))[0]), model.weight_table, type(model).__name__
-    others = (p.name for p in projections(model) if p not in factors and not is_task_head(p.linear))
+    # A short name is the same in every version of transformers, but it must select no other module.
+    names = (table.module(name) for entry in entries(model, table) for _, name in entry.tensors())
+    others = {owner for name in names for owner in _owners(name)} - {projection.name for projection in factors}
     taken = {suffix for name in others for suffix in suffixes(name)}
 
     def shortest_names(packed: bool) -> list[str]:
@@ -54,7 +56,7 @@ def save_adapter(
         "lora_alpha": _plain(scale * rank),
         # PEFT won't load dropout on experts.
         "lora_dropout": 0.0 if experts else next(iter(factors)).linear.adapter.dropout.rate,
-        "fan_in_fan_out": not experts and any(matches(table.untransposed, f"{p.name}.weight") for p in factors),
+        "fan_in_fan_out": not experts and any(matches(table.untransposed, f"{p.stored_name}.weight") for p in factors),
         "bias": "none",
         "target_modules": shortest_names(packed=False),
         "modules_to_save": sorted({module for module, _, _ in whole}) or None,
@@ -80,7 +82,7 @@ def _factors(model: Any) -> tuple[Factors, float]:
         if projection.linear in arrays:
             a, b, scale = (array[projection.position] for array in arrays[projection.linear])
             if scale.any() or projection.linear.groups:  # PEFT takes all of a layer's experts, or none
-                factors[projection] = a.T, b.T * (scale / common)
+                factors[projection] = a, (b * (scale / common)).T
     return factors, float(common)
 
 
@@ -105,9 +107,15 @@ def _whole(model: Any) -> Iterator[tuple[str, str, np.ndarray]]:
         if in_adapter((), entry.variable):
             values = _on_host(entry.variable)
             for position, name in entry.tensors():
-                owners = [name.rsplit(".", cut)[0] for cut in range(name.count("."), 0, -1)] or [name]
+                owners = _owners(name) or [name]
                 module = next((owner for owner in owners if matches(table.heads, owner)), owners[-1])
-                yield module, name, values[position].swapaxes(-1, -2) if entry.transposed else values[position]
+                tensor = values[position].swapaxes(-1, -2) if entry.transposed else values[position]
+                yield table.module(module), table.module(name), tensor
+
+
+def _owners(name: str) -> list[str]:
+    """The modules that hold a tensor, outermost first."""
+    return [name.rsplit(".", cut)[0] for cut in range(name.count("."), 0, -1)]
 
 
 def _on_host(variable: Any) -> np.ndarray:
