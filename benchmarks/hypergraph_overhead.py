@@ -1,7 +1,7 @@
 """HyperGraph's time per step, as a ratio to a hand-written jitted loop on the same model, data and optimizer.
 
-The hand-written loop does the least it can: its batches are ready, it reads no loss, and it has no non-finite guard.
-HyperGraph shuffles and stacks rows, checks each gradient, and writes a metrics line for every step.
+Both draw shuffled batches. The hand-written loop does nothing more: it never reads a loss and has no non-finite guard.
+HyperGraph also checks each gradient, and writes metrics.jsonl and TensorBoard events for every step.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def squared_error(prediction: jax.Array, target: jax.Array) -> jax.Array:
 
 
 class HandWrittenLoop:
-    def __init__(self, width: int, batches: list[dict[str, np.ndarray]], optimizer: optax.GradientTransformation):
+    def __init__(self, width: int, columns: dict[str, np.ndarray], batch_size: int, optimizer: optax.GradientTransformation):
         graphdef, params = nnx.split(build_model(width))
         leaves, structure = jax.tree.flatten(params)  # Plain lists are the cheapest arguments that jit takes.
 
@@ -39,27 +39,33 @@ class HandWrittenLoop:
             updates, slots = optimizer.update(grads, state[1], state[0])
             return (optax.apply_updates(state[0], updates), slots), value
 
-        self.step, self.state, self.batches = jax.jit(step, donate_argnums=0), (leaves, optimizer.init(leaves)), batches
+        def batches():
+            rng = np.random.default_rng(0)
+            while True:
+                for rows in rng.permutation(len(columns["x"])).reshape(-1, batch_size):
+                    yield {name: column[rows] for name, column in columns.items()}
+
+        self.step, self.state = jax.jit(step, donate_argnums=0), (leaves, optimizer.init(leaves))
+        self.batches = batches()
 
     def run(self, steps: int) -> None:
-        for index in range(steps):
-            self.state, _ = self.step(self.state, self.batches[index % len(self.batches)])
+        for _ in range(steps):
+            self.state, _ = self.step(self.state, next(self.batches))
         jax.block_until_ready(self.state)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("--batch-size", type=int, default=512, help="with the width, sets the length of a step")
-    parser.add_argument("--steps", type=int, default=100, help="per round")
+    parser.add_argument("--batch-size", type=int, default=1024, help="with the width, sets the length of a step")
+    parser.add_argument("--steps", type=int, default=80, help="per round")
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
 
     rng, size = np.random.default_rng(0), args.batch_size
     columns = {name: rng.standard_normal((size * 50, args.width), np.float32) for name in "xy"}
-    batches = [{name: column[i * size : (i + 1) * size] for name, column in columns.items()} for i in range(50)]
     optimizer = optax.adamw(1e-4)
-    loop = HandWrittenLoop(args.width, batches, optimizer)
+    loop = HandWrittenLoop(args.width, columns, size, optimizer)
 
     graph = HyperGraph()
     graph.verbose = False

@@ -216,18 +216,21 @@ def test_a_write_that_the_system_refuses_keeps_the_checkpoint_that_it_would_repl
 
 
 def test_training_goes_on_during_a_save_without_changing_it(tmp_path, monkeypatch):
-    trained_on, commit, listings = threading.Event(), checkpoint._commit, []
+    """The first write doesn't touch its arrays until two more steps have donated them."""
+    from orbax.checkpoint._src.serialization import serialization
 
-    def slow_commit(*arguments):
-        listings.append(trained_on.wait(30))
-        commit(*arguments)
+    trained_on, write, waits = threading.Event(), serialization.async_serialize_from_host, []
 
-    monkeypatch.setattr(checkpoint, "_commit", slow_commit)
+    async def late_write(*arguments, **options):
+        waits.append(trained_on.wait(30))
+        return await write(*arguments, **options)
+
+    monkeypatch.setattr(serialization, "async_serialize_from_host", late_write)
     graph = regression()
-    graph.add("signal", Node(lambda n, x: n.step == 5 and trained_on.set()))
+    graph.add("signal", Node(lambda n, x: float(x["loss"]) and n.step == 5 and trained_on.set()))
     graph.run(Task(steps=5), out_dir=tmp_path, save_steps=3)
     graph.load_checkpoint(tmp_path / "checkpoints" / "3")
-    assert listings == [True, True] and graph.global_counters.steps["train"] == 3
+    assert set(waits) == {True} and graph.global_counters.steps["train"] == 3
     np.testing.assert_allclose(weight(graph), descend(BATCHES[:3])[0], rtol=1e-5)
 
 

@@ -100,3 +100,17 @@ def test_an_even_router_has_the_least_balancing_loss():
     router.set_value(jnp.zeros(router.shape))
     # Each expert has probability 1/4 and two are chosen: 4 * (2 * 1/4).
     assert model([A], attention_mask=[[1, 1, 1, 0, 0]]).aux_loss == pytest.approx(2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
+def test_16_bit_gradients_are_close_to_float32(dtype):
+    def gradient(dtype):
+        model = GPT2LMHeadModel.from_config(GPT2 | {"n_layer": 1}, dtype=dtype)
+        model.train()
+        graph, weights, rest = nnx.split(model, nnx.Param, ...)
+        loss = jax.grad(lambda weights: jnp.sin(nnx.merge(graph, weights, rest, copy=True)([A, A]).logits).sum())
+        program = jax.jit(loss).lower(weights).compile({"xla_backend_optimization_level": 0})
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(program(weights))])
+
+    narrow, wide = gradient(dtype), gradient("float32")
+    assert 0 < np.linalg.norm(narrow - wide) < 0.1 * np.linalg.norm(wide)

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 import torch
 import transformers
+from flax import nnx
 
 from easydel.infra.factory import registry
 from easydel.modules import load_model
@@ -175,3 +177,19 @@ def test_missing_keys_mean_what_they_mean_to_transformers(name):
     ours = registry.get_config(name)
     assert ours().decoder_spec() == ours(**transformers.AutoConfig.for_model(name).to_dict()).decoder_spec()
     assert ours.tie_word_embeddings == transformers.AutoConfig.for_model(name).tie_word_embeddings
+
+
+@pytest.mark.slow
+def test_bfloat16_stays_close_and_has_finite_gradients(family):
+    case, folder, reference, _ = family
+    inputs = case.inputs(reference.config)
+    graph, weights, rest = nnx.split(load_model(folder, dtype="bfloat16", param_dtype="bfloat16"), nnx.Param, ...)
+
+    def loss(weights):
+        logits = nnx.merge(graph, weights, rest)(**inputs).logits
+        return (logits**2).mean(), logits
+
+    gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(weights)
+    expected = reference(**suite.tensors(inputs)).logits.detach().numpy()
+    assert np.median(np.abs(np.asarray(logits) - expected)) < 0.02
+    assert all(np.isfinite(np.asarray(leaf, np.float32)).all() for leaf in jax.tree.leaves(gradients))

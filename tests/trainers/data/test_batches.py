@@ -171,7 +171,7 @@ def test_separate_evaluation_files(bench):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_weights_set_each_share_and_nothing_repeats_early(bench, shuffle):
     small, large = numbered(10, "s"), numbered(70, "l")
-    informs = {"data_files": small, "weight": 3}, {"data_files": large, "weight": 1}
+    informs = {"data_files": small, "weight": 3}, {"data_files": large, "eval_files": numbered(2, "e")}
     split = bench.prepare(informs, shuffle_train_dataset=shuffle).train
     epochs = [documents(split.batches(epoch, 4)) for epoch in range(3)]
     assert all(Counter(text[0] for text in epoch) == {"s": 60, "l": 20} for epoch in epochs)

@@ -115,10 +115,13 @@ def test_unusable_labels(bench, labels, settings, cause):
         bench.prepare([{"text": "a", "label": label} for label in labels], "labelled", **settings)
 
 
-@pytest.mark.parametrize("columns", [("question", "answer"), ("source", "target"), ("text", "summary")])
+@pytest.mark.parametrize(
+    "columns", [("question", "answer"), ("source", "target"), ("text", "summary"), ("x", "summary")]
+)
 def test_text_to_text(bench, columns):
     write_tokenizer(bench.model, single="$A <|im_end|>")
-    batch = bench.batch([dict(zip(columns, ("ab", "c"), strict=True))], "seq2seq", 2)
+    inform = {"content_field": "x"} if "x" in columns else {}
+    batch = bench.batch([dict(zip(columns, ("ab", "c"), strict=True))], "seq2seq", 2, inform=inform)
     assert batch["input_ids"][0, :4].tolist() == [97, 98, EOS, PAD]
     assert batch["labels"].tolist() == [[99, EOS] + [-100] * 14, [-100] * 16]
 
@@ -228,3 +231,10 @@ class TestChatsWithImages:
             seeing.prepare(
                 [{"image": png("red"), "question": "<image><image>", "answer": "A"}], "vision_chat", hf_config=LLAVA
             )
+
+    def test_an_image_is_never_cut(self, seeing):
+        rows = [
+            {"image": png("red"), "conversations": [{"from": "gpt", "value": "A"}, {"from": "human", "value": "Q"}]}
+        ]
+        with pytest.raises(ValueError, match="none has all its images"):
+            seeing.prepare(rows, "vision_chat", hf_config=LLAVA, max_length=19)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from easydel.trainers.data.notices import warn_once
 from tests.trainers.data.bench import chat, exchange, reply, turn
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 
@@ -126,8 +127,6 @@ def test_loss_on_everything(bench):
 
 
 def test_a_tool_call_that_the_template_leaves_out_is_announced(bench, caplog):
-    from easydel.trainers.data.template import warn_once
-
     warn_once.cache_clear()
     messages = [*chat("a"), {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}]
     assert read(bench, CHATML, messages) == exchange("a", "")

@@ -6,9 +6,13 @@ import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 
+from ._platform import current_backend
+
 
 def product(subscripts: str, a: Array, b: Array, precision: PrecisionLike = None) -> Array:
     """A matrix product that accumulates, and returns, at least float32."""
+    if current_backend() == "cpu":  # XLA has this product of 16-bit operands there for some layouts only.
+        a, b = a.astype(wide(a)), b.astype(wide(b))
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=wide(a))
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -105,3 +106,12 @@ def check_model(config: Mapping[str, Any], model: Any) -> None:
         if (size := settings[key]) and size % ways:
             nearest = " or ".join(str(n * ways) for n in (size // ways, size // ways + 1) if n)
             raise ValueError(f"trainer.{key} is {size}, but the mesh splits a batch {ways} ways: use {nearest}.")
+    ways = math.prod(model.mesh.shape.get(axis, 1) for axis in model.runtime.mesh_axes("embed")) if model.mesh else 1
+    if ways > 1:
+        weights = [leaf for leaf in jax.tree.leaves(model) if leaf.ndim > 1]
+        held = sum(math.prod(w.sharding.shard_shape(w.shape)) for w in weights) / sum(w.size for w in weights)
+        if held > 1.5 / ways:
+            logger.warning(
+                f"The model's matrices don't divide {ways} ways, so each device holds {held:.0%} of them. "
+                "Give fsdp a size that divides the model's width, and the remaining devices to dp."
+            )

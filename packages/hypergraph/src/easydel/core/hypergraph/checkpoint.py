@@ -20,7 +20,7 @@ from typing import Any
 import jax
 
 from .encoding import Stored
-from .placement import copy_of, exchange
+from .placement import exchange
 
 FORMAT = 1
 INDEX = "graph.json"
@@ -167,12 +167,12 @@ def _start_writing(folder: Path, arrays: dict[str, jax.Array]) -> Any:
     import orbax.checkpoint as ocp
 
     logging.getLogger("absl").addFilter(_is_no_traceback)
-    # Orbax returns once it has the values in host memory. On a CPU those are views of the buffers, not copies.
-    arrays = {key: copy_of(a) if next(iter(a.devices())).platform == "cpu" else a for key, a in arrays.items()}
     # Weights hardly compress, and trying takes cores from the step.
     handler = ocp.PyTreeCheckpointHandler(use_compression=False)
     options = ocp.AsyncOptions(create_directories_asynchronously=False)
     checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
+    # This returns once the values are in host memory. On a CPU they are views of the arrays' own buffers, which JAX
+    # won't let a step overwrite: it copies them then, and so only if training goes on.
     checkpointer.save(folder, args=ocp.args.PyTreeSave(arrays))
     return checkpointer
 

@@ -91,5 +91,5 @@ def decode(encoded: Any, like: Any = None) -> Any:
             leaves, structure = jax.tree.flatten(like)
             if like is None or len(leaves) != len(body["list"]):
                 raise ValueError("a saved object can be rebuilt only if the node's state_dict already has one like it")
-            return structure.unflatten(decode(body, leaves))
+            return jax.tree.unflatten(structure, decode(body, leaves))
     raise ValueError(f"a checkpoint holds a value of the unknown kind {kind!r}")

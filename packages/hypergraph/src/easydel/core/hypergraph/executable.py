@@ -28,9 +28,8 @@ logger = logging.getLogger(__name__)
 class StepResult(NamedTuple):
     """What a step gave. The numbers may still be on their way from the device."""
 
-    losses: dict[str, tuple[Any, Any]]
+    report: Report
     weights: dict[str, float]
-    scalars: dict[str, Any]
     metrics: dict[str, Any]
     size: float
     ends_epoch: bool
@@ -86,7 +85,7 @@ class BoundGraph:
     def __init__(self, egraph: ExecutableGraph, task: Task) -> None:
         self.egraph, self.task, self.graph, self.nodes = egraph, task, egraph.graph, egraph.nodes
         graph, nodes = self.graph, self.nodes
-        self.placement = graph._placement
+        self.placement, self._processes = graph._placement, jax.process_count()
         self.accumulation = graph.gradient_accumulation if task.train else 1
         self.pacer = next(iter(egraph._datasets.values()), None)  # The dataset whose epochs are the task's.
         if self.pacer is None and task.total_epochs is not None:
@@ -146,12 +145,12 @@ class BoundGraph:
             for index, taken in enumerate(micro_batches)
         ]
         wholes = [any(batch.whole for batch in taken.values()) for taken in micro_batches]
-        report = self._run_compiled(scopes, wholes, clock) if self.step else Report({}, {}, {})
+        report, outputs = self._run_compiled(scopes, wholes, clock) if self.step else (Report(), {})
 
         def after(scope: Scope, name: str) -> Any:
             node = self.nodes[name]
-            if name in report.outputs:
-                return report.outputs[name]
+            if name in outputs:
+                return outputs[name]
             if node.traced:
                 raise ValueError(f"the step did not return the output of {name!r}; give it arrays only, and keep=True")
             parts = [(s.values[name], whole) for s, whole in zip(scopes, wholes, strict=True) if name in s.values]
@@ -180,11 +179,11 @@ class BoundGraph:
                 current_scope.reset(token)
 
         # Processes that hold the same rows each report their share of them.
-        share = self.placement.data_shard[1] / jax.process_count()
-        size = sum(b.size * (1 / jax.process_count() if b.whole else share) for m in micro_batches for b in m.values())
+        shares = self.placement.data_shard[1]
+        size = sum(b.size * (1 if b.whole else shares) for m in micro_batches for b in m.values()) / self._processes
         metrics = {name: self._detach(scope[name]) for name, node in self.nodes.items() if isinstance(node, MetricNode)}
         weights = {name: node.weight for name, node in self.step.losses.items()} if self.step else {}
-        return StepResult(report.losses, weights, report.scalars, metrics, size, self._ends_epoch(micro_batches[-1]))
+        return StepResult(report, weights, metrics, size, self._ends_epoch(micro_batches[-1]))
 
     def lower(self, inputs: Mapping[str, Any]) -> jax.stages.Lowered:
         if self.step is None:
@@ -214,7 +213,7 @@ class BoundGraph:
             )
         return self.nodes[name].forward_impl(Outputs(scope))
 
-    def _run_compiled(self, scopes: list[Scope], wholes: list[bool], clock: tuple[int, int, int]) -> Report:
+    def _run_compiled(self, scopes: list[Scope], wholes: list[bool], clock: Any) -> tuple[Report, dict[str, Any]]:
         assert self.step is not None
         batches: list[dict[str, Any]] = [{} for _ in scopes]
         while True:

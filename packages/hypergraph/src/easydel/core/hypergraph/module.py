@@ -99,7 +99,7 @@ class ModuleNode(Node):
             parts = named_leaves({name: value_of(variable)})
             if parts.keys() & state["module"].keys():
                 leaves = [state["module"].get(key, leaf) for key, leaf in parts.items()]
-                variable.set_raw_value(jax.tree.structure(value_of(variable)).unflatten(leaves))
+                variable.set_raw_value(jax.tree.unflatten(jax.tree.structure(value_of(variable)), leaves))
         slots = state.get("optimizer")
         self._slots = [slots[key] for key in named_leaves(self._abstract_slots())] if slots else None
 

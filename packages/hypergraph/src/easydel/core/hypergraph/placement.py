@@ -44,7 +44,8 @@ class Placement:
         rows = NamedSharding(mesh, PartitionSpec(*self._spec[:1]))
         self.batch_shards = mesh.size // rows.shard_shape((mesh.size,))[0]
         shares: dict[int, set[int]] = {}
-        for device, (part,) in rows.devices_indices_map((self.batch_shards,)).items():
+        parts: Any = rows.devices_indices_map((self.batch_shards,))
+        for device, (part,) in parts.items():
             shares.setdefault(device.process_index, set()).add(part.start or 0)
         distinct = sorted({tuple(sorted(share)) for share in shares.values()})
         self.data_shard = distinct.index(tuple(sorted(shares[jax.process_index()]))), len(distinct)
@@ -63,6 +64,8 @@ class Placement:
         return jax.tree.map(functools.partial(self._batch_leaf, whole=whole), batch, is_leaf=is_host_list)
 
     def _batch_leaf(self, leaf: Any, whole: bool) -> Any:
+        if self.mesh is None and type(leaf) is np.ndarray and leaf.dtype.char in "fi?":
+            return leaf  # The usual case, which every step pays for.
         if isinstance(leaf, bool | int | float):
             leaf = np.asarray(leaf)
         if not is_array(leaf):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .tasks import Task
 
 _SECONDS_BETWEEN_LINES = 1.0
-_SECONDS_BETWEEN_EVENTS = 15.0
+_SECONDS_BETWEEN_FLUSHES = 5.0
 
 
 def _format(line: Mapping[str, Any]) -> str:
@@ -94,13 +94,17 @@ class MetricsLog:
         self._file.truncate(kept.rfind(b"\n") + 1)
         self._unsent = [(time.time(), line) for line in _parse(kept)]
         self._events: Any = None
-        self._sent_at = time.monotonic()
+        self._flush_at = time.monotonic() + _SECONDS_BETWEEN_FLUSHES  # Also puts off a slow import.
 
     def write(self, line: Mapping[str, Any]) -> None:
         strict = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN.
         self._file.write(json.dumps(strict).encode() + b"\n")
         self._unsent.append((time.time(), strict))
-        if time.monotonic() - self._sent_at >= _SECONDS_BETWEEN_EVENTS:
+        if time.monotonic() >= self._flush_at:
+            self._send_events()
+            self._events.flush()
+            self._flush_at = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
+        elif self._events:  # One line at a time hides behind the running step; a backlog would stall it.
             self._send_events()
 
     def sync(self) -> int:
@@ -131,8 +135,7 @@ class MetricsLog:
         for moment, line in self._unsent:
             values = [Summary.Value(tag=k, simple_value=v) for k, v in line.items() if k != "step" and v is not None]
             self._events.write_event(Event(wall_time=moment, step=line["step"], summary=Summary(value=values)))
-        self._events.flush()
-        self._unsent, self._sent_at = [], time.monotonic()
+        self._unsent = []
 
 
 def _parse(data: bytes) -> list[dict[str, Any]]:

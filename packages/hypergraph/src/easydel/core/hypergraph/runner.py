@@ -74,7 +74,7 @@ class Runner:
 
     def __init__(self, graph: HyperGraph, tasks: Repeat, options: RunOptions) -> None:
         self.graph, self.tasks, self.options = graph, tasks, options
-        self.leads = jax.process_index() == 0
+        self.leads, self.alone = jax.process_index() == 0, jax.process_count() == 1
         self.writer = Writer()
         self._log: MetricsLog | None = None
         self._wandb: Any = None
@@ -113,7 +113,7 @@ class Runner:
             if out_dir and self._unsaved:
                 self.save()
             self.writer.wait()
-            self._agree(exchange(self._requests())())  # Also, no process goes on before the checkpoint is whole.
+            self._confer()  # Also, no process goes on before the checkpoint is whole.
             graph._last_run = self._progress()
             if self._stop:
                 self._announce_stop()
@@ -235,7 +235,7 @@ class Runner:
             task.epoch_size = math.ceil(pacer._epoch_batches / bound.accumulation)
         self._read(next_began=began)
         # Other processes hear of a request with the step's numbers, so agreeing never stalls the device.
-        shared = exchange([result.size, *self._requests()]) if jax.process_count() > 1 else None
+        shared = None if self.alone else exchange([result.size, *self._requests()])
         self._unread = _Unread(bound, progress, number, task.steps_done, result, shared)
         if result.ends_epoch:
             counters.epochs[task.mode] += 1
@@ -250,12 +250,11 @@ class Runner:
         (bound, progress, number, steps_done, result, shared), self._unread = self._unread, None
         task = bound.task
         # If the device is ahead, the time since the next step began on the host belongs to that step.
-        was_ready = all(total.is_ready() for total, _ in result.losses.values())
-        losses = {name: (float(total), float(count)) for name, (total, count) in result.losses.items()}
+        was_ready = result.report.is_ready()
+        losses, scalars = result.report.unpack()
         metrics = {name: _sum_and_weight(name, value) for name, value in result.metrics.items()}
-        scalars = {name: float(value) for name, value in result.scalars.items()}
         if shared:
-            self._agree((rows := shared())[:, 1:])
+            self._agree(*(rows := shared())[:, 1:].max(axis=0))
         self._size += float(rows[:, 0].sum()) if shared else result.size
         skipped = not math.isfinite(scalars.get("grad_norm", 0))
         for name, (total, count) in () if skipped else (losses | metrics).items():
@@ -320,15 +319,17 @@ class Runner:
             events["save"].clear()
         return [self._signal or events["stop"].is_set() * _STOP_EVENT, save, events["pause"].is_set()]
 
-    def _agree(self, requests: np.ndarray) -> None:
-        stop, save, pause = requests.max(axis=0)
+    def _confer(self) -> None:
+        self._agree(*exchange(self._requests())().max(axis=0))
+
+    def _agree(self, stop: float, save: float, pause: float) -> None:
         self._stop, self._save, self._pause = self._stop or int(stop), self._save or bool(save), bool(pause)
 
     def _attend(self) -> bool:
         """Serves the requests that have come in. True if the run must stop."""
         self.writer.check()
-        if jax.process_count() == 1:
-            self._agree(np.array([self._requests()]))
+        if self.alone:
+            self._agree(*self._requests())
         while True:
             if self._save:
                 self._read()
@@ -343,7 +344,7 @@ class Runner:
                 return bool(self._stop)
             self._read()
             time.sleep(0.02)
-            self._agree(exchange(self._requests())())
+            self._confer()
 
     def _announce_stop(self) -> None:
         reason = self._stop

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -26,10 +27,28 @@ class NeedsInput(BaseException):
     """Abandons a trace that reads a host node which has not run. No `except Exception` in a forward can catch it."""
 
 
-class Report(NamedTuple):
-    losses: dict[str, tuple[Any, Any]]  # name: (sum, count)
-    scalars: dict[str, Any]  # grad_norm, learning rates, loss_scale
-    outputs: dict[str, Any]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Report:
+    """A step's numbers, packed so that reading them all is one transfer."""
+
+    packed: Any = None
+    loss_names: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    scalar_names: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    @classmethod
+    def pack(cls, losses: dict[str, tuple[Any, Any]], scalars: dict[str, Any]) -> Report:
+        numbers = [*itertools.chain(*losses.values()), *scalars.values()]
+        return cls(jnp.array(numbers, jnp.float32) if numbers else None, tuple(losses), tuple(scalars))
+
+    def is_ready(self) -> bool:
+        return self.packed is None or self.packed.is_ready()
+
+    def unpack(self) -> tuple[dict[str, tuple[float, float]], dict[str, float]]:
+        """Waits for the step. Gives each loss as (sum, count), and scalars such as `grad_norm`."""
+        numbers = iter(() if self.packed is None else np.asarray(self.packed).tolist())
+        losses = {name: (next(numbers), next(numbers)) for name in self.loss_names}
+        return losses, dict(zip(self.scalar_names, numbers, strict=True))
 
 
 class _Pass(NamedTuple):
@@ -47,16 +66,16 @@ def _shardings(tree: Any) -> Any:
     return jax.tree.map(lambda array: array.sharding, tree)
 
 
-def _refill(variable: Any, value: Any) -> Any:
-    """A new variable with the type and metadata of `variable`."""
-    return jax.tree.structure(variable).unflatten(jax.tree.leaves(value))
+def _refill(tree: Any, values: Any) -> Any:
+    """A new tree or variable with the structure and metadata of `tree`, and the arrays of `values`."""
+    return jax.tree.unflatten(jax.tree.structure(tree), jax.tree.leaves(values))
 
 
 def _mean(total: jax.Array, count: jax.Array) -> jax.Array:
     return total / jnp.where(count > 0, count, 1)
 
 
-def _sum_of_squares(tree: Any) -> jax.Array:
+def _sum_of_squares(tree: Any) -> Any:
     return sum(jnp.sum(jnp.square(jnp.abs(leaf))) for leaf in jax.tree.leaves(tree))
 
 
@@ -116,13 +135,12 @@ class Step:
         settings = [self.returned, self.return_small, self.placement, self.dtype, self.scaler, optimizers]
         return [self.graphdef, self.owned, _signature(values), shardings, *settings]
 
-    def __call__(self, batches: list[dict[str, Any]], clock: tuple[int, int, int]) -> Report:
+    def __call__(self, batches: list[dict[str, Any]], clock: tuple[int, int, int]) -> tuple[Report, dict[str, Any]]:
         slots = {name: node._slots for name, node in self.optimized.items()}
         arguments = self._arguments(slots, batches, clock)
-        signature = _signature(batches)
-        if signature not in self.programs:
-            self.programs[signature] = self._lower(arguments).compile()
-        trained, slots, changed, scale, report = self.programs[signature](*arguments)
+        if (program := self.programs.get(signature := _signature(batches))) is None:
+            program = self.programs[signature] = self._lower(arguments).compile()
+        trained, slots, changed, scale, report, outputs = program(*arguments)
         if changed and self.placement.mesh:
             changed = jax.device_put(changed, _shardings({name: value_of(self.fixed[name]) for name in changed}))
         for name, value in (trained | changed).items():
@@ -131,7 +149,7 @@ class Step:
             node._slots = slots[name]
         if self.scaler:
             self.scaler._state = scale
-        return report
+        return report, outputs
 
     def lower(self, batches: list[dict[str, Any]]) -> jax.stages.Lowered:
         slots = {name: jax.tree.leaves(node._abstract_slots()) for name, node in self.optimized.items()}
@@ -153,8 +171,8 @@ class Step:
         options: dict[str, Any] = {}
         if mesh:
             whole = self.placement.replicated
-            report = whole if self.placement.spans_processes else None  # A process reads only what it holds.
-            options["out_shardings"] = *_shardings(arguments[:2]), None, whole, report
+            outputs = whole if self.placement.spans_processes else None  # A process reads only what it holds.
+            options["out_shardings"] = *_shardings(arguments[:2]), None, whole, whole, outputs
 
         def hypergraph_step(*arguments: Any) -> Any:
             return self._step(*arguments)
@@ -177,10 +195,10 @@ class Step:
             changed = jax.tree.map(functools.partial(jnp.where, finite), changed, {n: fixed[n] for n in changed})
             if self.scaler:
                 scalars["loss_scale"], scale = scale[0], self.scaler._advance(scale, finite)
-        return trained, slots, changed, scale, Report(losses, scalars, outputs)
+        return trained, slots, changed, scale, Report.pack(losses, scalars), outputs
 
     def _differentiate(self, forward: Callable[[Any], _Pass], trained: Any, factors: Any, counts: Any) -> Any:
-        def objective(trained: Any) -> tuple[jax.Array, _Pass]:
+        def objective(trained: Any) -> tuple[Any, _Pass]:
             result = forward(trained)
             terms = [
                 factors[name] * _mean(total, counts[name] if counts else jax.lax.stop_gradient(count))
@@ -226,13 +244,14 @@ class Step:
             carry, result = jax.lax.scan(add, carry, run)
             results.append(result)
 
-        def join(*stacks: jax.Array) -> jax.Array:
+        def join(*stacks: jax.Array) -> Any:
             if len({stack.shape[2:] for stack in stacks}) > 1:
-                return list(itertools.chain(*stacks))  # type: ignore[return-value]
+                return list(itertools.chain(*stacks))
             return jnp.concatenate([s.reshape(-1, *s.shape[2:]) for s in stacks])
 
         losses, outputs = zip(*results, strict=True)
-        outputs = [{name: part[name] for name in set.intersection(*map(set, outputs))} for part in outputs]
+        common = set.intersection(*map(set, outputs))  # An output may be small enough in one shape only.
+        outputs = tuple({name: part[name] for name in common} for part in outputs)
         losses = jax.tree.map(lambda *parts: jnp.concatenate(parts).sum(), *losses)
         return carry[0], _Pass(losses, jax.tree.map(join, *outputs), carry[1])
 
@@ -241,10 +260,10 @@ class Step:
         squares = {name: _sum_of_squares([grads[key] for key in owned]) for name, owned in self.owned.items()}
         scalars = {"grad_norm": jnp.sqrt(sum(squares.values()))}
         finite = jnp.isfinite(scalars["grad_norm"])
-        structures = {name: jax.tree.structure(node._abstract_slots()) for name, node in self.optimized.items()}
+        structured = {name: _refill(node._abstract_slots(), slots[name]) for name, node in self.optimized.items()}
         for name, node in self.optimized.items():
             if (rate := node.learning_rate) is not None:
-                rate = rate(structures[name].unflatten(slots[name])["updates"]) if callable(rate) else rate
+                rate = rate(structured[name]["updates"]) if callable(rate) else rate
                 scalars[f"learning_rate/{name}" if "learning_rate" in scalars else "learning_rate"] = jnp.float32(rate)
 
         def apply(trained: Any, slots: Any) -> tuple[Any, Any]:
@@ -254,12 +273,14 @@ class Step:
                 params, gradient = (
                     _refill(self.params[name], [tree[key] for key in owned]) for tree in (trained, grads)
                 )
-                params, new = node._apply(params, gradient, structures[name].unflatten(old), jnp.sqrt(squares[name]))
+                params, new = node._apply(params, gradient, _refill(structured[name], old), jnp.sqrt(squares[name]))
                 trained.update(zip(owned, map(value_of, jax.tree.leaves(params, is_variable)), strict=True))
                 slots[name] = [jnp.asarray(a, b.dtype) for a, b in zip(jax.tree.leaves(new), old, strict=True)]
             return trained, slots
 
-        return *jax.lax.cond(finite, apply, lambda *unchanged: unchanged, trained, slots), finite, scalars
+        # A branch updates in place. Selecting between old and new values would copy them all.
+        trained, slots = jax.lax.cond(finite, apply, lambda *unchanged: unchanged, trained, slots)
+        return trained, slots, finite, scalars
 
     def _forward(self, trained: Any, fixed: Any, batch: dict[str, Any], clock: Any, micro_batch: Any) -> _Pass:
         losses = {}
@@ -316,7 +337,8 @@ class Step:
             cast = self.dtype is not None and (name in self.trained or isinstance(variable, nnx.Param))
             return _refill(variable, cast_floats(values[name], self.dtype) if cast else values[name])
 
-        modules = nnx.merge(self.graphdef, self.structure.unflatten(itertools.starmap(traced, self.variables.items())))
+        variables = itertools.starmap(traced, self.variables.items())
+        modules = nnx.merge(self.graphdef, jax.tree.unflatten(self.structure, variables))
         for name in sorted(modules, key=lambda name: name in self.learning):  # A shared part trains if any owner does.
             node = self.learning.get(name)
             modules[name].train() if node and node.dropout else modules[name].eval()

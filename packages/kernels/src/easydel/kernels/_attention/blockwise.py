@@ -33,7 +33,7 @@ class _Tiling:
 
     def cut(self, x: Array, block: int) -> Array:
         """[batch, length, heads, dim] -> [tiles, rows * kv_heads, group * block, dim]."""
-        # XLA would widen bf16 on a CPU anyway, once for each product.
+        # A CPU widens bf16 anyway: better once here than for each product.
         x = pad_to(x.astype(wide(x)) if self.options.backend == "cpu" else x, block, 1)
         _, length, heads, dim = x.shape
         x = x.reshape(-1, self.rows, length // block, block, heads, dim).transpose(0, 2, 1, 4, 3, 5)

@@ -11,7 +11,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from .._arrays import even_block, pad_to, wide
 from .._mesh import shard_index
-from .problem import IGNORED, Options
+from .problem import IGNORED, Options, Softmax
 
 
 def _sweep(
@@ -62,7 +62,8 @@ def _total(hidden: Array, weight: Array, labels: Array, options: Options, gradie
         loss = jnp.where((labels >= 0) & (labels < len(weight)), lse - picked, 0)
         if gradients is None:
             return (loss, None), None
-        d_hidden, d_weight = options.head.backward(hidden, weight, labels, logits, lse, real, -real, d_weight, options)
+        softmax = Softmax(labels, logits, lse, real, -real)
+        d_hidden, d_weight = options.head.backward(hidden, weight, softmax, d_weight, options)
         return (loss, d_hidden), d_weight
 
     d_hidden, d_weight = gradients or (None, None)
@@ -122,9 +123,7 @@ def _statistics_backward(options: Options, saved: tuple, cotangents: tuple) -> t
         d_weight: Array | None, hidden: Array, weight: Array, labels: Array, *cotangents: Array
     ) -> tuple[Any, Any]:
         lse, _, logits = options.head.forward(hidden, weight, labels, options)
-        return options.head.backward(
-            hidden, weight, labels, logits, lse, cotangents[0], cotangents[1], d_weight, options
-        )
+        return options.head.backward(hidden, weight, Softmax(labels, logits, lse, *cotangents), d_weight, options)
 
     d_weight = None if wants_weight is None else jnp.zeros(weight.shape, wide(weight))
     d_hidden, d_weight = _sweep(visit, hidden, weight, labels, cotangents, jnp.zeros_like(hidden), d_weight, options)

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from .._arrays import cap, cap_gradient, dividing_block, even_block, needs_full_precision
-from .problem import Options
+from .problem import Gradients, Options, Softmax
 
 
 class _Grid:
@@ -101,17 +101,7 @@ def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tu
     return (peak + jnp.log(total))[:, 0], picked[:, 0], logits
 
 
-def backward(
-    hidden: Array,
-    weight: Array,
-    labels: Array,
-    logits: Array,
-    lse: Array,
-    d_lse: Array,
-    d_picked: Array,
-    d_weight: Array | None,
-    options: Options,
-) -> tuple[Array, Array | None]:
+def backward(hidden: Array, weight: Array, softmax: Softmax, d_weight: Array | None, options: Options) -> Gradients:
     by_token, by_id = _Grid("twv", hidden, weight, options), _Grid("vwt", hidden, weight, options)
 
     def loss_d_hidden(weight: Any, *refs: Any) -> None:
@@ -125,10 +115,10 @@ def backward(
         part = by_id.dot(by_id.d_logits(*softmax).T, hidden[...])
         after[...] = jnp.where(by_id.step("t") == 0, before[...], after[...]) + part
 
-    softmax = labels[:, None], logits, lse[:, None], d_lse[:, None], d_picked[:, None]
+    columns = [x.reshape(len(hidden), -1) for x in softmax]
     if d_weight is not None:
         outputs = [ShapeDtypeStruct(weight.shape, jnp.float32)]
         kernel = by_id.call(loss_d_weight, "vw,tw,t1,tv,t1,t1,t1->vw", outputs, input_output_aliases={0: 0})
-        (d_weight,) = kernel(d_weight, hidden, *softmax)
+        (d_weight,) = kernel(d_weight, hidden, *columns)
     kernel = by_token.call(loss_d_hidden, "vw,t1,tv,t1,t1,t1->tw", [ShapeDtypeStruct(hidden.shape, jnp.float32)])
-    return kernel(weight, *softmax)[0], d_weight
+    return kernel(weight, *columns)[0], d_weight

@@ -1,12 +1,24 @@
 """What a loss back end provides. Chunking, ignored labels and differentiation are shared, in `chunks`."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jax import Array
 from jax.lax import PrecisionLike
 
 IGNORED = -100
+
+Gradients = tuple[Array, Array | None]
+
+
+class Softmax(NamedTuple):
+    """The gradient of a chunk's capped logits is `d_lse * exp(logits - lse) + d_picked * one_hot(labels)`."""
+
+    labels: Array
+    logits: Array
+    lse: Array
+    d_lse: Array
+    d_picked: Array
 
 
 class Head(Protocol):
@@ -16,21 +28,9 @@ class Head(Protocol):
         """Each token's log-sum-exp, its label's logit (else 0), and the logits in a layout that `backward` reads."""
 
     def backward(
-        self,
-        hidden: Array,
-        weight: Array,
-        labels: Array,
-        logits: Array,
-        lse: Array,
-        d_lse: Array,
-        d_picked: Array,
-        d_weight: Array | None,
-        options: "Options",
-    ) -> tuple[Array, Array | None]:
-        """The gradient of `hidden`, and `d_weight` (unless None) plus this chunk's share.
-
-        The logits' gradient is `d_lse * exp(logits - lse) + d_picked * one_hot(labels)`.
-        """
+        self, hidden: Array, weight: Array, softmax: Softmax, d_weight: Array | None, options: "Options"
+    ) -> Gradients:
+        """The gradient of `hidden`, and `d_weight` (unless None) plus this chunk's share."""
 
 
 @dataclass(frozen=True)

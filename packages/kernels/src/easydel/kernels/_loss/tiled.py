@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._arrays import add_at, cap, cap_gradient, even_block, product, wide
-from .problem import Options
+from .problem import Gradients, Options, Softmax
 
 CPU_TILE = 1024
 
@@ -36,20 +36,11 @@ def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tu
     return jax.nn.logsumexp(lse, 0), jnp.where((labels >= 0) & (labels < len(weight)), picked, 0), logits
 
 
-def backward(
-    hidden: Array,
-    weight: Array,
-    labels: Array,
-    logits: Array,
-    lse: Array,
-    d_lse: Array,
-    d_picked: Array,
-    d_weight: Array | None,
-    options: Options,
-) -> tuple[Array, Array | None]:
+def backward(hidden: Array, weight: Array, softmax: Softmax, d_weight: Array | None, options: Options) -> Gradients:
+    labels, logits, lse, d_lse, d_picked = softmax
     size = _tile_size(weight, options)
 
-    def add_tile(index: Array, totals: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
+    def add_tile(index: Array, totals: Gradients) -> Gradients:
         d_hidden, d_weight = totals
         start, rows = _tile(weight, index, size)
         ids = (start + jnp.arange(size))[:, None]

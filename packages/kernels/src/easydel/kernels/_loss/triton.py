@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from .. import _triton
 from .._arrays import product
 from .._triton import cap, cap_gradient
-from .problem import Options
+from .problem import Gradients, Options, Softmax
 
 BLOCK = 4096
 
@@ -34,7 +34,7 @@ def loss_statistics(
 
 @triton.jit
 def loss_gradient(
-    logits: tl.tensor, labels: tl.tensor, lse: tl.tensor, d_lse: tl.tensor, d_picked: tl.tensor, d_logits: tl.tensor,
+    labels: tl.tensor, logits: tl.tensor, lse: tl.tensor, d_lse: tl.tensor, d_picked: tl.tensor, d_logits: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, SOFTCAP: tl.constexpr,
 ) -> None:  # fmt: skip
     token, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -56,20 +56,10 @@ def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tu
     return lse, picked, logits
 
 
-def backward(
-    hidden: Array,
-    weight: Array,
-    labels: Array,
-    logits: Array,
-    lse: Array,
-    d_lse: Array,
-    d_picked: Array,
-    d_weight: Array | None,
-    options: Options,
-) -> tuple[Array, Array | None]:
-    grid, result = (len(labels), triton.cdiv(len(weight), BLOCK)), ShapeDtypeStruct(logits.shape, hidden.dtype)
-    inputs = [logits, labels, lse, d_lse, d_picked]
-    (d_logits,) = _triton.launch(loss_gradient, grid, inputs, [result], **_settings(weight, options))
+def backward(hidden: Array, weight: Array, softmax: Softmax, d_weight: Array | None, options: Options) -> Gradients:
+    grid = len(hidden), triton.cdiv(len(weight), BLOCK)
+    result = ShapeDtypeStruct(softmax.logits.shape, hidden.dtype)
+    (d_logits,) = _triton.launch(loss_gradient, grid, [*softmax], [result], **_settings(weight, options))
     if d_weight is not None:
         d_weight += product("tv,tw->vw", d_logits, hidden, options.precision)
     return product("tv,vw->tw", d_logits, weight, options.precision), d_weight

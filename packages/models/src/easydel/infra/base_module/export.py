@@ -1,8 +1,9 @@
 """Writing a model as a Hugging Face folder."""
 
 import json
+import operator
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +48,22 @@ def _tensors(model: Any) -> Iterator[tuple[str, np.ndarray]]:
             weight = entry.owner.merged()
         else:
             weight = entry.variable.get_value()
-        if weight.is_fully_addressable:
-            # Through a second handle, as an array keeps its host copy for as long as it lives.
-            parts = [shard.data for shard in weight.addressable_shards]
-            take = np.asarray(
-                jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, parts)
-            ).__getitem__
-        else:
-            whole = NamedSharding(weight.sharding.mesh, PartitionSpec())
-            take = jax.jit(lambda array, position: array[position], out_shardings=whole)
-            take = jax.tree_util.Partial(take, weight)
+        read = _reader(weight)
         for position, name in entry.tensors():
-            tensor = np.asarray(take(position))
+            tensor = read(position)
             # safetensors writes an array's memory as it lies, whatever its strides.
             yield name, np.asarray(tensor.swapaxes(-1, -2) if entry.transposed else tensor, order="C")
+
+
+def _reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
+    """Brings the part of a weight at some leading indices to the host."""
+    if weight.is_fully_addressable:
+        # Through a second handle, as an array keeps its host copy for as long as it lives.
+        parts = [shard.data for shard in weight.addressable_shards]
+        host = np.asarray(jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, parts))
+        return lambda position: host[*position, ...]
+    gather = jax.jit(operator.getitem, out_shardings=NamedSharding(weight.sharding.mesh, PartitionSpec()))
+    return lambda position: np.asarray(gather(weight, position))
 
 
 def _shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[dict[str, np.ndarray]]:

@@ -13,6 +13,7 @@ from flax import nnx
 from easydel.infra.base_config import EasyDeLBaseConfig
 
 from . import sampling
+from .linear import einsum_float32
 from .module import EasyDeLBaseModule
 from .runtime import Runtime
 from .sampling import Sampler, id_list
@@ -34,8 +35,7 @@ class Features:
     aux_loss: jax.Array | None = None
 
     def logits(self, precision: Any = None) -> jax.Array:
-        weight = self.weight.astype(self.hidden.dtype)
-        logits = jnp.einsum("...w,vw->...v", self.hidden, weight, precision=precision, preferred_element_type="float32")
+        logits = einsum_float32("...w,vw->...v", self.hidden, self.weight, precision)
         return jnp.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
@@ -154,11 +154,11 @@ def bucket(length: int) -> int:
 
 
 class _State(NamedTuple):
-    count: jax.Array  # of tokens drawn
-    tokens: jax.Array  # [batch, capacity]
-    done: jax.Array  # [batch]
-    seen: jax.Array | None  # [batch, vocabulary], for the repetition penalty
-    cache: Any
+    drawn: Any  # the number of new tokens so far
+    tokens: Any  # [batch, capacity]
+    done: Any  # [batch]
+    seen: Any = None  # [batch, vocabulary], for the repetition penalty
+    cache: Any = None
 
 
 def _draw(
@@ -181,14 +181,12 @@ def _draw(
         if drawn in restarts:
             ids = np.concatenate([prompts, tokens[:, :drawn]], axis=1)
             ids, real = _left_padded(ids, np.pad(mask, ((0, 0), (0, drawn)), constant_values=True))
-            state = _start(
-                reader, ids, real, freeze(inputs), sampler, _State(np.int32(drawn), tokens, done, None, None)
-            )  # type: ignore[arg-type]
+            state = _start(reader, ids, real, freeze(inputs), sampler, _State(np.int32(drawn), tokens, done))
         else:
             until = min(count, drawn + (1 if on_token else _STRIDE), *(step for step in restarts if step > drawn))
             state = _advance(writer, sampler, np.int32(until), state)
         # Copies, since the next call reuses the state's memory.
-        drawn, tokens, done = int(np.array(state.count)), np.array(state.tokens), np.array(state.done)
+        drawn, tokens, done = int(np.array(state.drawn)), np.array(state.tokens), np.array(state.done)
         if on_token:
             on_token(tokens[:, drawn - 1])
     return tokens[:, :drawn]
@@ -233,27 +231,34 @@ def _start(
         seen = None
         if sampler.penalty is not None:
             seen = jnp.zeros((len(ids), len(features.weight)), bool).at[jnp.arange(len(ids))[:, None], ids].max(mask)
-        return _choose(model.runtime, sampler, features, state._replace(seen=seen, cache=cache))
+        state = _choose(model.runtime, sampler, features, state._replace(seen=seen, cache=cache))
+        return _readable(model.runtime, state)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
 def _advance(model: GenerativeModule, sampler: Sampler, until: jax.Array, state: _State) -> _State:
     def step(state: _State) -> _State:
         layers = _unstacked(model, lambda array, index: array[index])
-        features, cache = layers.step(state.tokens[:, state.count - 1], state.cache)
+        features, cache = layers.step(state.tokens[:, state.drawn - 1], state.cache)
         return _choose(model.runtime, sampler, features, state._replace(cache=cache))
 
     with on_mesh(model.mesh):
-        return jax.lax.while_loop(lambda state: (state.count < until) & ~state.done.all(), step, state)
+        state = jax.lax.while_loop(lambda state: (state.drawn < until) & ~state.done.all(), step, state)
+        return _readable(model.runtime, state)
+
+
+def _readable(runtime: Runtime, state: _State) -> _State:
+    """Replicates what the host reads, so that every process has all of it."""
+    return state._replace(**{name: runtime.constrain(getattr(state, name)) for name in ("drawn", "tokens", "done")})
 
 
 def _choose(runtime: Runtime, sampler: Sampler, features: Features, state: _State) -> _State:
-    token = sampler(runtime.constrain(features.logits(runtime.precision), "batch"), state.seen, state.count)
+    token = sampler(runtime.constrain(features.logits(runtime.precision), "batch"), state.seen, state.drawn)
     token = jnp.where(state.done, sampler.pad_id, token).astype(jnp.int32)
     return _State(
-        count=runtime.constrain(state.count + 1),
-        tokens=runtime.constrain(state.tokens.at[:, state.count].set(token)),
-        done=runtime.constrain(state.done | jnp.isin(token, sampler.stop_ids)),
+        drawn=state.drawn + 1,
+        tokens=state.tokens.at[:, state.drawn].set(token),
+        done=state.done | jnp.isin(token, sampler.stop_ids),
         seen=None if state.seen is None else state.seen.at[jnp.arange(len(token)), token].set(True, mode="drop"),
         cache=state.cache,
     )

@@ -29,10 +29,13 @@ def fill(
     """Gives every weight its value: from `stored`, or else at random. `on_projection` sees each kernel as it lands."""
     weights = list(entries(model, model.weight_table))
     found = {} if stored is None else _match(weights, stored, model.weight_table, type(model).__name__)
+
+    def tensor(entry: Entry, name: str) -> Any:
+        return found.get(name) or _random(entry, seed, model.config.initializer_range, name)
+
     # A weight is on the host and on its devices for a moment, so the largest go first, while there is room.
     for entry in sorted(weights, key=lambda entry: -entry.variable.get_value().size):
-        random = functools.partial(_random, entry, seed, model.config.initializer_range)
-        entry.variable.set_value(_assemble(entry, lambda name, random=random: found.get(name) or random(name)))  # type: ignore[misc]
+        entry.variable.set_value(_assemble(entry, functools.partial(tensor, entry)))
         if on_projection and isinstance(entry.owner, Linear) and entry.attribute == "kernel":
             on_projection(entry.owner)
 
@@ -64,9 +67,8 @@ def _match(
     where = next(iter(stored.values())).path.parent if stored else "The checkpoint"
     if missing:
         raise ValueError(f"{where} lacks weights that {architecture} needs: {_some(missing)}")
-    if unused := [
-        t.name for key, t in available.items() if not any(matches(table.droppable, n) for n in (key, t.name))
-    ]:
+    unused = [t.name for key, t in available.items() if not matches(table.droppable, key)]
+    if unused := [name for name in unused if not matches(table.droppable, name)]:
         raise ValueError(f"{where} has weights that {architecture} with this config.json doesn't use: {_some(unused)}")
     if new:
         logger.warning("Newly initialised, so train the model before you use it: %s", ", ".join(new))
@@ -112,7 +114,8 @@ def _assemble(entry: Entry, tensor_named: Callable[[str], Any]) -> jax.Array:
         tensor = tensor_named(name)
         for place, shard in shards.items():
             if all(i in span for i, span in zip(position, place, strict=False)):
-                target = shard[(*(i - span.start for i, span in zip(position, place, strict=False)), ...)]
+                within: Any = tuple(i - span.start for i, span in zip(position, place, strict=False))
+                target = shard[*within, ...]
                 _copy(tensor, tuple(slice(span.start, span.stop) for span in place[depth:]), target, entry.transposed)
         del tensor
     parts = jax.block_until_ready([jax.device_put(shards[place], device) for device, place in places.items()])

@@ -103,4 +103,4 @@ def _unstack(tree: Any, count: int) -> list[Any]:
     # The gradient of a split is one concatenation; that of an index would be a padded copy per layer.
     leaves, structure = jax.tree.flatten(tree)
     parts = [jnp.unstack(leaf) for leaf in leaves]
-    return [structure.unflatten([part[index] for part in parts]) for index in range(count)]
+    return [jax.tree.unflatten(structure, [part[index] for part in parts]) for index in range(count)]

@@ -53,9 +53,9 @@ class Dropout(nnx.Module):
             return x
         if (key := next_key()) is None:
             raise RuntimeError("Dropout gets its key from a model's method that is decorated with @compiled")
-        return self.perturb(x, key)
+        return self._randomize(x, key)
 
-    def perturb(self, x: jax.Array, key: jax.Array) -> jax.Array:
+    def _randomize(self, x: jax.Array, key: jax.Array) -> jax.Array:
         return jnp.where(jax.random.bernoulli(key, 1 - self.rate, x.shape), x / (1 - self.rate), 0)
 
 

@@ -1,7 +1,7 @@
 """Multi-head attention: over a sequence, over another sequence, or one token at a time over a cache."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from easydel import kernels
-from easydel.infra.base_module.linear import Linear
+from easydel.infra.base_module.linear import Linear, einsum_float32
 from easydel.infra.base_module.params import param
 from easydel.infra.base_module.runtime import Runtime
 from easydel.infra.base_module.tracing import Dropout
@@ -34,7 +34,7 @@ class KeyValues(NamedTuple):
     keys: jax.Array
     values: jax.Array
 
-    def with_room(self, length: int, runtime: Runtime) -> Self:
+    def with_room(self, length: int, runtime: Runtime) -> "KeyValues":
         """A cache of `length` positions that starts with these.
 
         It has no batch or head axis of size 1. XLA would drop that from the products, and copy the cache to do so.
@@ -44,14 +44,14 @@ class KeyValues(NamedTuple):
             x = jnp.pad(x.astype(runtime.kv_dtype or runtime.dtype), ((0, 0), (0, 0), (0, length - x.shape[2]), (0, 0)))
             return runtime.constrain(x, "batch", "kv_heads").squeeze([axis for axis in (0, 1) if x.shape[axis] == 1])
 
-        return self._make(map(padded, self))
+        return KeyValues(*map(padded, self))
 
-    def write(self, new: "KeyValues", offset: jax.Array) -> Self:
+    def write(self, new: "KeyValues", offset: jax.Array) -> "KeyValues":
         def written(old: jax.Array, x: jax.Array) -> jax.Array:
             x = x.astype(old.dtype).reshape(*old.shape[:-2], *x.shape[-2:])
             return jax.lax.dynamic_update_slice_in_dim(old, x, offset, axis=old.ndim - 2)
 
-        return self._make(map(written, self, new))
+        return KeyValues(*map(written, self, new))
 
 
 @dataclass(frozen=True)
@@ -142,9 +142,8 @@ class BaseAttention(nnx.Module):
     def _dense(self, q: jax.Array, seen: KeyValues, scope: Scope) -> jax.Array:
         """Attention with all of its weights in memory: few for one new token, and needed for dropout."""
         spec, (batch, queries, heads, dim), (*groups, keys, _) = self.spec, q.shape, seen.keys.shape
-        options: dict[str, Any] = {"precision": self.runtime.precision, "preferred_element_type": jnp.float32}
         grouped = q.swapaxes(1, 2).reshape(*groups, -1, dim)
-        scores = jnp.einsum("...qd,...kd->...qk", grouped, seen.keys.astype(q.dtype), **options)
+        scores = einsum_float32("...qd,...kd->...qk", grouped, seen.keys, self.runtime.precision)
         scores = scores.reshape(batch, heads, queries, keys) * (dim**-0.5 if spec.scale is None else spec.scale)
         if spec.softcap:
             scores = jnp.tanh(scores / spec.softcap) * spec.softcap
@@ -155,7 +154,7 @@ class BaseAttention(nnx.Module):
         if self.sinks is not None:
             total = jnp.logaddexp(total, self.sinks[...][:, None, None])
         weights = self.dropout(jnp.exp(scores - total)).astype(q.dtype).reshape(*groups, -1, keys)
-        context = jnp.einsum("...qk,...kd->...qd", weights, seen.values.astype(q.dtype), **options)
+        context = einsum_float32("...qk,...kd->...qd", weights, seen.values, self.runtime.precision)
         return context.astype(q.dtype).reshape(batch, heads, queries, -1).swapaxes(1, 2)
 
 

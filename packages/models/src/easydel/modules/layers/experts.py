@@ -77,7 +77,7 @@ class Router(nnx.Module):
 class Jitter(Dropout):
     """Multiplies by noise within `rate` of 1 during training."""
 
-    def perturb(self, x: jax.Array, key: jax.Array) -> jax.Array:
+    def _randomize(self, x: jax.Array, key: jax.Array) -> jax.Array:
         return x * jax.random.uniform(key, x.shape, x.dtype, 1 - self.rate, 1 + self.rate)
 
 

@@ -43,7 +43,7 @@ class Rotary:
             raise ValueError(f"The rotary scaling {kind!r} in config.json needs {', '.join(missing)}")
         dim = int(head_dim * p.get("partial_rotary_factor", 1.0))
         # Rounded as transformers rounds them: a last-bit difference grows with the position.
-        base = 1 / (p["rope_theta"] ** (np.arange(0, dim, 2, np.float32) / dim).astype(float)).astype(np.float32)
+        base = 1 / (p["rope_theta"] ** (np.arange(0, dim, 2, dtype=np.float32) / dim).astype(float)).astype(np.float32)
         original = p.get("original_max_position_embeddings", max_positions)
         factor = p.get("factor", max_positions / original)
         options: dict[str, Any] = {"sections": tuple(p["mrope_section"]) if "mrope_section" in p else None}

@@ -1,6 +1,7 @@
 """`easydel data`: shows what a config would train on."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -13,7 +14,8 @@ import numpy as np
 
 from easydel.infra.elarge_model import resolve_task
 from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
-from easydel.trainers.data.kind import Example, Kind, convert, ids_of, is_target
+from easydel.trainers.data.convert import convert
+from easydel.trainers.data.kind import Example, Kind, ids_of, is_target
 from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, open_sources, report
 from easydel.trainers.data.tokenizer import Tokenizer, load_tokenizer
 
@@ -47,8 +49,10 @@ def main(argv: list[str]) -> None:
 
     if args.json:
         for example in islice(examples, args.limit):
-            print(json.dumps(_record(name, example), ensure_ascii=True))
+            print(json.dumps(_record(name, example)))
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     shown = _SHOWN if args.limit is None else args.limit
     sample = list(islice(examples, max(shown, _STREAM_SAMPLE * streaming)))
     for number, example in enumerate(sample[:shown], 1):

@@ -96,30 +96,22 @@ def stream_buckets(max_length: int, several: bool) -> list[int]:
     return [*sorted(width for width in halves if 0 < width < max_length), max_length]
 
 
-def epoch_order(
-    members: Sequence[np.ndarray], weights: Sequence[float] | None, epoch: int, seed: int | None
-) -> np.ndarray:
-    """An epoch's examples, shuffled unless `seed` is None. `members` holds each source's.
+def mix(sources: Sequence[np.ndarray], weights: Sequence[float], epoch: int, seed: int | None) -> np.ndarray:
+    """An epoch of as many examples as the sources hold, shared out by weight and evenly interleaved.
 
-    With weights, an epoch is as long as without. Each source fills its share of it by going through its examples
-    again and again, from where the last epoch stopped, so that none is seen twice before all are seen once.
+    Each source fills its share by going through its examples again and again, from where the last epoch stopped,
+    so that none is seen twice before all are seen once.
     """
-    if weights is None:
-        order = np.concatenate(members)
-    else:
-        shares = np.asarray(weights) / sum(weights) * sum(map(len, members))
-        drawn = []
-        for source, (examples, share) in enumerate(zip(members, shares, strict=True)):
-            start, stop = round(epoch * share), round((epoch + 1) * share)
-            turns = range(start // len(examples), -(-stop // len(examples)))
-            passes = [examples if seed is None else generator(seed, 1, source, n).permutation(examples) for n in turns]
-            drawn.append(np.concatenate([examples[:0], *passes])[start % len(examples) :][: stop - start])
-        spread = np.concatenate([(np.arange(len(examples)) + 0.5) / max(len(examples), 1) for examples in drawn])
-        order = np.concatenate(drawn)[np.argsort(spread, kind="stable")]
-    if seed is not None:
-        generator(seed, 0, epoch).shuffle(order)
-    return order
+    shares = np.asarray(weights) / sum(weights) * sum(map(len, sources))
+    drawn = []
+    for index, (examples, share) in enumerate(zip(sources, shares, strict=True)):
+        start, stop = round(epoch * share), round((epoch + 1) * share)
+        turns = range(start // len(examples), -(-stop // len(examples)))
+        passes = [examples if seed is None else generator(seed, "pass", index, n).permutation(examples) for n in turns]
+        drawn.append(np.concatenate([examples[:0], *passes])[start % len(examples) :][: stop - start])
+    spread = np.concatenate([(np.arange(len(examples)) + 0.5) / max(len(examples), 1) for examples in drawn])
+    return np.concatenate(drawn)[np.argsort(spread, kind="stable")]
 
 
-def generator(seed: int, *purpose: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=purpose))
+def generator(seed: int, purpose: str, *counters: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(*purpose.encode(), *counters)))

@@ -14,7 +14,8 @@ import numpy as np
 
 from easydel.infra.factory import TaskType
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
-from easydel.trainers.data.kind import Kind, Limits, convert
+from easydel.trainers.data.convert import convert
+from easydel.trainers.data.kind import Kind, Limits
 from easydel.trainers.data.plan import generator
 from easydel.trainers.data.sources import Source, open_source
 from easydel.trainers.data.split import Corpus, Layout, Split, StoredSplit
@@ -23,6 +24,7 @@ from easydel.trainers.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+# Imported on demand, so that text never loads an image library.
 _KINDS = {
     "tokens": "text_kinds.Tokens",
     "pairs": "text_kinds.Pairs",
@@ -133,10 +135,8 @@ def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
     if counts["skipped"] == counts["rows"]:
         raise ValueError(f"every row of {source.name} is broken; the first is {store.problems[0]}")
     if not counts["kept"]:
-        raise ValueError(
-            f"{source.name}: all {counts['dropped']} usable rows were dropped, since none has a target within "
-            f"{kind.max_length} tokens; raise trainer.max_length, and check that the rows have replies"
-        )
+        reason = kind.dropped_because.format(kind.max_length)
+        raise ValueError(f"{source.name}: all {counts['dropped']} usable rows were dropped, since {reason}")
     return store
 
 
@@ -144,9 +144,8 @@ def report(training: Sequence[Store], evaluation: Sequence[Store], held_out: int
     def counted(stores: Sequence[Store]) -> str:
         counts = sum((store.counts for store in stores), Counter[str]())
         fates = ", ".join(f"{counts[fate]} {fate}" for fate in ("kept", "truncated", "dropped", "skipped"))
-        return f"{counts['rows']} rows: {fates}" + f"; {counts['examples']} examples" * (
-            counts["examples"] != counts["kept"]
-        )
+        pieces = f"; {counts['examples']} examples" if counts["examples"] != counts["kept"] else ""
+        return f"{counts['rows']} rows: {fates}{pieces}"
 
     lines = [f"training data: {counted(training) if training else 'streamed, and counted as it is read'}"]
     lines += [f"held out: {held_out} examples"] if held_out else []
@@ -162,7 +161,7 @@ def _hold_out(stores: Sequence[Store], amount: float) -> np.ndarray:
     if count >= rows:
         raise ValueError(f"mixture.eval_fraction holds out {count} of {rows} rows, which leaves none to train on")
     held = np.arange(rows, dtype=np.int32) < count
-    generator(0).shuffle(held)
+    generator(0, "held out").shuffle(held)
     return held[np.cumsum(opens, dtype=np.int32) - 1]
 
 
@@ -195,14 +194,10 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
     layout.kind.survey({} if streaming else _notes(training + evaluation))
 
     corpus = Corpus(training + evaluation, layout.kind)
-    numbers = [np.arange(start, stop, dtype=np.int32) for start, stop in pairwise(corpus.starts)]
-    members, held = numbers[: len(training)], numbers[len(training) :]
-    if mixture["eval_fraction"]:
-        chosen = _hold_out(training, mixture["eval_fraction"])
-        held.append(np.flatnonzero(chosen).astype(np.int32))
-        members = [examples[~chosen[examples]] for examples in members]
-        if weights and not all(map(len, members)):
-            raise ValueError("mixture.eval_fraction holds out every row of a weighted source; use eval_files")
+    held, starts = np.ones(corpus.starts[-1], bool), corpus.starts[: len(training) + 1]
+    held[: starts[-1]] = _hold_out(training, mixture["eval_fraction"]) if mixture["eval_fraction"] else False
+    if weights and any(held[start:stop].all() for start, stop in pairwise(starts)):
+        raise ValueError("mixture.eval_fraction holds out every row of a weighted source; use eval_files")
 
     train: Split
     if streaming:
@@ -211,7 +206,7 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
         train = StreamedSplit(layout, sources, weights, mixture["skip_broken_rows"])
         content = [digest([source.digest(_cache_root(cfg) / "digests"), tokenizer.digest]) for source in sources]
     else:
-        train, content = StoredSplit(layout, corpus, members, weights), [store.digest for store in training]
+        train, content = StoredSplit(layout, corpus, ~held, weights), [store.digest for store in training]
     fingerprint = {
         "content": content,
         "weights": weights,
@@ -224,8 +219,8 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
     }
     return Data(
         train,
-        StoredSplit(replace(layout, seed=None), corpus, held) if held else None,
+        StoredSplit(replace(layout, seed=None), corpus, held) if held.any() else None,
         fingerprint,
         layout.kind.label_names,
-        report(training, evaluation, len(held[-1]) if mixture["eval_fraction"] else 0),
+        report(training, evaluation, int(held[: starts[-1]].sum())),
     )

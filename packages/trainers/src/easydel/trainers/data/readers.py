@@ -28,9 +28,9 @@ _WRAPPER = re.compile(r'\s*(\{\s*"(?:data|rows|records|items|examples|train)"\s*
 _HEADER_SEARCH_LINES = 30
 
 
-def _json(path: Path, known: Collection[str]) -> _Numbered:
+def _json(path: Path, _: Collection[str]) -> _Numbered:
     text = TextFile(path)
-    first, _, rest = (part.strip() for part in text.sample.lstrip().partition("\n"))
+    first, rest = (part.strip() for part in text.sample.lstrip().partition("\n")[::2])
     # Reading by line is the way that can go on after a syntax error, so it is used unless the first line rules it out.
     by_line = first.endswith("}") and rest if _suffix(path) == "json" else first != "{"
     if first.startswith("[") or not by_line:

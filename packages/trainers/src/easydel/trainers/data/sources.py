@@ -260,7 +260,8 @@ def _folder_files(folder: Path, split: str, file_type: str | None) -> list[Path]
     if not chosen and wanted == "train":
         chosen = [path for path in tables if not splits(path)]
     if not chosen:
-        raise FileNotFoundError(f"the folder {folder} has no data files" + f" of the split {split!r}" * bool(tables))
+        missing = f"files of the split {split!r}" if tables else "data files"
+        raise FileNotFoundError(f"the folder {folder} has no {missing}")
     if left_out := len(tables) - len(chosen):
         logger.info("%s: %d files are the split %r; leaving out %d others.", folder, len(chosen), split, left_out)
     return chosen

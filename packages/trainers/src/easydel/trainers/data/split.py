@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from easydel.trainers.data.kind import Batch, Example, Kind
-from easydel.trainers.data.plan import Plan, bucketed_plan, choose_buckets, epoch_order, generator, packed_plan
+from easydel.trainers.data.plan import Plan, bucketed_plan, choose_buckets, generator, mix, packed_plan
 from easydel.trainers.data.store import Store
 
 
@@ -37,7 +37,7 @@ class Layout:
     seed: int | None
 
     def plan(self, order: np.ndarray, lengths: np.ndarray, buckets: list[int], step_rows: int, *draw: int) -> Plan:
-        rng = None if self.seed is None else generator(self.seed, 2, *draw)
+        rng = None if self.seed is None else generator(self.seed, "rows", *draw)
         if self.pack:
             return packed_plan(order, lengths, self.kind.max_length, step_rows, rng)
         return bucketed_plan(order, lengths, buckets, step_rows, rng)
@@ -87,24 +87,30 @@ class Corpus:
 
 
 class StoredSplit(Split):
-    """`members` holds, for each source, the numbers of its examples in `corpus`."""
+    """The examples of `corpus` that the mask `chosen` marks. `weights` are those of its first stores."""
 
-    def __init__(
-        self, layout: Layout, corpus: Corpus, members: Sequence[np.ndarray], weights: Sequence[float] | None = None
-    ):
-        self._layout, self._corpus, self._members, self._weights = layout, corpus, members, weights
+    def __init__(self, layout: Layout, corpus: Corpus, chosen: np.ndarray, weights: Sequence[float] | None = None):
+        self._layout, self._corpus, self._chosen, self._weights = layout, corpus, chosen, weights
         self._latest: dict[tuple[int, int], Plan] = {}
-        self._buckets = []
-        if not layout.pack:
-            own = np.concatenate([corpus.lengths[examples] for examples in members])
-            self._buckets = choose_buckets(own, layout.kind.max_length, layout.kind.bucketed)
+        kind = layout.kind
+        self._buckets = [] if layout.pack else choose_buckets(corpus.lengths[chosen], kind.max_length, kind.bucketed)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        order, seed = np.arange(len(self._chosen), dtype=np.int32), self._layout.seed
+        if not self._chosen.all():
+            order = order[self._chosen]
+        if self._weights:
+            sources = np.split(order, np.searchsorted(order, self._corpus.starts[1 : len(self._weights)]))
+            order = mix(sources, self._weights, epoch, seed)
+        if seed is not None:
+            generator(seed, "order", epoch).shuffle(order)
+        return order
 
     def _plan(self, epoch: int, step_rows: int) -> Plan:
         if self._layout.seed is None and self._weights is None:
             epoch = 0
         if (plan := self._latest.get((epoch, step_rows))) is None:
-            order = epoch_order(self._members, self._weights, epoch, self._layout.seed)
-            plan = self._layout.plan(order, self._corpus.lengths, self._buckets, step_rows, epoch)
+            plan = self._layout.plan(self._order(epoch), self._corpus.lengths, self._buckets, step_rows, epoch)
             self._latest = {(epoch, step_rows): plan}
         return plan
 

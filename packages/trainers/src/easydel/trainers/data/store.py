@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from easydel.trainers.data.cache import file_stamp
-from easydel.trainers.data.kind import Example, Outcome
+from easydel.trainers.data.convert import Outcome
+from easydel.trainers.data.kind import Example
 
 # A file per column, so that planning an epoch touches only `lengths`.
 _COLUMNS = {

@@ -11,7 +11,8 @@ from typing import Any
 import grain
 import numpy as np
 
-from easydel.trainers.data.kind import Batch, Example, convert
+from easydel.trainers.data.convert import convert
+from easydel.trainers.data.kind import Batch, Example
 from easydel.trainers.data.plan import generator, stream_buckets
 from easydel.trainers.data.readers import Row
 from easydel.trainers.data.sources import Source
@@ -95,7 +96,7 @@ class _Windows(grain.DatasetIterator):
         draw = self._epoch, self._state["window"]
         order = np.arange(len(examples))
         if layout.seed is not None:
-            generator(layout.seed, 3, *draw).shuffle(order)
+            generator(layout.seed, "order", *draw).shuffle(order)
         lengths = kind.measure(np.array([(len(example.first), len(example.second)) for example in examples]))
         plan = layout.plan(order, lengths, stream_buckets(kind.max_length, kind.bucketed), self._step_rows, *draw)
         return MicroBatches(kind, examples, plan, *self._batching)

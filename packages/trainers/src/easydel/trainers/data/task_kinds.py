@@ -21,9 +21,9 @@ from easydel.trainers.data.kind import (
     pad,
     round_up,
 )
+from easydel.trainers.data.notices import warn_once
 from easydel.trainers.data.readers import Row
 from easydel.trainers.data.shapes import Columns, find, unknown_columns
-from easydel.trainers.data.template import warn_once
 from easydel.trainers.data.text_kinds import as_text_chat, joined, padded_text, validity
 
 # Integer labels are class numbers unless they are too large for that, like years or postcodes.
@@ -142,10 +142,16 @@ class Labelled(_Encoded):
 class Seq2Seq(_Encoded):
     """Text or speech in (first, or media), text out (second)."""
 
+    dropped_because = "every recording is longer than the model can hear; cut them into pieces"
+
     def __init__(self, *args: Any):
         super().__init__(*args)
         limit = self.limits.max_completion_length or self.limits.max_length
         self._label_width = min(limit, self.hf_config.get("max_target_positions") or limit)
+
+    def select(self, columns: Columns, content_field: str) -> Columns:
+        value = columns[content_field]
+        return columns | {"text" if self.media else "messages" if shapes.holds_messages(value) else "prompt": value}
 
     def draft(self, columns: Columns, row: Row) -> Draft:
         if self.media:
@@ -153,13 +159,15 @@ class Seq2Seq(_Encoded):
             if not name or not draft:
                 raise unknown_columns(columns, "audio and text")
             return replace(draft, passages=[self._transcript(shapes.as_text(columns[name], name), columns)])
+        if "summary" in columns and not find(columns, shapes.REPLY):
+            columns = columns | {"target": columns["summary"]}
         chat = shapes.chat_of(columns)
         if chat and len(chat.messages) > 1 and as_text_chat(chat).messages[-1]["role"] == "assistant":
             source, target = joined(chat._replace(messages=chat.messages[:-1])), chat.messages[-1]["content"] or ""
         else:
             names = (
                 find(columns, (*shapes.TEXT, "source", "document", "article")),
-                find(columns, (*shapes.REPLY, "summary")),
+                find(columns, shapes.REPLY),
             )
             if not names[0] or not names[1]:
                 raise unknown_columns(columns, "prompt and completion, question and answer, or source and target")

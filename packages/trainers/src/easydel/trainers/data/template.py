@@ -1,7 +1,6 @@
 """Renders chats with a model's Jinja template, and finds the assistant's replies in the result."""
 
 import json
-import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
@@ -11,6 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from easydel.trainers.data.notices import warn_once
 
 Message = dict[str, Any]
 Span = tuple[int, int]
@@ -24,11 +25,6 @@ _NOT_FOUND = (
     "the assistant's replies can't be found in the chat template's output; put {% generation %} and "
     "{% endgeneration %} around them in model.chat_template, or set trainer.assistant_only_loss: false"
 )
-
-
-@cache
-def warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
 
 
 class _Namespace(jinja2.utils.Namespace):

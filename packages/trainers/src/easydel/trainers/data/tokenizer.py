@@ -206,8 +206,8 @@ class Tokenizer:
     def _templates(self) -> dict[str, ChatTemplate]:
         if not self._template_sources:
             return {}
-        spell = self.backend.id_to_token
-        variables = {f"{role}_token": spell(ids[0]) for role in ("bos", "eos") if (ids := self._ids(role))}
+        ends = {"bos_token": self.bos, "eos_token": self.eos}
+        variables = {name: str(self.backend.id_to_token(ids[0])) for name, ids in ends.items() if ids}
         stops = [self._added[token] for token in self._ids("eos") if token in self._added]
         return {
             name: ChatTemplate(source, variables | self._named_tokens, list(self._added.values()), stops)

@@ -90,6 +90,10 @@ class VisionChat(Tokens):
     packs = False
     bucketed = False
     streams = False
+    dropped_because = (
+        "none has all its images and a reply within {} tokens; raise trainer.max_length, or shrink the images with "
+        "model.processor_kwargs"
+    )
     reads_files = True
 
     def __init__(self, *args: Any):
@@ -99,9 +103,9 @@ class VisionChat(Tokens):
             raise ValueError(f"chats with images work for {', '.join(_EXPANSIONS)}, but not for {family}")
         self._expansion = _EXPANSIONS[family]
         self._image_id = self.hf_config.get("image_token_id", self.hf_config.get("image_token_index"))
-        self._token = self._image_id is not None and self.tokenizer.backend.id_to_token(self._image_id)
-        if not self._token:
+        if self._image_id is None or not (token := self.tokenizer.backend.id_to_token(self._image_id)):
             raise ValueError(f"the tokenizer lacks config.json's image_token_id, {self._image_id}")
+        self._token: str = token
 
     @cached_property
     def _processor(self) -> Any:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from easydel.core.hypergraph import HyperGraph, Node
 from easydel.infra.elarge_model import build_model
@@ -31,8 +32,8 @@ class GRPO(Method):
         return self.setting("beta", 0.0) > 0
 
     def add_host_nodes(self, graph: HyperGraph, job: "Job") -> str:
-        if jax.process_count() > 1:
-            raise ValueError("grpo samples and scores in one process: run it on the devices of a single host.")
+        if jax.process_count() > 1 and job.config["reward_model"]:
+            raise ValueError("reward_model scores in one process: use the devices of one host, or reward_funcs alone.")
         functions = [rewards.from_setting(setting) for setting in self.settings["reward_funcs"]]
         if section := job.config["reward_model"]:
             tokenizer = load_tokenizer(section, job.config["loader"])
@@ -114,6 +115,10 @@ class Rollouts(Node):
         width = settings["max_completion_length"] or settings["max_length"] - (
             settings["max_prompt_length"] or settings["max_length"] // 2
         )
+        (share, shares), rows = self.graph.data_shard, len(prompts)
+        if shares > 1:  # The processes sample the whole batch together, and each scores its own rows.
+            held, *parts = multihost_utils.process_allgather((np.int32(share), prompts, mask))
+            prompts, mask = (np.concatenate(part[np.unique(held, return_index=True)[1]]) for part in parts)
         ids = self.graph["*/model"].module.generate(
             prompts,
             attention_mask=mask,
@@ -127,7 +132,7 @@ class Rollouts(Node):
             pad_token_id=tokenizer.pad_id,
             seed=int(jax.random.bits(self.key)) >> 1,
         )
-        new = np.asarray(ids)[:, prompts.shape[1] :]
+        new = np.asarray(ids)[share * rows : (share + 1) * rows, prompts.shape[1] :]
         completions = np.pad(new, ((0, 0), (0, width - new.shape[1])), constant_values=tokenizer.pad_id)
         stops = np.isin(completions, list(tokenizer.stop_ids))
         return completions, stops.cumsum(-1) - stops == 0

@@ -1,7 +1,7 @@
 """Frozen kernels in 4 or 8 bits, by eformer's quantizers: the base of QLoRA (Dettmers et al., 2023)."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -59,8 +59,10 @@ class Quantizer:
             return codes * scales
         nibbles = codes[..., None, :] >> np.array([[4], [0]], np.uint8)
         # Each bit halves the candidates. Unlike a table look-up, that is vector arithmetic on every device.
-        values: Sequence[Any] = self.levels
-        for bit in (1, 2, 4, 8):
+        # The first choice is a blend, since a scan would hoist `where`'s broadcast levels and keep them in memory.
+        odd = (nibbles & 1).astype(jnp.float32)
+        values = [odd * high + (1 - odd) * low for low, high in zip(self.levels[::2], self.levels[1::2], strict=True)]
+        for bit in (2, 4, 8):
             is_set = nibbles & bit != 0
             values = [jnp.where(is_set, high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
         return values[0].reshape(*codes.shape[:-2], -1, codes.shape[-1]) * scales

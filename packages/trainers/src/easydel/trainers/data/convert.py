@@ -1,0 +1,110 @@
+"""Takes a source's rows through a kind and the tokenizer."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from easydel.trainers.data.kind import TARGET, Draft, Example, Kind, Passage, ids_of
+from easydel.trainers.data.readers import Row
+from easydel.trainers.data.shapes import columns_of, is_blank, unknown_columns
+from easydel.trainers.data.sources import Source
+from easydel.trainers.data.text_files import MAX_ROW_CHARACTERS, TOO_LONG
+from easydel.trainers.data.tokenizer import Tokenizer
+
+# What is tokenized at once: enough to keep the tokenizer's threads busy, little enough to bound memory.
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**19
+
+
+class Outcome(NamedTuple):
+    """What became of a row. `problem` says why a broken one was skipped."""
+
+    draft: Draft
+    examples: list[Example]
+    problem: str | None = None
+
+
+def convert(kind: Kind, source: Source, rows: Iterable[Row], skip_broken: bool) -> Iterator[Outcome]:
+    """One outcome for each row, in order. A chunk is tokenized, outside the GIL, while the next is rendered."""
+    with ThreadPoolExecutor(1) as pool:
+        earlier: Iterable[Outcome] = ()
+        for drafts in _chunks(_draft(kind, source, row, skip_broken) for row in rows):
+            passages = [passage for draft in drafts if isinstance(draft, Draft) for passage in draft.passages]
+            pending = pool.submit(_encode, kind.tokenizer, passages)
+            yield from earlier
+            earlier = _finish(kind, drafts, pending)
+        yield from earlier
+
+
+def _draft(kind: Kind, source: Source, row: Row, skip_broken: bool) -> Draft | str:
+    try:
+        columns = columns_of(row.values, source.renames)
+        if name := source.content_field:
+            if name not in columns:
+                raise unknown_columns(columns, f"{name!r}, which content_field names")
+            columns = kind.select(columns | {name: ""} if is_blank(columns[name]) else columns, name)
+        draft = kind.draft(columns, row)
+        for passage in draft.passages:
+            if len(passage.text) > MAX_ROW_CHARACTERS:
+                raise ValueError(TOO_LONG)
+            passage.text.encode()
+        return draft
+    except UnicodeEncodeError as error:
+        problem = f"{row.where}: the text holds half of a surrogate pair, {error.object[error.start]!r}"
+    except (ValueError, RecursionError) as error:
+        problem = f"{row.where}: {error}"
+    if skip_broken:
+        return problem
+    raise ValueError(f"{problem} (mixture.skip_broken_rows: true skips such rows)")
+
+
+def _chunks(drafts: Iterable[Draft | str]) -> Iterator[list[Draft | str]]:
+    chunk, size = [], 0
+    for draft in drafts:
+        chunk.append(draft)
+        if isinstance(draft, Draft):
+            size += sum(len(passage.text) for passage in draft.passages) + sum(map(len, draft.example.media))
+        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _encode(tokenizer: Tokenizer, passages: list[Passage]) -> list[Any]:
+    if not passages:
+        return []
+    return tokenizer.backend.encode_batch([passage.text for passage in passages], add_special_tokens=False)
+
+
+def _finish(kind: Kind, drafts: list[Draft | str], pending: Future[list[Any]]) -> Iterator[Outcome]:
+    encodings = iter(pending.result())
+    for draft in drafts:
+        if isinstance(draft, str):
+            yield Outcome(Draft(), [], draft)
+            continue
+        tokens = [_tokens(passage, next(encodings)) for passage in draft.passages]
+        # JAX would read some other row of the embedding, without a word.
+        if tokens and (highest := max(ids_of(one).max(initial=0) for one in tokens)) >= kind.vocabulary:
+            raise ValueError(f"the tokenizer gives the id {highest}, but the model's vocab_size is {kind.vocabulary}")
+        yield Outcome(draft, kind.fit(draft, tokens))
+
+
+def _tokens(passage: Passage, encoding: Any) -> np.ndarray:
+    ids = encoding.ids
+    # Text may already spell out its BOS or EOS.
+    before = () if tuple(ids[: len(passage.before)]) == passage.before else passage.before
+    after = () if tuple(ids[len(ids) - len(passage.after) :]) == passage.after else passage.after
+    tokens = np.array([*before, *ids, *after] if before or after else ids, np.uint32)
+    if passage.spans is None:
+        tokens |= TARGET
+    elif passage.spans:
+        body, indices, characters = tokens[len(before) :], range(len(ids)), encoding.token_to_chars
+        for start, end in passage.spans:
+            first = bisect_right(indices, start, key=lambda index: characters(index)[1])
+            last = bisect_left(indices, end, key=lambda index: characters(index)[0])
+            body[first:last] |= TARGET
+        if after:
+            body[len(ids) :] |= TARGET
+    return tokens

@@ -1,0 +1,1 @@
+"""`easydel plan`: what a run will cost, from config.json alone."""

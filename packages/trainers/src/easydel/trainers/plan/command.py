@@ -1,0 +1,121 @@
+"""The command: its arguments, the devices to compile for, and the report."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import math
+import re
+import shlex
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
+
+if TYPE_CHECKING:
+    from easydel.trainers.plan.advice import Change
+    from easydel.trainers.plan.estimate import Estimate
+
+logger = logging.getLogger(__name__)
+
+_UNITS = {"": 10**9, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+
+
+def main(argv: list[str]) -> int:
+    """Compiles a run's step from config.json alone, and prints its size. The status is 1 if it doesn't fit."""
+    parser = argparse.ArgumentParser("easydel plan", description=main.__doc__)
+    add_config_arguments(parser)
+    parser.add_argument("--devices", type=int, metavar="N", help="default: the mesh's size, or this machine's devices")
+    parser.add_argument("--memory", metavar="SIZE", help="of one device, such as 80GB or 24GiB: says what to change")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_intermixed_args(argv)
+    memory = None if args.memory is None else _parse_size(args.memory)
+    if args.devices is not None and args.devices < 1:
+        raise ValueError(f"--devices must be at least 1, not {args.devices}.")
+    config: Any = config_from_arguments(args)
+    _choose_devices(config, args.devices)
+
+    from easydel.trainers.plan.advice import advise
+    from easydel.trainers.plan.estimate import estimate, names_accelerator
+    from easydel.trainers.process import tune_process
+
+    tune_process()
+    logging.getLogger("easydel.kernels").setLevel(logging.WARNING)  # Its choices here say nothing of the cluster's.
+    if args.devices and config["loader"]["dtype"] == "bfloat16" and not names_accelerator(config):
+        logger.warning("This plan is for CPUs, which keep bfloat16 activations twice. Set platform.backend=gpu or tpu.")
+    planned = estimate(config)
+    fits = None if memory is None else planned.bytes_per_device <= memory
+    changes = () if memory is None else advise(config, planned, memory)
+    if args.json:
+        verdict = {"fits": fits, "changes": [change._asdict() for change in changes]}
+        print(json.dumps(dataclasses.asdict(planned) | {"bytes_per_device": planned.bytes_per_device} | verdict))
+    else:
+        _print_estimate(planned)
+        if memory is not None:
+            _print_verdict(planned, memory, changes)
+    return int(fits is False)
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([mgt]i?)b?)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"--memory takes a size such as 80GB, 24GiB or 512MB, not {text!r}.")
+    return round(float(match[1]) * _UNITS[f"{match[2]}b" if match[2] else ""])
+
+
+def _choose_devices(config: dict[str, Any], count: int | None) -> None:
+    """Makes `count` virtual CPU devices, and settles the number of slices. With no count, this machine's serve."""
+    import jax
+
+    sharding = config["sharding"]
+    within, across = sharding["axis_dims"], sharding["dcn_axis_dims"] or ()
+    if count is None and -1 not in (*within, *across):
+        count = math.prod((*within, *across))
+    if -1 in across:
+        if count is None or -1 in within:
+            raise ValueError("sharding.dcn_axis_dims has a -1, but only the cluster knows its slices: give their number.")
+        slices = max(1, count // -math.prod((*within, *across)))
+        sharding["dcn_axis_dims"] = tuple(slices if size == -1 else size for size in across)
+    if count is None:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_platforms", "cpu")
+    except RuntimeError:
+        if jax.device_count() != count:
+            raise ValueError(f"JAX has started without {count} devices: run `easydel plan` in a new process.") from None
+
+
+def _print_estimate(planned: "Estimate") -> None:
+    axes = ", ".join(f"{axis}={size}" for axis, size in planned.mesh.items() if size > 1)
+    trained = "all" if planned.trained_parameters == planned.parameters else f"{planned.trained_parameters:,}"
+    lines = {
+        "Devices": f"{math.prod(planned.mesh.values())} ({axes})" if axes else "1",
+        "Parameters": f"{planned.parameters:,} ({trained} trained)",
+        "Tokens per step": f"{planned.tokens_per_step:,}",
+        "FLOPs per step": f"{planned.flops_per_step:.3e}",
+        "Memory per device": f"{_size(planned.bytes_per_device):>9}",
+        **{f"  {kind}": f"{_size(size):>9}" for kind, size in planned.bytes_by_kind.items() if size},
+    }
+    print("\n".join(f"{label:<27}{value}" for label, value in lines.items()), flush=True)
+
+
+def _print_verdict(planned: "Estimate", memory: int, changes: Iterable["Change"]) -> None:
+    needed = planned.bytes_per_device
+    if needed <= memory:
+        print(f"\nIt fits in {_size(memory)}, with {_size(memory - needed)} to spare.")
+        return
+    print(f"\nIt does not fit in {_size(memory)}. Changes, each on top of those before it:", flush=True)
+    overrides: dict[str, str] = {}
+    for reason, added, needed in changes:
+        overrides |= {override.partition("=")[0]: override for override in added}
+        print(f"  {_size(needed):>9}  {reason}", flush=True)
+    if needed > memory:
+        print("No change is enough: use more devices, or lower trainer.max_length.")
+    else:
+        print("It fits with these overrides:", *(shlex.quote(override) for override in overrides.values()), sep="\n  ")
+
+
+def _size(count: int) -> str:
+    unit, scale = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
+    return f"{count / scale:.1f} {unit}"
