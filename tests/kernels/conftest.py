@@ -27,6 +27,7 @@ def back_end(request, monkeypatch):
     "accelerator" is the JAX platform as it runs on a GPU.
     """
     name, on_cpu = request.param, jax.default_backend() == "cpu"
+    monkeypatch.setattr("easydel.kernels._attention.blockwise.CPU_BLOCK", 128)  # Short cases span several blocks.
     if on_cpu and name in ("triton", "cudnn", "accelerator"):
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     if on_cpu and name == "triton":

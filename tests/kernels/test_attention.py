@@ -57,12 +57,12 @@ def test_documents_are_sealed_and_padding_is_zero(back_end):
 
 
 def test_blockwise_never_reads_a_masked_block():
-    ids = segments([(1, 128), (2, 128), (0, 128)])
-    arrays, _ = attention_case(1, 384, 384, 1, 1).draw()
+    ids = segments([(1, 256), (2, 256), (0, 256)])
+    arrays, _ = attention_case(1, 768, 768, 1, 1).draw()
     arrays["v"][ids != 2] = np.nan
     with jax.default_device(jax.devices("cpu")[0]):
         out = jax.jit(partial(attention, segment_ids=ids))(**arrays)
-    assert np.isnan(out[:, :128]).all() and np.isfinite(out[:, 128:]).all()
+    assert np.isnan(out[:, :256]).all() and np.isfinite(out[:, 256:]).all()
 
 
 @pytest.mark.parametrize(

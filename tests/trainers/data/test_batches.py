@@ -55,6 +55,14 @@ def test_three_rows_fill_a_batch_of_eight_with_padding(bench):
     assert (batch["targets"][3:] == -100).all()
 
 
+@pytest.mark.parametrize(("count", "steps", "width"), [(3, 1, 128), (90, 2, 640), (155, 2, 1024)])
+def test_a_short_epoch_gets_narrower_rows_and_no_more_steps(bench, count, steps, width):
+    rows = [{"input_ids": [number] * 100} for number in range(count)]
+    batches = list(bench.prepare(rows, mixture=PACKED, max_length=1024).train.batches(0, 8))
+    assert [batch["input_ids"].shape for batch in batches] == [(8, width)] * steps
+    assert sum(np.count_nonzero(batch["segment_ids"]) for batch in batches) == 100 * count
+
+
 @pytest.mark.parametrize("pack", [True, False])
 def test_an_epoch_has_each_row_once_in_a_seeded_order(bench, pack):
     rows = numbered(101, longest=200)

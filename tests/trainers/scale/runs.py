@@ -53,8 +53,8 @@ def mesh(dcn=None, partition_axis=None, **sizes):
 
 
 def write_config(folder, model, rows=None, sharding=None, mixture=None, **trainer):
-    """Packed and shuffled rows, longer than one attention block. Epochs are three steps, and end in a padded batch."""
-    settings = {"total_batch_size": 8, "max_length": 144, "max_training_steps": STEPS, "learning_rate": 1e-3}
+    """Packed and shuffled rows, long enough for blockwise attention. An epoch is three steps, the last padded."""
+    settings = {"total_batch_size": 8, "max_length": 136, "max_training_steps": STEPS, "learning_rate": 1e-3}
     sections = {"trainer": settings | trainer, "sharding": sharding or {}, "mixture": mixture or {}}
     config = tiny.config(folder, model, rows or tiny.chats(80), **sections)
     (folder / "config.json").write_text(json.dumps(config))
@@ -80,7 +80,12 @@ def on_eight_devices(module, calls):
         "print(json.dumps([getattr(module, name)(*arguments) for name, *arguments in json.load(sys.stdin)]))"
     )
     child = subprocess.run(
-        [sys.executable, "-c", script], input=json.dumps(calls), cwd=ROOT, env=environment(8), capture_output=True, text=True
+        [sys.executable, "-c", script],
+        input=json.dumps(calls),
+        cwd=ROOT,
+        env=environment(8),
+        capture_output=True,
+        text=True,
     )
     assert child.returncode == 0, child.stderr
     return json.loads(child.stdout.splitlines()[-1])

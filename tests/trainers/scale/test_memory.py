@@ -88,8 +88,9 @@ def test_the_step_runs_on_shards_and_gathers_no_logits(found):
     text, share = found["compiled_text"], VOCABULARY // 2
     results = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\S*\(", text)
     travelling = shapes(" ".join(results))
-    assert (512, share) in shapes(text), "a chunk of logits, over this device's half of the vocabulary"
-    assert max(map(math.prod, shapes(text))) <= 512 * share
+    chunk = (3, math.ceil(share / 3), 512)  # 512 tokens' logits, over three tiles of this device's vocabulary
+    assert max(shapes(text), key=math.prod) == chunk
+    assert not any(shape[-2:] == chunk[1:] for shape in travelling)
     assert not any(VOCABULARY in shape for shape in shapes(text))
     assert share * WIDTH == max(math.prod(shape) for shape in travelling if share in shape), "the head alone"
     assert not any(shape[:2] == (ROWS, LENGTH) and math.prod(shape) >= ROWS * LENGTH * WIDTH for shape in shapes(text))

@@ -14,6 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 from .._arrays import add_at, cap, cap_gradient, even_block, pad_to, product, wide
 from .problem import SAVED, Mask, Operands, Options, broadcast_axes, live_span, pad_bias
 
+CPU_BLOCK = 256  # At 128, products are too small to share between threads, which costs more than finer skipping saves.
+
 
 class _Tiling:
     """How one call is cut into tiles, and the scores of each."""
@@ -22,7 +24,7 @@ class _Tiling:
         (self.batch, queries, heads, _), (_, keys, self.kv_heads, _) = q.shape, k.shape
         self.mask, self.options, self.group = mask, options, heads // self.kv_heads
         # A CPU wants tiles that stay in cache, and then skips row by row. An accelerator wants few, large ones.
-        self.rows, limit = (1, 128) if options.backend == "cpu" else (self.batch, 512)
+        self.rows, limit = (1, CPU_BLOCK) if options.backend == "cpu" else (self.batch, 512)
         self.q_block, self.k_block = even_block(queries, limit, 16), even_block(keys, limit, 16)
         self.q_segments, self.kv_segments = mask.padded_segments(q, k, self.q_block, self.k_block)
         live = mask.live_blocks(self.q_segments, self.kv_segments, self.q_block, self.k_block)

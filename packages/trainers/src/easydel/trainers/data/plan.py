@@ -10,7 +10,7 @@ from easydel.trainers.data.kind import round_up
 
 _PACKING_WINDOW = 2**14  # examples
 _MOST_BUCKETS = 4
-_WORTH_A_COMPILATION = 0.08  # the share of all positions that one more bucket must save
+_WORTH_A_COMPILATION = 0.08  # the share of all positions that another width must save
 
 
 class Plan(NamedTuple):
@@ -43,10 +43,20 @@ def best_fit_decreasing(lengths: np.ndarray, width: int) -> np.ndarray:
     return row_of
 
 
+def _narrowest(lengths: np.ndarray, width: int, step_rows: int) -> int:
+    """The narrowest rows that need no more steps than `width` does. Few examples then fill their last step too."""
+    rows = round_up(int(best_fit_decreasing(lengths, width).max(initial=0)) + 1, step_rows)
+    least = round_up(max(int(lengths.max(initial=1)), -(-int(lengths.sum()) // rows)), 64)
+    candidates = range(least, int((1 - _WORTH_A_COMPILATION) * width), 64)
+    return next((narrow for narrow in candidates if best_fit_decreasing(lengths, narrow).max(initial=0) < rows), width)
+
+
 def packed_plan(
     order: np.ndarray, lengths: np.ndarray, width: int, step_rows: int, rng: np.random.Generator | None
 ) -> Plan:
     """Rearranges `order` in place. A window's rows are shuffled, or with no `rng` follow their first examples."""
+    if len(order) <= _PACKING_WINDOW:
+        width = _narrowest(lengths[order].astype(int), width, step_rows)
     starts, done = [np.zeros(1, order.dtype)], 0
     for window in np.array_split(order, max(len(order) // _PACKING_WINDOW, 1)):
         row_of = best_fit_decreasing(lengths[window].astype(int), width)
