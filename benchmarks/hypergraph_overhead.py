@@ -27,7 +27,9 @@ def squared_error(prediction: jax.Array, target: jax.Array) -> jax.Array:
 
 
 class HandWrittenLoop:
-    def __init__(self, width: int, columns: dict[str, np.ndarray], batch_size: int, optimizer: optax.GradientTransformation):
+    def __init__(
+        self, width: int, columns: dict[str, np.ndarray], batch_size: int, optimizer: optax.GradientTransformation
+    ):
         graphdef, params = nnx.split(build_model(width))
         leaves, structure = jax.tree.flatten(params)  # Plain lists are the cheapest arguments that jit takes.
 

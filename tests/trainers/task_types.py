@@ -105,7 +105,9 @@ def chatter(family, task="image-text-to-text"):
 # The classifiers among these start from a checkpoint of another kind, and so from a new head.
 SETUPS = {
     "bert": text_classifier("bert", architectures=["BertModel"]),
-    "t5": Setup("t5", "sequence-to-sequence", sentence, ("source", "summary"), "AutoModelForSeq2SeqLM", {"dropout_rate": 0}),
+    "t5": Setup(
+        "t5", "sequence-to-sequence", sentence, ("source", "summary"), "AutoModelForSeq2SeqLM", {"dropout_rate": 0}
+    ),
     "whisper": Setup("whisper", "speech-sequence-to-sequence", tone, ("audio", "text"), "AutoModelForSpeechSeq2Seq"),
     "whisper-classifier": Setup(
         "whisper", "audio-classification", tone, ("audio", "label"), "AutoModelForAudioClassification"

@@ -1,6 +1,7 @@
 """Each method learns a small seeded task, judged on rows that it never trained on."""
 
 import random
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -156,3 +157,14 @@ def test_no_method_holds_a_whole_batch_of_logits(llama, name):
 
     memory = jax.jit(jax.grad(loss)).lower(weights, weights, rest, batch).compile().memory_analysis()
     assert memory.temp_size_in_bytes < rows * length * vocabulary * 4 / 3
+
+
+def test_the_manuals_method_trains_from_another_package(tmp_path, llama, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/methods.md").read_text()
+    (tmp_path / "focal.py").write_text(manual.rpartition("```python")[2].partition("```")[0])
+    (tmp_path / "focal-1.dist-info").mkdir()
+    (tmp_path / "focal-1.dist-info/METADATA").write_text("Name: focal\nVersion: 1\n")
+    (tmp_path / "focal-1.dist-info/entry_points.txt").write_text("[easydel.methods]\nfocal = focal:Focal\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    losses = tiny.losses(train(tiny.config(tmp_path, llama, trainer={"trainer_type": "focal"})).folder)
+    assert losses[-1] < losses[0] - 0.2

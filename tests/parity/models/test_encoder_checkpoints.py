@@ -27,7 +27,6 @@ def load(name, auto):
 
 def assert_same_logits(ours, theirs, inputs):
     expected = theirs(**tensors(inputs)).logits.numpy()
-    print("DIFF", abs(np.asarray(ours(**inputs).logits) - expected).max(), abs(expected).max())
     np.testing.assert_allclose(ours(**inputs).logits, expected, rtol=0, atol=1e-4)
 
 

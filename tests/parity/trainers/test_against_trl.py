@@ -68,8 +68,7 @@ def their_trainer(tmp_path):
             model=arguments.pop("model", None) or causal(folder),
             args=config,
             train_dataset=datasets.Dataset.from_list(rows),
-            processing_class=transformers.AutoTokenizer.from_pretrained(folder),
-            **arguments,
+            **{"processing_class": transformers.AutoTokenizer.from_pretrained(folder), **arguments},
         )
         trainer.model.train()
         return trainer
@@ -136,7 +135,10 @@ def chat_ids(prompt, reply):
 
 
 def test_orpo(our_step, their_trainer, policy):
-    trainer = their_trainer(ORPOTrainer, ORPOConfig, policy, PAIRS, {"beta": 0.5, "remove_unused_columns": False})
+    # TRL's ORPO alone puts a BOS before a template that has none.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(policy, bos_token=None)
+    options = {"beta": 0.5, "remove_unused_columns": False}
+    trainer = their_trainer(ORPOTrainer, ORPOConfig, policy, PAIRS, options, processing_class=tokenizer)
     assert_same(
         our_step(policy, PAIRS, {"trainer_type": "orpo", "beta": 0.5}), whole_batch_loss(trainer), trainer.model
     )
@@ -148,8 +150,10 @@ def test_kto(our_step, their_trainer, policy, other, swapped):
     model, reference = (other, policy) if swapped else (policy, other)
     rows = [{"prompt": pair["prompt"], "completion": pair["chosen"], "label": n != 1} for n, pair in enumerate(PAIRS)]
     options = {"beta": 0.2, "desirable_weight": 1.5, "undesirable_weight": 4.0}
-    ours = our_step(model, rows, {"trainer_type": "kto", **options}, reference_model={"name_or_path": reference})
     trainer = their_trainer(trl.KTOTrainer, trl.KTOConfig, model, rows, options, ref_model=causal(reference))
+    # TRL shuffles the rows, and their order decides which reply each prompt is mismatched with.
+    rows = [{key: row[key] for key in rows[0]} for row in trainer.train_dataset]
+    ours = our_step(model, rows, {"trainer_type": "kto", **options}, reference_model={"name_or_path": reference})
     assert_same(ours, whole_batch_loss(trainer), trainer.model)
 
 

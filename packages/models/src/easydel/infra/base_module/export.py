@@ -60,7 +60,7 @@ def _reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
     if weight.is_fully_addressable:
         # Through a second handle, as an array keeps its host copy for as long as it lives.
         parts = [shard.data for shard in weight.addressable_shards]
-        host = np.asarray(jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, parts))
+        host: Any = np.asarray(jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, parts))
         return lambda position: host[*position, ...]
     gather = jax.jit(operator.getitem, out_shardings=NamedSharding(weight.sharding.mesh, PartitionSpec()))
     return lambda position: np.asarray(gather(weight, position))

@@ -165,7 +165,9 @@ class WhisperForConditionalGeneration(EncoderDecoder):
             return Features(hidden, self.decoder.embed_tokens.weight[...])
         return Features(*self.proj_out.as_head(hidden))
 
-    def generate(self, input_features: Any = None, attention_mask: Any = None, **options: Any) -> np.ndarray:
+    def generate(  # type: ignore[override]  # The first argument has transformers' name.
+        self, input_features: Any = None, attention_mask: Any = None, **options: Any
+    ) -> np.ndarray:
         """Transcribes clips of at most 30 seconds. As in transformers, the result has no start or end tokens.
 
         `language` (one, or one per clip) is detected unless it is given; `task` is "transcribe" or "translate".

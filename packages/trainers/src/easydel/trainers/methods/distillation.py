@@ -1,5 +1,6 @@
 """`distillation`: learning a teacher's softened next-token distribution (Hinton et al., 2015)."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -31,11 +32,6 @@ class Distillation(Method):
         return Terms({"kl": (kl, count), "cross_entropy": (cross_entropy, count)}, student.aux_loss)
 
 
-def _logits(features: Any, hidden: jax.Array) -> jax.Array:
-    logits = (hidden @ features.weight.astype(hidden.dtype).T).astype(jnp.float32)
-    return features.softcap * jnp.tanh(logits / features.softcap) if features.softcap else logits
-
-
 def _chunked_sums(student: Any, teacher: Any, targets: jax.Array, temperature: float) -> jax.Array:
     """Both sums, a few positions of every row at a time. Rows stay whole, and so stay on their devices."""
     rows, length = targets.shape
@@ -49,8 +45,8 @@ def _chunked_sums(student: Any, teacher: Any, targets: jax.Array, temperature: f
         return jnp.pad(array, padding, constant_values=fill).reshape(rows, -1, width, *array.shape[2:]).swapaxes(0, 1)
 
     def sums(student_hidden: jax.Array, teacher_hidden: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = _logits(student, student_hidden)
-        wanted = jax.nn.log_softmax(_logits(teacher, teacher_hidden) / temperature)
+        logits = replace(student, hidden=student_hidden).logits()
+        wanted = jax.nn.log_softmax(replace(teacher, hidden=teacher_hidden).logits() / temperature)
         kl = (jnp.exp(wanted) * (wanted - jax.nn.log_softmax(logits / temperature))).sum(-1)
         is_label = labels[..., None] == jnp.arange(logits.shape[-1])
         cross_entropy = jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)

@@ -56,7 +56,7 @@ def from_setting(setting: RewardFunction | str | Mapping[str, Any]) -> tuple[Rew
     """One entry of `trainer.reward_funcs` as a function and its weight."""
     if callable(setting):
         return setting, 1.0
-    options = {"type": setting} if isinstance(setting, str) else setting
+    options: Mapping[str, Any] = {"type": setting} if isinstance(setting, str) else setting
     function = regex(options["pattern"]) if options["type"] == "regex" else exact_match(options.get("pattern"))
     return function, 1.0 if options.get("weight") is None else options["weight"]
 

@@ -50,7 +50,9 @@ def _shard_replicas(config: Config, planned: Estimate, memory: int) -> Proposal:
 def _recompute(config: Config, planned: Estimate, memory: int) -> Proposal:
     if config["base_config"]["values"]["gradient_checkpointing"] == "nothing_saveable":
         return None
-    return "Recompute each layer in the backward pass", {"base_config.values.gradient_checkpointing": "nothing_saveable"}
+    return "Recompute each layer in the backward pass", {
+        "base_config.values.gradient_checkpointing": "nothing_saveable"
+    }
 
 
 def _accumulate(config: Config, planned: Estimate, memory: int) -> Proposal:

@@ -73,7 +73,9 @@ def _choose_devices(config: dict[str, Any], count: int | None) -> None:
         count = math.prod((*within, *across))
     if -1 in across:
         if count is None or -1 in within:
-            raise ValueError("sharding.dcn_axis_dims has a -1, but only the cluster knows its slices: give their number.")
+            raise ValueError(
+                "sharding.dcn_axis_dims has a -1, but only the cluster knows its slices: give their number."
+            )
         slices = max(1, count // -math.prod((*within, *across)))
         sharding["dcn_axis_dims"] = tuple(slices if size == -1 else size for size in across)
     if count is None:

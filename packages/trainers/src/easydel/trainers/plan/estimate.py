@@ -143,7 +143,9 @@ def _longest_batch(kind: str, settings: Mapping[str, Any], hf_config: Mapping[st
             length = settings["max_prompt_length"] + settings["max_completion_length"]
     elif kind == "labelled":
         length = min(length, hf_config.get("max_position_embeddings") or length)
-    ids, pairs, whole = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((rows, length), (rows, 2, length), (rows,)))
+    ids, pairs, whole = (
+        jax.ShapeDtypeStruct(shape, np.int32) for shape in ((rows, length), (rows, 2, length), (rows,))
+    )
     real = jax.ShapeDtypeStruct((rows,), np.float32)
     packed = "input_ids", "segment_ids", "targets"
     return {

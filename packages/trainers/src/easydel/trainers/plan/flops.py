@@ -26,7 +26,7 @@ def row_flops(model: Any, length: int) -> tuple[int, int]:
 
 
 def _weight_products(model: Any, which: nnx.filterlib.Filter) -> int:
-    """The weights that one token is multiplied by: matrices, without the experts that it doesn't visit, and the head."""
+    """The weights that one token is multiplied by: the head, and all matrices but idle experts."""
     matrices = nnx.All(which, lambda _, weight: getattr(weight, "kind", None) == "matrix")
     total = count(model, matrices)
     for mixture in _parts(model, MixtureOfExperts):
@@ -34,12 +34,14 @@ def _weight_products(model: Any, which: nnx.filterlib.Filter) -> int:
         total -= count(mixture.experts, matrices) // router.experts * (router.experts - router.active)
     if hasattr(model, "generate"):  # Tied or not, the head is as large as the table of tokens.
         tables = nnx.state(model, nnx.All(which, lambda _, weight: getattr(weight, "kind", None) == "embedding"))
-        total += max((table.size for table in jax.tree.leaves(tables) if model.config.vocab_size in table.shape), default=0)
+        total += max(
+            (table.size for table in jax.tree.leaves(tables) if model.config.vocab_size in table.shape), default=0
+        )
     return total
 
 
 def _attention_products(attention: BaseAttention, length: int) -> int:
-    """For one token, in all the layers of a stack: scores and the weighted sum, over the keys that it sees on average."""
+    """For one token, in all the layers of a stack: scores and the weighted sum, over the mean number of keys."""
     spec, (*layers, values, _) = attention.spec, attention.o_proj.kernel.get_value().shape
     return math.prod(layers) * (spec.heads * spec.head_dim + values) * length // (2 if spec.causal else 1)
 

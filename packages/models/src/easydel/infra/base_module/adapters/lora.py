@@ -53,7 +53,7 @@ class LoRA(nnx.Module):
         *lead_axes, input_axis, output_axis = kernel_of(linear).axes
         a, b, scale = (np.zeros((*lead, rank, width), np.float32) for width in (inputs, outputs, 1))
         for position, pair in pairs.items():
-            rows = (*position, slice(len(pair.a)))
+            rows: Any = (*position, slice(len(pair.a)))
             a[rows], b[rows], scale[rows] = pair.a, pair.b.T, pair.scale
 
         def variable(cls: type, values: np.ndarray, axis: str | None) -> Any:
