@@ -118,6 +118,9 @@ trainer:
         ("mixture.informs.0.split=train", "mixture.informs[0]: needs data_files"),
         ("mixture.informs.0.type=org/set mixture.streaming=true", "set trainer.max_training_steps"),
         ("mixture.eval_fraction=1.0", "fraction below 1"),
+        ("mixture.eval_fraction=0.1 mixture.streaming=true trainer.max_steps=1", "a stream takes eval_files"),
+        ("trainer.trainer_type=dpo mixture.pack_tokens=true", "can't be packed"),
+        ("model.name=m", "did you mean 'name_or_path'?"),
         ("actions=[serve]", "'serve' is not implemented"),
         ("actions=[trian]", "did you mean 'train'?"),
         ("trainer", "expected section.key=value"),
@@ -232,3 +235,16 @@ def test_the_json_schema_agrees():
     for section in ({"lerning_rate": 1}, {"seed": -1}, {"optimizer": "adam"}, {"frozen_parameters": "a"}):
         assert not checker.is_valid(MODEL | {"trainer": section})
     assert not checker.is_valid({"model": {}})
+
+
+def test_settings_that_the_run_would_ignore_are_named(caplog):
+    overrides = ["trainer.trainer_type=dpo", "trainer.assistant_only_loss=false", "trainer.learning_rate_end=1e-6"]
+    config = resolve_config(MODEL, overrides)
+    assert resolve_config(config) == config
+    assert caplog.messages == ["these keys have no effect: trainer.assistant_only_loss, trainer.learning_rate_end"]
+
+
+def test_a_file_may_point_an_editor_to_the_schema():
+    config = MODEL | {"$schema": "schema.json"}
+    jsonschema.validate(config, json_schema())
+    assert resolve_config(config) == resolve_config(MODEL)

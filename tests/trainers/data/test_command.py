@@ -53,3 +53,15 @@ def test_examples_histogram_and_counts(run):
 def test_both_sides_of_a_pair(run):
     output = run([{"prompt": "Hi", "chosen": "Yes", "rejected": "No"}], "trainer.trainer_type=dpo")
     assert exchange("Hi", "Yes") + "\nrejected:\n" + exchange("Hi", "No") in output
+
+
+def test_held_out_rows_are_counted_and_checked_as_in_training(run):
+    rows = [{"text": text} for text in "abc"]
+    assert run(rows, "mixture.eval_fraction=1").endswith("held out: 1 examples\n")
+    with pytest.raises(ValueError, match="leaves none to train on"):
+        run(rows, "mixture.eval_fraction=3")
+
+
+def test_an_empty_stream_is_an_error(run):
+    with pytest.raises(ValueError, match="no row to train on"):
+        run([], "mixture.streaming=true", "trainer.max_training_steps=1")

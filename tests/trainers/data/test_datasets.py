@@ -89,3 +89,23 @@ def test_class_names_come_with_the_data(bench):
         data = bench.prepare(source, "labelled")
         assert data.label_names == ["z", "y", "x"]
         assert data.train.batches(0, 2)[0]["labels"].tolist() == [2, 0]
+
+
+def test_a_dict_of_splits(bench):
+    train, test = (datasets.Dataset.from_list([{"text": text}]) for text in "ab")
+    for splits in (
+        datasets.DatasetDict(train=train, test=test),
+        datasets.IterableDatasetDict(train=train.to_iterable_dataset(), test=test.to_iterable_dataset()),
+        {"train": bench.write("a.txt", "a"), "test": [{"text": "b"}]},
+    ):
+        data = bench.prepare(splits, inform={"eval_split": "test"})
+        assert [documents(split.batches(0, 1)) for split in (data.train, data.eval)] == [[plain("a")], [plain("b")]]
+
+
+def test_the_format_of_a_data_set_makes_no_difference(bench):
+    dataset = datasets.Dataset.from_list([{"prompt": chat("a", "b", "c"), "completion": "d"}])
+    dataset.to_csv("a.csv")
+    records = dataset.to_pandas().to_dict("records")
+    for rows in (dataset.with_format("numpy"), dataset.with_format("pandas"), records, "a.csv"):
+        assert bench.read(rows) == bench.read(dataset)
+    assert bench.read(dataset.with_transform(lambda _: {"text": ["own"]})) == [plain("own")]

@@ -13,6 +13,7 @@ import pytest
 import zstandard
 
 from easydel.trainers.data import check_sources
+from easydel.trainers.data.notices import warn_once
 from easydel.trainers.data.text_files import MAX_ROW_CHARACTERS
 from tests.trainers.data.bench import chat, documents, exchange, plain
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
@@ -219,6 +220,7 @@ def test_slices(bench, inform, kept):
         ({"data_files": "nowhere/*.jsonl"}, "no data file matches nowhere"),
         ({"data_files": "a.txt", "eval_files": "b.txt"}, "no data file matches b.txt"),
         ({"data_files": "a.txt", "eval_split": "test"}, "has no splits"),
+        ({"data_files": "a.txt", "eval_split": "test[:1]"}, "has no splits"),
         ({"data_files": "a.txt", "split": "train[x]"}, "must look like"),
         ({"data_files": "a.txt", "type": "jsno"}, "one of json"),
         ({"data_files": "s3://bucket/a.jsonl"}, "local files"),
@@ -230,3 +232,23 @@ def test_sources_are_checked_before_anything_loads(bench, inform, cause):
     bench.write("a.txt", "a")
     with pytest.raises((ValueError, OSError), match=cause):
         check_sources(bench.config((inform,)))
+
+
+@pytest.mark.parametrize(
+    ("inform", "warning"),
+    [
+        ({"split": "trian"}, "'trian' selects nothing"),
+        ({"name": "main"}, "name has no effect"),
+        ({"eval_split": "train[1:]"}, "trained on too"),
+        ({"split": "train[:1]", "eval_split": "train[1:]"}, None),
+    ],
+)
+def test_options_that_do_not_do_what_they_seem_to(bench, caplog, inform, warning):
+    warn_once.cache_clear()
+    bench.prepare(bench.write("a.txt", "a\nb\n"), inform=inform)
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_a_doubtful_header_is_announced(bench, caplog):
+    bench.prepare(bench.write("doubtful.csv", "text,source\nfirst,a\ntext,image\nlast,c\n"))
+    assert "taking line 3 for the header, not line 1" in caplog.text

@@ -1,6 +1,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from tests.trainers.data.bench import chat, exchange, plain, reply, turn
@@ -44,6 +45,17 @@ def share_gpt(*turns):
             {"prompt": chat("a", "b", "c"), "completion": chat("", "d")[1:]},
             turn("user", "a") + turn("assistant", "b") + exchange("c", "d"),
         ),
+        ({"prompt": str(chat("it's } {")), "completion": str(chat("", "Yo")[1:])}, exchange("it's } {", "Yo")),
+        ({"messages": str(np.array(chat("Hi", "Yo")))}, exchange("Hi", "Yo")),
+        ({"messages": chat(["H", "i"], "Yo")}, exchange("Hi", "Yo")),
+        ({"messages": chat("Hi"), "response": "Yo"}, exchange("Hi", "Yo")),
+        (
+            {"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}, *chat("c", "d")]},
+            turn("user", "a") + turn("assistant", "b") + exchange("c", "d"),
+        ),
+        ({"instruction": "Add", "context": "c", "question": "1 2", "answer": 3}, exchange("Add\n\nc\n\n1 2", "3")),
+        ({"prompt": "Add", "input": "1 2", "output": 3}, exchange("Add\n\n1 2", "3")),
+        ({"prompt": "Add 1 2", "input": "1 2", "output": 3}, exchange("Add 1 2", "3")),
         ({" Question": "Hi", "ANSWER ": 0}, exchange("Hi", "0")),
         ({"text": "Once"}, plain("Once")),
         ({"text": "Once<|im_end|>"}, plain("Once")),
@@ -121,6 +133,9 @@ def test_tool_calls_in_either_spelling(bench, arguments):
         ({"foo": 1, "Bar": 2}, "columns 'foo', 'bar'.*messages.*ShareGPT.*Alpaca.*format_fields"),
         ({"question": "Hi", "answer": None}, "'answer' is empty"),
         ({"question": "Hi", "answer": {"a": 1}}, "'answer' must be text"),
+        ({"question": "Hi", "answer": ["Paris", "paris"]}, "not a list of 2 values"),
+        ({"role": "user", "content": "Hi"}, "the row is one message"),
+        ({"messages": "[{'role': open('x')}]"}, "'messages' must be a list"),
         ({"messages": "hello"}, "'messages' must be a list"),
         ({"messages": []}, "'messages' is empty"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "role 'narrator' is unknown"),
@@ -172,3 +187,8 @@ def test_no_row_crashes_a_kind(bench):
     rows = [{name: value() for name in rng.choice(groups) if rng.random() < 0.8} | {"id": 1} for _ in range(1500)]
     for kind in ("tokens", "pairs", "unpaired", "prompts", "labelled", "seq2seq"):
         assert "1500 rows" in bench.prepare(rows, kind, mixture={"skip_broken_rows": True}).summary()
+
+
+def test_a_template_s_syntax_error_is_not_blamed_on_a_row(bench):
+    with pytest.raises(ValueError, match=r"^model\.chat_template: .*syntax error"):
+        bench.prepare([{"messages": chat("a", "b")}], model={"chat_template": "{{ oops"})

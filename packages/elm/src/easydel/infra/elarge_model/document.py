@@ -59,6 +59,7 @@ def read(source: Any, overrides: Sequence[str] = ()) -> Document:
 def unwrap(config: Any) -> Document:
     """Lifts the keys under `config:` to the top, and gives aliased keys their own names."""
     data = dict(fields_of(config))
+    data.pop("$schema", None)  # for editors
     repeats = []
     for wrapper in WRAPPERS:
         if isinstance(data.get(wrapper), Mapping):

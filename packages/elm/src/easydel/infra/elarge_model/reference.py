@@ -14,6 +14,7 @@ def json_schema() -> dict[str, Any]:
     schema = SCHEMA.json_schema("")
     paths = {"type": ["string", "array"], "items": {"type": "string"}}
     schema["properties"]["extends"] = paths | {"description": "Files that this one is layered on."}
+    schema["properties"]["$schema"] = {"type": "string", "description": "Where an editor finds this schema."}
     schema["properties"] |= {wrapper: {"$ref": "#"} for wrapper in upstream.WRAPPERS}
     named = {"required": ["model"], "properties": {"model": {"required": ["name_or_path"]}}}
     schema["anyOf"] = [named, *({"required": [key]} for key in ("extends", *upstream.WRAPPERS))]

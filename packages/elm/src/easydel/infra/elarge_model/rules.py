@@ -9,7 +9,7 @@ from easydel.infra.factory import TaskType
 from . import upstream
 from .kinds import OneOf
 from .problems import Findings, split
-from .types import ACTIONS, METHODS, SCHEMA
+from .types import ACTIONS, DOCUMENT_METHODS, METHODS, SCHEMA
 
 Config = dict[str, Any]
 
@@ -179,6 +179,8 @@ def _method(cfg: Config, found: Findings) -> None:
     rewarded = trainer["reward_funcs"] or cfg["reward_model"] or not found.sound("reward_model")
     if method == "grpo" and not rewarded:
         found.error("trainer.trainer_type", "grpo needs a reward: set trainer.reward_funcs or reward_model")
+    if cfg["mixture"]["pack_tokens"] and method not in DOCUMENT_METHODS:
+        found.error("mixture.pack_tokens", f"the rows of {method} can't be packed; leave it unset")
     if method in ("dpo", "kto") and trainer["beta"] == 0:
         found.error("trainer.beta", f"must be above 0 for {method}")
 
@@ -187,6 +189,9 @@ def _schedule(cfg: Config, found: Findings) -> None:
     trainer = cfg["trainer"]
     if trainer["warmup_steps"] and trainer["warmup_ratio"]:
         found.error("trainer.warmup_ratio", "conflicts with trainer.warmup_steps; keep one of them")
+    if trainer["learning_rate_end"] and trainer["scheduler"] == "None" and found.sound("trainer.scheduler"):
+        found.no_effect.append(("trainer", "learning_rate_end"))
+        trainer["learning_rate_end"] = 0.0
 
 
 def _data(cfg: Config, found: Findings) -> None:
@@ -197,6 +202,8 @@ def _data(cfg: Config, found: Findings) -> None:
             found.error(("mixture", "informs", index), "needs data_files, or a data set's id as its type")
     if isinstance(mixture["eval_fraction"], float) and mixture["eval_fraction"] >= 1:
         found.error("mixture.eval_fraction", "expected a fraction below 1, or a count with no decimal point")
+    if mixture["streaming"] and mixture["eval_fraction"]:
+        found.error("mixture.eval_fraction", "needs the whole data; a stream takes eval_files or eval_split")
     endless = mixture["streaming"] and not cfg["trainer"]["max_training_steps"]
     if endless and trains(cfg) and found.sound("trainer.max_training_steps"):
         found.error("mixture.streaming", "a stream has no length; set trainer.max_training_steps")

@@ -26,9 +26,11 @@ __all__ = ["ELMConfig", "Key", "schema_keys"]
 
 Axis = Literal["dp", "fsdp", "ep", "tp", "sp"]
 PartitionAxis = dict[str, Axis | list[Axis] | None]
-DataFiles = Iterable[Mapping[str, Any]] | str | list[str]
+Rows = Iterable[Mapping[str, Any]]
+DataFiles = Rows | dict[str, Rows | str | list[str]] | str | list[str]
 
 METHODS = ("sft", "base", "dpo", "orpo", "kto", "reward", "grpo", "distillation")
+DOCUMENT_METHODS = ("sft", "base", "distillation")
 ACTIONS = ("validate", "train", "eval", "export")
 _SCHEDULES = {one.value: one.value for one in EasyDeLSchedulers} | dict.fromkeys(("none", "constant"), "None")
 _FORMATS = {"nf4": "nf4", "int8": "int8", "8bit": "int8"}
@@ -107,7 +109,7 @@ class ESurgeCfg(TypedDict, total=False):
 
 
 class InformCfg(TypedDict, total=False):
-    data_files: Annotated[DataFiles | None, Key("Files, folders or globs, relative to the working folder; or rows.")]
+    data_files: Annotated[DataFiles | None, Key("Files, folders, globs or rows; or those by split name.")]
     type: Annotated[str | None, Key("A file format, or a data set's id on the Hub. Unset: from the files.")]
     name: Annotated[str | None, Key("The subset of a Hub data set.", aliases=("dataset_split_name",))]
     split: Annotated[str | None, Key("A split, or a slice such as `train[:10%]`. Unset: `train`.")]
@@ -173,7 +175,7 @@ class TrainerCfg(TypedDict, total=False):
     num_train_epochs: Annotated[int | None, Key("Stop after this many passes. With neither limit: one.", ge=1)]
     shuffle_train_dataset: Annotated[bool, Key("Shuffle each epoch.", True)]
     seed: Annotated[int, Key("Fixes every random choice.", 0, ge=0, lt=2**32)]
-    assistant_only_loss: Annotated[bool, Key("In chats, train on the replies alone.", True)]
+    assistant_only_loss: Annotated[bool, Key("In chats, train on the replies alone.", True, methods=DOCUMENT_METHODS)]
     router_aux_loss_coef: Annotated[float | None, Key("The weight of expert balancing. Unset: the model's.", ge=0)]
     lora: Annotated[LoraCfg | None, Key("Train a LoRA adapter. Unset: train every weight.")]
 

@@ -95,6 +95,8 @@ def _suggestion(path: KeyPath, schema: Section) -> str:
         elif leaf not in elsewhere or parent == "trainer":
             elsewhere[leaf] = field.key.read_as or known
     foreign = [known for known in upstream.NO_EFFECT.get(section, ()) if "*" not in known]
+    if name in ("name", "path") and "name_or_path" in here:
+        return "; did you mean 'name_or_path'?"
     if name in elsewhere and not nearest(name, here, 0.9):
         return f"; did you mean {elsewhere[name]}?"
     for cutoff in (0.8, 0.6):

@@ -16,7 +16,7 @@ from easydel.infra.elarge_model import resolve_task
 from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
 from easydel.trainers.data.convert import convert
 from easydel.trainers.data.kind import Example, Kind, ids_of, is_target
-from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, open_sources, report
+from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, open_sources, prepare_data
 from easydel.trainers.data.tokenizer import Tokenizer, load_tokenizer
 
 _SHOWN, _STREAM_SAMPLE = 3, 1000
@@ -40,7 +40,8 @@ def main(argv: list[str]) -> None:
     check_sources(cfg)
     tokenizer = load_tokenizer(cfg["model"], cfg["loader"])
     name = data_kind(cfg, resolve_task(cfg))
-    kind = make_kind(cfg, tokenizer, name, tokenizer.model_config | cfg["model"]["extra_kwargs"])
+    hf_config = tokenizer.model_config | cfg["model"]["extra_kwargs"]
+    kind = make_kind(cfg, tokenizer, name, hf_config)
     if streaming := cfg["mixture"]["streaming"]:
         examples = _streamed(cfg, kind)
     else:
@@ -63,13 +64,17 @@ def main(argv: list[str]) -> None:
     else:
         blocks = (block.max(axis=1).tolist() for store in stores for block in store.lengths())
         _histogram(Counter(chain.from_iterable(blocks)))
-        print(report(stores, [load_store(cfg, kind, source) for source in open_sources(cfg, evaluation=True)]))
+        print(prepare_data(cfg, tokenizer, name, hf_config).summary())
 
 
 def _streamed(cfg: Any, kind: Kind) -> Iterator[Example]:
     for source in open_sources(cfg):
+        kept = 0
         for outcome in convert(kind, source, source.rows(), cfg["mixture"]["skip_broken_rows"]):
+            kept += len(outcome.examples)
             yield from outcome.examples
+        if not kept:
+            raise ValueError(f"{source.name} has no row to train on")
 
 
 def _record(kind: str, example: Example) -> dict[str, Any]:

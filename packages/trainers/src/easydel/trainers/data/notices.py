@@ -1,4 +1,4 @@
-"""Warnings about data, which would otherwise come once for each row."""
+"""Messages about data, which would otherwise come once for each row, or each time a source is opened."""
 
 import logging
 from functools import cache
@@ -7,3 +7,8 @@ from functools import cache
 @cache
 def warn_once(message: str) -> None:
     logging.getLogger(__name__).warning(message)
+
+
+@cache
+def note_once(message: str) -> None:
+    logging.getLogger(__name__).info(message)

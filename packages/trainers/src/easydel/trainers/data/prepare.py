@@ -131,7 +131,8 @@ def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
     store = Store(cached(root / key, build, is_current))
     counts = store.counts
     if not counts["rows"]:
-        raise ValueError(f"{source.name} is empty: it has no rows")
+        sliced = f" in the slice [{source.bounds[0] or ''}:{source.bounds[1] or ''}]" if any(source.bounds) else ""
+        raise ValueError(f"{source.name} is empty: it has no rows{sliced}")
     if counts["skipped"] == counts["rows"]:
         raise ValueError(f"every row of {source.name} is broken; the first is {store.problems[0]}")
     if not counts["kept"]:
@@ -140,7 +141,7 @@ def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
     return store
 
 
-def report(training: Sequence[Store], evaluation: Sequence[Store], held_out: int = 0) -> str:
+def _report(training: Sequence[Store], evaluation: Sequence[Store], held_out: int) -> str:
     def counted(stores: Sequence[Store]) -> str:
         counts = sum((store.counts for store in stores), Counter[str]())
         fates = ", ".join(f"{counts[fate]} {fate}" for fate in ("kept", "truncated", "dropped", "skipped"))
@@ -171,8 +172,6 @@ def _layout(cfg: Mapping[str, Any], kind: Kind) -> Layout:
         raise ValueError("mixture.pack_tokens: only text for sft, base and distillation can be packed; leave it unset")
     if mixture["streaming"] and not kind.streams:
         raise ValueError("mixture.streaming: chats with images take their shapes from the whole data; leave it unset")
-    if mixture["streaming"] and mixture["eval_fraction"]:
-        raise ValueError("mixture.eval_fraction needs the whole data; a stream takes eval_files or eval_split")
     pack = kind.packs and mixture["pack_tokens"] is not False
     return Layout(kind, pack, trainer["seed"] if trainer["shuffle_train_dataset"] else None)
 
@@ -222,5 +221,5 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
         StoredSplit(replace(layout, seed=None), corpus, held) if held.any() else None,
         fingerprint,
         layout.kind.label_names,
-        report(training, evaluation, int(held[: starts[-1]].sum())),
+        _report(training, evaluation, int(held[: starts[-1]].sum())),
     )

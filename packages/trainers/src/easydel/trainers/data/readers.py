@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from easydel.trainers.data.notices import warn_once
 from easydel.trainers.data.shapes import column_name, without_nulls
 from easydel.trainers.data.text_files import COMPRESSED_SUFFIXES, MAX_ROW_CHARACTERS, TOO_LONG, TextFile, open_bytes
 
@@ -93,16 +94,20 @@ def _json_values(text: TextFile) -> _Numbered:
 
 def _find_header(text: TextFile, known: Collection[str]) -> tuple[int, str, bool]:
     """The header is the early line that names most known columns: its index, its separator, and if spaces follow it."""
-    best = ((-1, 0), 0, ",", False)
+    best, first = ((-1, 0), 0, ",", False), None
     for index, line in enumerate(islice(io.StringIO(text.sample), _HEADER_SEARCH_LINES)):
         for separator in "\t,;|":
             cells = next(csv.reader([line.strip("\r\n\ufeff")], delimiter=separator, skipinitialspace=True), [])
             names = {column_name(cell) for cell in cells} - {""}
             score = len(names.intersection(known)), len(names)
+            if score[0] and first is None:
+                first = index
             if names and score > best[0]:
                 # One column has no separator, so none that its text holds may split it.
                 spaced = line.count(separator + " ") == len(cells) - 1 > 0
                 best = score, index, separator if len(cells) > 1 else "\x1f", spaced
+    if first is not None and first < best[1]:
+        warn_once(f"{text.path}: taking line {best[1] + 1} for the header, not line {first + 1}; rows start below it.")
     return best[1:]
 
 

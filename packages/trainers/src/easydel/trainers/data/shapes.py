@@ -1,5 +1,6 @@
 """Recognises what a row holds, from its column names, and puts chats into one form."""
 
+import ast
 import json
 import math
 import re
@@ -20,6 +21,8 @@ LABEL = ("label", "labels")
 IMAGE = ("image", "images", "img", "image_path", "file_name")
 AUDIO = ("audio", "audio_path", "file_name", "path")
 MASK = ("loss_mask", "completion_mask", "assistant_masks")
+# The columns that follow a prompt's own text, where they aren't just `input` and `context`.
+_DETAILS = {"prompt": ("input",), "instruction": ("input", "context", "question")}
 _OPTIONAL = ("system", "system_prompt", "input", "context", "history", "tools", "language")
 KNOWN_COLUMNS = frozenset(
     (*CHAT, *PROMPT, *REPLY, *TEXT, *LABEL, *IMAGE, *AUDIO, *MASK, *_OPTIONAL, "chosen", "rejected", "input_ids")
@@ -31,6 +34,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
     **{role: role for role in ("system", "developer", "ipython")},
 }
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""", re.DOTALL)
 
 
 class Chat(NamedTuple):
@@ -102,11 +106,14 @@ def _describe(value: Any) -> str:
 
 
 def structured(value: Any, name: str) -> Any:
-    """A list or an object, which a table's cell holds as JSON."""
+    """A list or an object, which a table's cell holds as JSON, or as pandas prints a list of dicts."""
     if isinstance(value, str):
         try:
+            if re.match(r"\s*\[\s*\{\s*'", value):
+                # An array of dicts is printed with no commas between them.
+                return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or "}, {", value.strip()))
             return json.loads(value)
-        except (ValueError, RecursionError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise ValueError(f"{name!r} must be a list or hold one as JSON, not {_describe(value)}") from None
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -117,6 +124,9 @@ def as_text(value: Any, name: str) -> str:
     if is_blank(value):
         raise ValueError(f"{name!r} is missing")
     if isinstance(value, list | tuple):
+        # These may be alternative answers, words, or a whole column, and none of those can be run together.
+        if len(value) > 1 and not any(isinstance(part, dict) for part in value):
+            raise ValueError(f"{name!r} must be one text, not a list of {len(value)} values; join them or choose one")
         return "".join(as_text(part, name) for part in value)
     if isinstance(value, dict) and value.get("text") is not None:
         return as_text(value["text"], name)
@@ -151,6 +161,7 @@ def _content(value: Any) -> Any:
             return [
                 p if "image" in str(p.get("type")) else {"type": "text", "text": as_text(p, "content")} for p in parts
             ]
+        value = parts
     return as_text(value, "content")
 
 
@@ -184,9 +195,13 @@ def _messages(value: Any, name: str) -> list[Message]:
     return [_message(turn) for turn in turns]
 
 
+def is_message(row: Columns) -> bool:
+    return isinstance(role := row.get("role"), str) and role in _ROLES
+
+
 def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
-        return re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"\s*:', value) is not None
+        return re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", value) is not None
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
@@ -222,9 +237,11 @@ def prompt_of(row: Columns) -> Chat | None:
     messages = _turns(row, _filled(row, name), "user")
     if holds_messages(row[name]):
         return _chat(row, messages)
-    detail = find(row, ("input", "context"))
-    if detail and detail != name and name != "prompt" and not is_blank(row[detail]):
-        messages[0]["content"] += "\n\n" + as_text(row[detail], detail)
+    for detail in _DETAILS.get(name, ("input", "context")):
+        if detail != name and not is_blank(row.get(detail)):
+            text = as_text(row[detail], detail)
+            if name != "prompt" or text not in messages[0]["content"]:  # A prompt may be built from the other columns.
+                messages[0]["content"] += "\n\n" + text
     history = [] if is_blank(row.get("history")) else structured(row["history"], "history")
     if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise ValueError("'history' must be a list of [prompt, reply] pairs")
@@ -245,7 +262,10 @@ def chat_of(row: Columns) -> Chat | None:
     """A whole conversation: a column of messages, or a prompt with its reply."""
     name = find(row, CHAT)
     if name and not is_blank(row[name]):
-        return _chat(row, _messages(row[name], name))
+        chat, reply = _chat(row, _messages(row[name], name)), find(row, ("completion", "response"))
+        if reply and not is_blank(row[reply]) and chat.messages[-1]["role"] != "assistant":
+            return _answered(chat, _turns(row, reply, "assistant"))
+        return chat
     reply, text = find(row, REPLY), find(row, TEXT)
     # A table that mixes shapes leaves the other shapes' columns empty.
     if text and not is_blank(row[text]) and all(is_blank(row.get(column)) for column in (*PROMPT, *REPLY)):

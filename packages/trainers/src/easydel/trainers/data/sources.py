@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import logging
 import os
 import pickle
 import re
@@ -14,11 +13,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from easydel.trainers.data.cache import digest, file_digest
+from easydel.trainers.data.notices import note_once, warn_once
 from easydel.trainers.data.readers import FILE_TYPES, Row, class_names, from_arrow, named_type, read_file
 from easydel.trainers.data.shapes import KNOWN_COLUMNS, column_name, is_blank
-
-logger = logging.getLogger(__name__)
 
 _MEDIA_COLUMNS = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"), "image"),
@@ -147,7 +147,17 @@ class _Objects(Source):
         return _rows_digest(self.rows())
 
     def _read(self, position: Position) -> Iterator[Row]:
-        return _from(position, (Row(f"{self.name}, row {number}", item) for number, item in enumerate(self.items, 1)))
+        rows = (Row(f"{self.name}, row {number}", _with_lists(item)) for number, item in enumerate(self.items, 1))
+        return _from(position, rows)
+
+
+def _with_lists(value: Any) -> Any:
+    """pandas gives a list of messages as an array of objects."""
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
+        return [_with_lists(item) for item in value]
+    return value
 
 
 @dataclass
@@ -198,6 +208,9 @@ class _Datasets(Source):
             if self.split not in dataset:
                 raise ValueError(f"{self.name} has no split {self.split!r}, only {', '.join(dataset)}")
             dataset = dataset[self.split]
+        # A format such as "pandas" changes the type of every value. A transform ("custom") is the user's own rows.
+        if isinstance(dataset, datasets.Dataset) and dataset.format["type"] not in (None, "custom"):
+            dataset = dataset.with_format(None)
         # We decode media ourselves: `datasets` needs torch for audio.
         for column, feature in (dataset.features or {}).items():
             if isinstance(feature, datasets.Image | datasets.Audio):
@@ -263,7 +276,7 @@ def _folder_files(folder: Path, split: str, file_type: str | None) -> list[Path]
         missing = f"files of the split {split!r}" if tables else "data files"
         raise FileNotFoundError(f"the folder {folder} has no {missing}")
     if left_out := len(tables) - len(chosen):
-        logger.info("%s: %d files are the split %r; leaving out %d others.", folder, len(chosen), split, left_out)
+        note_once(f"{folder}: {len(chosen)} files are the split {split!r}; leaving out {left_out} others.")
     return chosen
 
 
@@ -279,6 +292,13 @@ def _expand(pattern: str | os.PathLike[str], split: str, file_type: str | None) 
         raise FileNotFoundError(f"{pattern}: data_files takes local files; download it, or give a Hub id as type")
     hint = "; a Hub data set's id goes in type" if re.fullmatch(r"[\w-]+/[\w-]+", str(pattern)) else ""
     raise FileNotFoundError(f"no data file matches {pattern} (the working folder is {Path.cwd()}){hint}")
+
+
+def _has_splits(data: Any) -> bool:
+    paths = data if isinstance(data, list | tuple) else [data]
+    return isinstance(data, Mapping) or any(
+        isinstance(path, str | os.PathLike) and Path(path).expanduser().is_dir() for path in paths
+    )
 
 
 def open_source(
@@ -299,6 +319,10 @@ def open_source(
         raise ValueError(f"{key}.type is {kind!r}; with data_files it must be one of {', '.join(FILE_TYPES)}")
     if data is None:
         raise ValueError(f"{key} needs data_files, or a Hub data set's id as its type")
+    trained = str(inform.get("split") or "train").replace(" ", "")
+    same_split = (asked.partition("[")[0] or "train") == (trained.partition("[")[0] or "train")
+    if evaluation and not own_files and same_split and "[" not in trained and not inform.get("num_rows"):
+        warn_once(f"{key}: the rows of eval_split are trained on too; leave them out with a split such as train[:90%].")
     if by_library and not own_files and isinstance(data, str | os.PathLike):
         return _library_source(data, inform, asked, limit, streaming, token)
 
@@ -306,16 +330,19 @@ def open_source(
         raise ValueError(f"{key}: the split {asked!r} must look like train, train[:100] or train[90%:]")
     split, bounds = parsed[1] or "train", (parsed[2], parsed[3])
     name = f"{key}.{'eval_files' if own_files else 'data_files'}"
-    from_library = type(data).__module__.startswith("datasets.")
-    has_splits = isinstance(data, Mapping) or (isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir())
-    if evaluation and not own_files and not has_splits and not any(bounds):
-        raise ValueError(f"{key}.eval_split: {name} has no splits; use a slice such as train[90%:], or eval_files")
-    if from_library:
-        return _Datasets(name, inform, bounds, limit, data, split, streaming and not evaluation)
+    if evaluation and not own_files:
+        if not _has_splits(data) and not (same_split and any(bounds)):
+            raise ValueError(f"{key}.eval_split: {name} has no splits; use a slice such as train[90%:], or eval_files")
+    elif split != "train" and not _has_splits(data):
+        warn_once(f"{name} has no splits, so the name {split!r} selects nothing in it.")
+    if inform.get("name") and not by_library:
+        warn_once(f"{key}.name has no effect: only a data set given as type has subsets.")
     if isinstance(data, Mapping):
         if split not in data:
             raise ValueError(f"{name} has no split {split!r}, only {', '.join(map(str, data))}")
         data = data[split]
+    if type(data).__module__.startswith("datasets."):
+        return _Datasets(name, inform, bounds, limit, data, split, streaming and not evaluation)
     if isinstance(data, Iterator):
         raise ValueError(
             f"{name} is an iterator, which can be read only once; give a list or a datasets.IterableDataset"

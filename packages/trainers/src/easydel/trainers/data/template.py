@@ -99,14 +99,17 @@ class ChatTemplate:
         return self._adapt(messages, tools, prompt)[1]
 
     def render_replies(self, messages: list[Message], tools: Any = None, context: int = 0) -> tuple[str, list[Span]]:
-        """The chat as text, and where each reply after the first `context` messages lies, with its end of turn."""
+        """The chat as text, and where each reply after the first `context` messages lies, with its end of turn.
+
+        A reply with `"weight": 0`, as in OpenAI's fine-tuning files, is left out too.
+        """
         messages, text = self._adapt(messages, tools, False)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        skipped = sum(index < context for index in turns)
+        skipped = {n for n, index in enumerate(turns) if index < context or messages[index].get("weight") == 0}
         spans = self._tagged_replies(messages, tools, text) if self._tagged else []
         if not spans or (skipped and len(spans) != len(turns)):
             spans = self._inferred_replies(messages, tools, text, turns)
-        return text, spans[skipped:]
+        return text, [span for n, span in enumerate(spans) if n not in skipped]
 
     def _run(self, messages: list[Message], tools: Any = None, prompt: bool = False, tags: bool = False) -> str:
         if self._needs_parts:

@@ -120,6 +120,8 @@ class Tokens(Kind):
         if name := find(columns, shapes.TEXT):
             if is_blank(columns[name]):
                 return Draft()
+            if name == "content" and shapes.is_message(columns):
+                raise ValueError('the row is one message; give each chat a row of its own, as {"messages": [...]}')
             passage = Passage(as_text(columns[name], name), None, self.tokenizer.affixes[0], self.tokenizer.eos)
             return Draft([passage], notes={"plain": True})
         raise unknown_columns(

@@ -227,9 +227,12 @@ def load_tokenizer(model: Mapping[str, Any], loader: Mapping[str, Any] | None = 
         files |= _convert(name, files)
     if model.get("processor_kwargs") and not any(file in files for file in _PROCESSOR_FILES):
         raise ValueError(f"model.processor_kwargs is set, but {name} has no processor for images or audio")
-    return Tokenizer(
-        name, files, _template_text(model.get("chat_template"), loader or {}), model.get("processor_kwargs")
-    )
+    if template := _template_text(model.get("chat_template"), loader or {}):
+        try:
+            ChatTemplate(template, {}, (), ())  # Otherwise the first row would be blamed.
+        except ValueError as error:
+            raise ValueError(f"model.chat_template: {error}") from None
+    return Tokenizer(name, files, template, model.get("processor_kwargs"))
 
 
 def _fetch(name: str, revision: str | None, loader: Mapping[str, Any]) -> dict[str, Path]:
