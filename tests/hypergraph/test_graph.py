@@ -6,10 +6,12 @@ import pytest
 
 from easydel.core.hypergraph import (
     DatasetNode,
+    ElasticLauncher,
     ExecutableGraph,
     GradScaler,
     HyperGraph,
     LossNode,
+    MetricNode,
     ModuleNode,
     Node,
     Task,
@@ -67,6 +69,13 @@ def test_look_up_and_removal(graph):
         (lambda g: g.run([], seed=-1), "seed"),
         (lambda g: g.run([], save_steps=2), "out_dir"),
         (lambda g: g.run([], out_dir="gs://bucket/run"), "mounted"),
+        (lambda g: g.run([], out_dir="gs://bucket/run", nproc_per_node=2), "mounted"),
+        (lambda g: ElasticLauncher().launch(["true"], "gs://bucket/run"), "mounted"),
+        (lambda g: g.save_checkpoint("gs://bucket/weights"), "save_to .* mounted"),
+        (lambda g: g.load_checkpoint(123), "resume_from must be a path"),
+        (lambda g: g.add("step", MetricNode()), "another name"),
+        (lambda g: g.init_grad_scaler(GradScaler(), init_scale=4), "not both"),
+        (lambda g: (g.add("again", g["train/data"]), g.select_egraph("train")), "'train/data' and '.*again' are one"),
         (lambda g: g.set_gradient_accumulate(0), "at least 1"),
         (lambda g: g.init_autocast(autocast_dtype="int8"), "autocast_dtype"),
         (lambda g: g.init_grad_scaler("yes"), "grad_scaler"),
@@ -82,6 +91,13 @@ def test_look_up_and_removal(graph):
 def test_mistakes_are_named(graph, mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(graph)
+
+
+def test_settings_for_no_scaler_get_a_warning(graph, caplog):
+    graph.init_grad_scaler(False)
+    assert not caplog.text
+    graph.init_grad_scaler(init_scale=4)
+    assert "unused" in caplog.text and not graph.is_grad_scaler_enabled()
 
 
 def test_a_task_that_selects_nothing_fails_before_any_task_runs():

@@ -7,6 +7,7 @@ import pytest
 
 from easydel.core.hypergraph import (
     MetricNode,
+    ModuleNode,
     Node,
     Repeat,
     ResumeTaskFailed,
@@ -129,6 +130,39 @@ def test_a_checkpoint_saved_after_a_run_resumes_it(tmp_path):
     graph.resume_tags = "*/data"
     graph.run(Task(train=True, steps=1, tags="other"), resume_from=tmp_path)
     assert seen == [[4, 5]] and graph.global_counters.steps.total == 1
+
+
+def test_what_a_skipped_function_changed_is_restored_or_named(tmp_path, caplog):
+    def run(change):
+        graph, seen = host_graph()
+        graph.add("net", ModuleNode(Linear(), optimizer=optax.sgd(0.1)), tags="idle")
+        graph.add("stop", at(1, global_shared_events["stop"].set))
+        graph.run([change, Task(steps=2, tags="host")], out_dir=tmp_path / change.__name__)
+        return seen
+
+    def accumulate(graph):
+        graph.set_gradient_accumulate(2)
+
+    def slow_down(graph):
+        graph["net"].optimizer = optax.sgd(0.01)
+
+    assert run(accumulate) + run(accumulate) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert "had changed" not in caplog.text
+    run(slow_down)
+    run(slow_down)
+    assert "had changed its graph" in caplog.text and "was -0.1 and is now -0.01" in caplog.text
+
+
+def test_a_save_from_inside_a_step_is_no_place_to_resume_from(tmp_path):
+    graph, _ = host_graph()
+    graph.add("save", at(2, graph.save_checkpoint))
+    graph.add("crash", at(3, crash))
+    with pytest.raises(Crash):
+        graph.run(Task(steps=3), out_dir=tmp_path)
+    assert host_graph()[0].load_checkpoint(tmp_path / "saved" / "1-all", strict=True)
+    graph, seen = host_graph()
+    graph.run(Task(steps=3), out_dir=tmp_path)
+    assert seen == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_early_stopping_holds_after_a_resume(tmp_path):

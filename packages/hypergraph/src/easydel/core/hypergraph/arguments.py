@@ -1,7 +1,9 @@
 """Checks that several constructors share, and the grammar of tags and uids."""
 
 import numbers
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 Tags = str | Iterable[str]
@@ -12,6 +14,13 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
     return int(value)
+
+
+def local_path(name: str, value: Any) -> Path:
+    """`Path` would take a URL for a relative path, and so make a folder named `gs:`."""
+    if not isinstance(value, str | os.PathLike) or "://" in os.fspath(value):
+        raise ValueError(f"{name} must be a path on a local or mounted file system, not {value!r}")
+    return Path(value).expanduser()
 
 
 def parse_tags(tags: Tags) -> tuple[str, ...]:

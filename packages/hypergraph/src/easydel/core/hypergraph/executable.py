@@ -52,6 +52,10 @@ class ExecutableGraph:
             if (other := self.uids.setdefault(uid.split("/")[1], uid)) != uid:
                 raise ValueError(f"nodes {other!r} and {uid!r} share a name, so one task can't select both")
         self.nodes: dict[str, Node] = {name: graph.nodes[uid] for name, uid in self.uids.items()}
+        first: dict[int, str] = {}
+        for uid in uids:
+            if (other := first.setdefault(id(graph.nodes[uid]), uid)) != uid:
+                raise ValueError(f"{other!r} and {uid!r} are one node, which a task can select only once; make two")
         self._datasets = {name: node for name, node in self.nodes.items() if isinstance(node, DatasetNode)}
         self._hosts = {name: node for name, node in self.nodes.items() if not node.traced}
         self._edges: set[tuple[str, str]] = set()

@@ -15,12 +15,12 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from . import cluster, run_folder, snapshot
-from .arguments import EVERY, Tags, parse_tags, parse_uid, selects, whole_number
+from .arguments import EVERY, Tags, local_path, parse_tags, parse_uid, selects, whole_number
 from .checkpoint import Writer
 from .executable import BoundGraph, ExecutableGraph
 from .launcher import ElasticLauncher
 from .module import ModuleNode, value_of
-from .nodes import Node
+from .nodes import LossNode, MetricNode, Node, current_scope
 from .placement import Placement, exchange
 from .precision import GradScaler, compute_dtype
 from .reporting import Watch
@@ -90,6 +90,8 @@ class HyperGraph:
             raise ValueError(f"a node's name must be text with no '/' or '*' in it, not {name!r}")
         if not isinstance(node, Node):
             raise ValueError(f"{name!r} must be a Node, not {type(node).__name__}; a Flax module goes in a ModuleNode")
+        if name == "step" and isinstance(node, LossNode | MetricNode):
+            raise ValueError("the logs keep 'step' for the step's number; give this loss or metric another name")
         uid = f"{','.join(parse_tags(tags))}/{name}"
         if any(selects(uid, other) for other in self.nodes):
             raise ValueError(f"the graph already has a node {uid!r}; remove it, or choose another name or tag")
@@ -183,8 +185,14 @@ class HyperGraph:
         """Uses the given scaler, a new one with these settings (True), or none (False)."""
         if not isinstance(grad_scaler, bool | GradScaler):
             raise ValueError(f"grad_scaler must be True, False or a GradScaler, not {grad_scaler!r}")
+        described = GradScaler(init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         if grad_scaler is True:
-            grad_scaler = GradScaler(init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+            grad_scaler = described
+        elif vars(described) != vars(GradScaler()):
+            if grad_scaler:
+                raise ValueError("init_grad_scaler takes a GradScaler or the settings of a new one, not both")
+            if enabled:
+                self.logger.warning("there is no grad scaler, so its settings are unused; pass True first to have one")
         self.grad_scaler: GradScaler | None = grad_scaler or None
 
     def is_autocast_enabled(self) -> bool:
@@ -262,9 +270,9 @@ class HyperGraph:
         elif launch_options or devices != "auto":
             raise ValueError(f"with a launcher, give {sorted(launch_options) or 'devices'} to the launcher, not to run")
         resume_from = resume_from or self.resume_from
-        source = None if resume_from is None else Path(resume_from).expanduser().resolve()
+        source = None if resume_from is None else local_path("resume_from", resume_from).resolve()
         settings = source, seed, save_steps, save_total_limit, log_steps, fingerprint, wandb
-        options = RunOptions(None if out_dir is None else Path(out_dir).expanduser().resolve(), *settings)
+        options = RunOptions(None if out_dir is None else local_path("out_dir", out_dir).resolve(), *settings)
         program = self._program(tasks, launcher)
         listed = [item for item in program._walk() if isinstance(item, Task) and not isinstance(item, Action)]
         self.tasks = {task.name or str(index): task for index, task in enumerate(listed)}
@@ -309,10 +317,10 @@ class HyperGraph:
         self._select(tags, required=True)
         step, numbered = self.global_counters.steps.train, False
         if save_to := save_to or self.save_to:
-            folder = Path(save_to).expanduser()
+            folder = local_path("save_to", save_to)
         elif self.out_dir is None:
             raise ValueError("there is nowhere to save: pass save_to, or run with an out_dir")
-        elif numbered := self._runner is not None and tags == "*":
+        elif numbered := self._runner is not None and tags == "*" and current_scope.get() is None:
             folder = self.out_dir / "checkpoints" / str(step)
         else:  # A run can't go on from this one, so it stays apart from those that it can.
             label = (
@@ -350,7 +358,7 @@ class HyperGraph:
         try:
             if path is None:
                 raise run_folder.MissingCheckpoint("no checkpoint was named: resume_from is None")
-            folder, content = run_folder.open_checkpoint(Path(path).expanduser())
+            folder, content = run_folder.open_checkpoint(local_path("resume_from", path))
         except run_folder.MissingCheckpoint as error:
             if strict:
                 raise

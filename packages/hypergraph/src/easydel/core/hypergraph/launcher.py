@@ -6,13 +6,12 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from . import cluster
-from .arguments import whole_number
+from .arguments import local_path, whole_number
 from .supervisor import Supervisor
 
 _DEVICES = re.compile(r"(auto|cpu|gpu|cuda|tpu)(?::(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*))?")
@@ -95,7 +94,7 @@ class ElasticLauncher:
         Returns 0, or 128 plus the number of the signal that stopped them. Raises `ChildProcessError` if a worker fails
         with no restart left. The command must call `join` before it uses JAX.
         """
-        return Supervisor(self, command, None if out_dir is None else Path(out_dir)).run()
+        return Supervisor(self, command, None if out_dir is None else local_path("a run folder", out_dir)).run()
 
     def join(self) -> None:
         """Connects this process to its peers, if a launcher or a scheduler started it. Call it before using JAX."""

@@ -154,7 +154,7 @@ class ModuleNode(Node):
             create = jax.jit(lambda params: jax.tree.leaves(self._new_slots(params)), out_shardings=shardings)
             self._slots = create(self._params())
         elif [slot.shape for slot in self._slots] != [slot.shape for slot in abstract]:
-            raise ValueError(f"the weights that {self._uid!r} trains have changed shape; give it a new ModuleNode")
+            raise ValueError(f"{self._uid!r} has another optimizer or other weights now; give it a new ModuleNode")
         elif [slot.sharding for slot in self._slots] != shardings:
             self._slots = jax.device_put(self._slots, shardings)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import filelock
 
+from .arguments import local_path
 from .checkpoint import INDEX, DamagedCheckpoint, read_index, read_verified
 from .cluster import owns_run_folder
 from .snapshot import listed
@@ -29,9 +30,7 @@ def lock_run_folder(out_dir: str | os.PathLike[str]) -> Iterator[Path]:
 
     The operating system holds the lock, so it ends with the process, however that ends.
     """
-    if "://" in os.fspath(out_dir):
-        raise ValueError(f"a run folder must be on a local or mounted file system, not {os.fspath(out_dir)}")
-    folder = Path(out_dir).expanduser().resolve()
+    folder = local_path("a run folder", out_dir).resolve()
     if folder.is_file():
         raise NotADirectoryError(f"the run folder {folder} is a file; choose another path")
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,7 +55,7 @@ def check_resume(out_dir: str | os.PathLike[str], fingerprint: Mapping[str, Any]
 
 
 def refuse_changes(folder: Path, saved: Any, current: Any) -> None:
-    if changes := list(_differences(saved or {}, as_json(current or {}), "")):
+    if changes := list(differences(saved or {}, as_json(current or {}), "")):
         raise ValueError(
             f"can't resume from {folder}, because the run has changed: {listed(changes)}. "
             "Undo the change, or start afresh in another folder."
@@ -70,12 +69,12 @@ def as_json(fingerprint: Any) -> Any:
         raise ValueError(f"a fingerprint must hold only JSON values: {error}") from None
 
 
-def _differences(saved: Any, current: Any, path: str) -> Iterator[str]:
+def differences(saved: Any, current: Any, path: str) -> Iterator[str]:
     if isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current):
         saved, current = dict(enumerate(saved)), dict(enumerate(current))
     if isinstance(saved, dict) and isinstance(current, dict):
         for key in {**saved, **current}:
-            yield from _differences(saved.get(key), current.get(key), f"{path}.{key}" if path else str(key))
+            yield from differences(saved.get(key), current.get(key), f"{path}.{key}" if path else str(key))
     elif saved != current:
         before, now = (
             "absent" if v is None else "present" if isinstance(v, dict) else repr(v) for v in (saved, current)

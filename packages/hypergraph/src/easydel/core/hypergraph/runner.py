@@ -22,7 +22,7 @@ from .cluster import is_restart
 from .dataset import DatasetNode
 from .executable import BoundGraph, StepResult
 from .module import ModuleNode
-from .nodes import LossNode, MetricNode
+from .nodes import LossNode, MetricNode, current_scope
 from .placement import exchange
 from .reporting import MetricsLog, Progress, start_wandb
 from .signals import catching_signals, global_shared_events
@@ -98,6 +98,7 @@ class Runner:
                 if isinstance(node, ModuleNode):
                     graph._place(node)
             self._description = snapshot.describe(graph, thorough=self.options.fingerprint is None)
+            self._setup = snapshot.setup(graph)
             self.tasks._reset()
             log_bytes = self._resume()
             if out_dir and self.leads:
@@ -124,7 +125,8 @@ class Runner:
             return
         self._read()
         content, arrays = snapshot.capture(self.graph, tags)
-        content["run"] = self._progress()
+        # Within a step, the weights and the data are ahead of the counts.
+        content["run"] = None if current_scope.get() else self._progress()
         if folder:
             return self.writer.write(folder, content, arrays)
         out_dir, limit = self.options.out_dir, self.options.save_total_limit
@@ -138,6 +140,8 @@ class Runner:
         return {
             "tasks": self.tasks.state_dict(),
             "skips": self._skips,
+            "accumulation": self.graph.gradient_accumulation,
+            "unsaved_changes": list(run_folder.differences(self._setup, snapshot.setup(self.graph), "")),
             "log_bytes": self._log.sync() if self._log else 0,
             "description": self._description,
             "fingerprint": self.options.fingerprint,
@@ -167,6 +171,13 @@ class Runner:
             self.tasks.load_state_dict(run["tasks"])
             self.tasks._reopen()
             self._skips = run["skips"]
+            self.graph.gradient_accumulation = run.get("accumulation", self.graph.gradient_accumulation)
+            if (lost := run.get("unsaved_changes")) and self.leads:
+                logger.warning(
+                    "the run had changed its graph, and resuming doesn't repeat that: %s. Give each phase its own "
+                    "tagged nodes, or its own run folder.",
+                    snapshot.listed(lost),
+                )
         if self.leads:
             logger.info("resuming from step %d, in %s", self.step, folder)
         return (run["log_bytes"] if run else 0) if own else None
@@ -274,7 +285,9 @@ class Runner:
         elif "grad_norm" in scalars:
             self._skips = 0
             if number == 1 and scalars["grad_norm"] == 0 and self.leads:
-                logger.warning("the first gradient is zero; does each forward reach its module through node.module?")
+                logger.warning(
+                    "the first gradient is zero: its batch teaches nothing, or a custom forward bypasses node.module"
+                )
 
     def _skip(self, number: int, loss_scale: float) -> None:
         if loss_scale > 1:  # Overflows are how a scaler finds its level.

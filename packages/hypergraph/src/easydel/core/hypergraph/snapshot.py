@@ -14,6 +14,7 @@ from .arguments import Tags, parse_uid, selects
 from .checkpoint import read_arrays
 from .dataset import DatasetNode
 from .encoding import Encoder, decode
+from .module import ModuleNode
 from .nodes import LossNode, MetricNode
 from .tasks import Counter
 
@@ -80,6 +81,15 @@ def describe(graph: HyperGraph, thorough: bool) -> dict[str, Any]:
         "gradient_accumulation": graph.gradient_accumulation,
         "autocast": graph.autocast_dtype.name if graph.is_autocast_enabled() else None,
         **{uid: found for uid, node in graph.nodes.items() if (found := node._describe(thorough))},
+    }
+
+
+def setup(graph: HyperGraph) -> dict[str, Any]:
+    """What a function in a task list may change, and no checkpoint brings back."""
+    return {
+        "autocast": graph.autocast_dtype.name if graph.is_autocast_enabled() else None,
+        "grad_scaler": graph.is_grad_scaler_enabled(),
+        **{uid: node._describe(thorough=isinstance(node, ModuleNode)) for uid, node in graph.nodes.items()},
     }
 
 
