@@ -9,7 +9,7 @@ import pytest
 from jax.tree import leaves
 from safetensors.numpy import load_file
 
-from easydel.trainers import export, train
+from easydel.trainers import evaluate, export, train
 from tests.trainers import tiny
 
 LORA = {"rank": 4, "dropout": 0.1}
@@ -50,6 +50,25 @@ def test_a_run_resumes_and_exports_exactly(finished, tmp_path, llama):
     resumed = train(qlora(tmp_path, llama, 20)).folder
     assert tiny.losses(resumed) == tiny.losses(finished)
     np.testing.assert_equal(adapter(resumed), adapter(finished))
+
+
+def test_an_adapter_is_not_put_on_other_weights(finished, tmp_path, llama):
+    run, other = shutil.copytree(finished, tmp_path / "run"), tiny.write_model(tmp_path / "other", seed=1)
+    (run / "config.json").write_text((run / "config.json").read_text().replace(str(llama), str(other)))
+    with pytest.raises(ValueError, match="trained from another model: its model differed"):
+        export(run, tmp_path / "out")
+    with pytest.raises(ValueError, match="its quantization differed"):
+        evaluate(qlora(tmp_path, llama, 20) | {"quantization": {}})
+
+
+@pytest.mark.slow
+def test_the_reference_of_a_saved_adapter_has_that_adapter(finished, tmp_path, llama):
+    rows = [{"prompt": f"{n}+{n}", "chosen": f"{2 * n}", "rejected": "no"} for n in range(4)]
+    trainer = {"trainer_type": "dpo", "max_training_steps": 1}
+    config = tiny.config(tmp_path, llama, rows, trainer=trainer, quantization={"model": "int8"})
+    config["model"]["adapter"] = str(finished / "adapter")
+    assert evaluate(config)["eval_loss"] == pytest.approx(math.log(2), abs=1e-5)
+    assert train(config).step == 1
 
 
 @pytest.mark.slow

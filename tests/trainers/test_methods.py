@@ -63,6 +63,32 @@ def test_preferences_are_learned(tmp_path, llama, trainer):
     assert after >= 0.9
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dpo", "orpo", "kto", "reward", "distillation"])
+def test_each_method_resumes_exactly_with_accumulation(tmp_path, llama, method):
+    taught = method == "distillation"
+    teacher = {"teacher_model": {"name_or_path": str(tiny.write_model(tmp_path / "teacher", seed=1))}} if taught else {}
+
+    def run(folder, steps):
+        trainer = {"trainer_type": method, "max_training_steps": steps, "gradient_accumulation_steps": 2}
+        rows = None if taught else pairs(10)
+        return train(tiny.config(tmp_path / folder, llama, rows, trainer=trainer, **teacher)).folder
+
+    run("halves", 2)
+    whole, halves = run("whole", 4), run("halves", 4)
+    assert tiny.losses(halves) == tiny.losses(whole)
+    assert (halves / "export/model.safetensors").read_bytes() == (whole / "export/model.safetensors").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_decoder_learns_to_classify(tmp_path, llama):
+    rows = [{"text": pair[side], "label": side} for pair in pairs() for side in ("chosen", "rejected")]
+    before, after = learn(
+        tmp_path, llama, rows, "eval_accuracy", sections={"model": {"task": "sequence-classification"}}
+    )
+    assert before < 0.8 < 0.95 < after
+
+
 def test_base_training_learns_plain_text(tmp_path, llama):
     rows = [{"text": "abcdefgh"[n % 8 :] + "abcdefgh" * (2 + n % 3)} for n in range(64)]
     before, after = learn(tmp_path, llama, rows, "eval_loss", 8, trainer_type="base", learning_rate=1e-2)

@@ -60,11 +60,6 @@ def test_weight_decay_skips_norms_and_biases(kind, update):
     np.testing.assert_allclose(result, update)
 
 
-def test_a_setting_that_the_optimizer_lacks_is_refused():
-    with pytest.raises(ValueError, match="adam_epsilon means nothing to the lion"):
-        updates_of(settings(optimizer="lion", adam_epsilon=1e-6), np.ones(3), np.zeros((1, 3)))
-
-
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("quad", "skew"))) for name in NAMES]
 )

@@ -4,12 +4,15 @@ import json
 import math
 import shutil
 import sys
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
 
+from easydel.infra.elarge_model import build_model
 from easydel.infra.elarge_model.cli import main
+from easydel.kernels._platform import announce
 from easydel.modules import load_model
 from easydel.trainers import evaluate, export, train
 from tests.trainers import tiny
@@ -72,10 +75,11 @@ def test_held_out_loss_counts_each_reply_token_once(finished, llama):
     assert after["eval_loss"] < before["eval_loss"]
 
 
-def test_evaluate_takes_the_newest_checkpoint_or_else_the_model(finished, tmp_path):
+def test_evaluate_takes_the_newest_checkpoint_or_else_the_model(finished, tmp_path, capsys):
     config, result = finished
     before, _, after = tiny.metrics(result.folder, "eval_loss")
-    assert evaluate(config) == pytest.approx(after)
+    assert main(["eval", str(result.folder / "config.json")]) == 0
+    assert json.loads(capsys.readouterr().out) == pytest.approx(after)
     unused = config | {"trainer": config["trainer"] | {"save_directory": str(tmp_path / "none")}}
     assert evaluate(unused) == pytest.approx(before)
     assert not (tmp_path / "none").exists()
@@ -173,6 +177,10 @@ def test_a_stalled_run_stops_and_keeps_its_best_checkpoint(tmp_path, llama):
         ("trainer.save_directory={model}", "is not a run folder"),
         ("trainer.keep_best=true", "trainer.keep_best needs held-out rows"),
         ("trainer.metric_for_best_model=bleu", "this method has eval_loss, eval_perplexity"),
+        ("trainer.lora.target_modules=[q_prj]", "q_prj"),
+        ("platform.platform=pallas", "TPU"),
+        ("platform.backend=tt", "Tenstorrent"),
+        ("base_config.values.attn_mechanism=cuda_flash_attn2", "needs a GPU"),
         ("trainer.optimizer=quad", "needs the eformer package"),
     ],
 )
@@ -204,9 +212,21 @@ def test_run_carries_out_the_actions_and_generate_streams_the_same_reply(tmp_pat
     assert f"Reply after training: {capsys.readouterr().out.strip()}\n" in printed
 
 
-def test_profile_leaves_a_trace(tmp_path, llama):
-    result = train(tiny.config(tmp_path, llama, trainer={"max_training_steps": 2}), profile=True)
+def test_profile_leaves_a_trace_and_wandb_gets_the_steps(tmp_path, llama, monkeypatch):
+    monkeypatch.setattr("easydel.core.hypergraph.runner.start_wandb", start := Mock())
+    trainer = {"max_training_steps": 2, "use_wandb": True, "wandb_project": "demo"}
+    result = train(tiny.config(tmp_path, llama, trainer=trainer), profile=True)
+    assert start.call_args.args[0]["project"] == "demo"
+    assert [call.args[0]["loss"] for call in start.return_value.log.call_args_list] == tiny.losses(result.folder)
     assert [path.stat().st_size > 0 for path in result.folder.glob("profile/**/*.xplane.pb")] == [True]
+
+
+def test_the_configs_attention_mechanism_reaches_the_kernel(tmp_path, llama, caplog):
+    announce.cache_clear()
+    with caplog.at_level("INFO", "easydel.kernels"):
+        model = build_model(tiny.config(tmp_path, llama, base_config={"values": {"attn_mechanism": "blockwise"}}))
+        jax.eval_shape(model, np.ones((1, 19), int))  # So short that `auto` takes the plain kernel.
+    assert [line for line in caplog.messages if line.startswith("attention")] == ["attention: blockwise kernel on cpu"]
 
 
 def test_a_longer_run_stretches_its_schedule_with_a_warning(tmp_path, llama, caplog):
@@ -217,7 +237,9 @@ def test_a_longer_run_stretches_its_schedule_with_a_warning(tmp_path, llama, cap
     assert rates == pytest.approx([3e-3, 1.5e-3, 1.5e-3, 0.75e-3])
 
 
-@pytest.mark.parametrize("loader", [{"dtype": "bf16", "param_dtype": "bf16"}, {"dtype": "fp16"}], ids=["bf16", "fp16"])
-def test_half_precision_follows_the_float32_curve(finished, tmp_path, llama, loader):
-    result = train(tiny.config(tmp_path, llama, loader=loader))
+@pytest.mark.parametrize(
+    ("dtype", "weights"), [("bf16", "bf16"), ("fp16", "fp32"), pytest.param("fp16", "fp16", marks=pytest.mark.slow)]
+)
+def test_half_precision_follows_the_float32_curve(finished, tmp_path, llama, dtype, weights):
+    result = train(tiny.config(tmp_path, llama, loader={"dtype": dtype, "param_dtype": weights}))
     assert tiny.losses(result.folder) == pytest.approx(tiny.losses(finished[1].folder), abs=0.02)

@@ -250,5 +250,21 @@ def test_options_that_do_not_do_what_they_seem_to(bench, caplog, inform, warning
 
 
 def test_a_doubtful_header_is_announced(bench, caplog):
-    bench.prepare(bench.write("doubtful.csv", "text,source\nfirst,a\ntext,image\nlast,c\n"))
+    bench.prepare(bench.write("doubtful.csv", "text,source\n\ntext,image\nlast,c\n"))
     assert "taking line 3 for the header, not line 1" in caplog.text
+
+
+def test_a_row_of_column_names_below_the_header_is_data(bench):
+    name = bench.write("rows.csv", "text,origin\nfirst,a\ntext,image\nlast,c\n")
+    assert bench.read(name) == [plain("first"), plain("text"), plain("last")]
+
+
+def test_a_folder_of_text_keeps_its_files_beside_a_stray_image(bench):
+    for name in ("a.txt", "readme-examples.txt", "README.txt", "logo.png"):
+        bench.write(f"notes/{name}", name)
+    assert bench.read("notes") == [plain("a.txt"), plain("readme-examples.txt")]
+
+
+def test_a_git_lfs_pointer_is_not_trained_on(bench):
+    with pytest.raises(ValueError, match=r"book\.txt is a Git LFS pointer"):
+        bench.read(bench.write("book.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"))

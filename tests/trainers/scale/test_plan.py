@@ -1,4 +1,4 @@
-"""`easydel plan`, against figures worked by hand and against a measured run."""
+"""`easydel plan`, against figures worked by hand. A benchmark compares it with a measured run."""
 
 import json
 import shlex

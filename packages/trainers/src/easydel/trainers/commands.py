@@ -97,6 +97,10 @@ def generate(argv: list[str]) -> None:
     elif any(sampling[key] is not None for key in ("temperature", "top_k", "top_p")):
         sampling["do_sample"] = True
     if (Path(name) / "checkpoints").is_dir():
+        if not (Path(name) / "export").is_dir():
+            raise FileNotFoundError(
+                f"The run in {name} has not finished: `easydel export` a checkpoint, and name that."
+            )
         name = str(Path(name) / "export")
 
     from easydel.trainers.chat import stream_reply

@@ -27,7 +27,8 @@ def evaluate(config: Any) -> dict[str, float]:
     if job.data.eval is None and (job.data.fingerprint["weights"] or job.config["mixture"]["streaming"]):
         raise ValueError(f"A weighted or streamed mixture has no fixed rows to evaluate on: {_HOLD_OUT}")
     if trained:
-        record.check_same_model(folder, job)
+        cure = "Set trainer.save_directory to this config's run, or to an unused path for the model as it is."
+        record.check_same_model(folder, job.config, cure)
     graph = assemble(job)
     if job.data.eval is None:
         logger.warning("No rows are held out, so this evaluates on the training data.")
@@ -49,7 +50,7 @@ class Evaluations(Node):
         self.watched = "eval_" + settings["metric_for_best_model"].removeprefix("eval_")
         greater = settings["greater_is_better"]
         self.sign = 1 if (self.watched.endswith(_GREATER_IS_BETTER) if greater is None else greater) else -1
-        self.evaluation = Task(train=False, epochs=1, tags="eval", name="evaluation")
+        self.evaluation = Task(train=False, epochs=1, tags="eval", name="evaluation", print_results=False)
         self.latest: dict[str, float] = {}
         self.best: float | None = None
         self.misses = 0
@@ -83,7 +84,6 @@ class Evaluations(Node):
     def evaluate_and_stop_if_stalled(self, graph: HyperGraph) -> None:
         self.evaluate(graph)
         if (patience := self.settings["early_stopping_patience"]) and self.misses >= patience:
-            tell(f"Stopping early: {self.watched} has not improved in {patience} evaluations.")
             graph.end_task()
 
     def state_dict(self) -> dict[str, Any]:

@@ -19,6 +19,8 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], checkpoint:
 
     `run` is a run folder or one of its checkpoints. `checkpoint` is a step or "best"; the default is the newest.
     """
+    if "://" in os.fspath(out):
+        raise ValueError(f"{out} is a URL: export to a local or mounted folder, and copy it from there.")
     folder, source = _locate(Path(run).expanduser(), checkpoint)
     out = Path(out).expanduser()
     if out.resolve() == folder.resolve():
@@ -30,8 +32,11 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], checkpoint:
     wanted = {key: saved[key] for key in ("model", "loader", "quantization")}
     wanted["trainer"] = {key: saved["trainer"][key] for key in ("lora", "seed")}
     config: Any = resolve_config(wanted | {"actions": ["export"]})
-    out.mkdir(parents=True, exist_ok=True)
     tokenizer = load_tokenizer(config["model"], config["loader"])
+    if config["trainer"]["lora"] or config["model"]["adapter"]:  # Such a checkpoint lacks the frozen weights.
+        cure = f"Name the weights that the run started from in {folder / 'config.json'}, under model.name_or_path."
+        record.check_same_model(source, config, cure)
+    out.mkdir(parents=True, exist_ok=True)
     model = load_trained_model(config)
     record.load_weights(model, source)
     write_model(model, tokenizer, config["model"], out, out / "adapter")

@@ -13,15 +13,13 @@ def model_sections(config: Mapping[str, Any]) -> list[str]:
 
 def declare_model(config: Mapping[str, Any]) -> Any:
     """The model's shapes and shardings, from config.json alone."""
-    return build_model(config, abstract=True, adapter=None)
+    return load_trained_model(config, abstract=True, adapter=None)
 
 
 def load_trained_model(config: Mapping[str, Any], **options: Any) -> Any:
     """The model as training starts. An adapter given in `model.adapter` is trained further."""
     model = build_model(config, **options)
     if settings := config["trainer"]["lora"]:
-        if lora.has_adapter(model):
-            raise ValueError("model.adapter is trained further with its own settings: leave out trainer.lora.")
         lora.add_lora(
             model,
             rank=settings["rank"],
@@ -35,7 +33,11 @@ def load_trained_model(config: Mapping[str, Any], **options: Any) -> Any:
 
 def load_guide(config: Mapping[str, Any], section: str, model: Any, **options: Any) -> Any | None:
     """The frozen model of `section`, or None where the trained model serves with its adapter off."""
-    own = section == "reference_model" and config[section] in (None, config["model"] | {"adapter": None})
-    if own and lora.has_adapter(model):
+    source = section if config[section] else "model"
+    if (
+        section == "reference_model"
+        and config[source] == config["model"] | {"adapter": None}
+        and lora.has_adapter(model)
+    ):
         return None
-    return build_model(config, section if config[section] else "model", **options)
+    return build_model(config, source, **options)

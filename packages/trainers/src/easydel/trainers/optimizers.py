@@ -42,9 +42,6 @@ def _direction(settings: Mapping[str, Any], roles: dict[str, Role]) -> Transform
 
     def given(**arguments: str) -> dict[str, Any]:
         """The moment settings that the user set, under this optimizer's names for them."""
-        for key in {"adam_beta1", "adam_beta2", "adam_epsilon"} - set(arguments.values()):
-            if settings[key] is not None:
-                raise ValueError(f"trainer.{key} means nothing to the {name.value} optimizer: leave it out.")
         return {argument: settings[key] for argument, key in arguments.items() if settings[key] is not None}
 
     adam_names = {"b1": "adam_beta1", "b2": "adam_beta2", "eps": "adam_epsilon"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from easydel.core.hypergraph import HyperGraph, ModuleNode
+from easydel.core.hypergraph import HyperGraph, ModuleNode, read_fingerprint
 from easydel.infra.elarge_model import resolve_config, to_jsonable
 from easydel.modules import lora
 from easydel.trainers.data.cache import digest
@@ -102,14 +102,14 @@ def _local(name: str | None) -> Path | None:
     return path if name and (path := Path(name).expanduser()).is_dir() else None
 
 
-def check_same_model(folder: Path, job: Job) -> None:
-    """Refuses to put a folder's checkpoint into another model than the one it was trained from."""
-    saved = read_config(folder)
-    if _models(saved)["model"] != _models(job.config)["model"] or saved["trainer"]["lora"] != job.settings["lora"]:
-        raise ValueError(
-            f"{folder} holds a run of {saved['model']['name_or_path']} with another model or adapter than this "
-            "config's. Set trainer.save_directory to this config's run, or to an unused path for the model as it is."
-        )
+def check_same_model(checkpoint: Path, config: Mapping[str, Any], cure: str) -> None:
+    """Refuses to put a checkpoint, or a run folder's newest, into another model than the one it was trained from."""
+    if (saved := read_fingerprint(checkpoint)) is None:
+        return  # It is missing or damaged, which loading reports.
+    now = _models(config) | {"lora": config["trainer"]["lora"]}
+    then = saved | {"lora": saved["trainer"].get("lora")}
+    if changed := [key for key in ("model", "quantization", "lora") if then[key] != now[key]]:
+        raise ValueError(f"{checkpoint} was trained from another model: its {' and '.join(changed)} differed. {cure}")
 
 
 def load_weights(model: Any, checkpoint: Path) -> Path:

@@ -76,6 +76,8 @@ def train(config: Any, *, profile: bool = False) -> TrainResult:
         model = graph["*/model"].module
         model.eval()
         if not graph.interrupted:
+            if (step := graph.global_counters.steps["train"]) < job.total_steps:
+                tell(f"The run stopped early, at step {step}: {evaluations.watched} had stopped improving.")
             write_model(model, job.tokenizer, config["model"], folder / "export", folder / "adapter")
             tell(f"The trained model is in {folder / 'export'}")
     return TrainResult(model, folder, graph.global_counters.steps["train"], evaluations.latest, graph.interrupted)

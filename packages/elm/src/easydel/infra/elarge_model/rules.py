@@ -18,13 +18,19 @@ _DEFAULT_BLOCK_SIZE = 64
 _DECODERS = (TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT)
 _WITH_A_HEAD = tuple(set(TaskType) - {TaskType.BASE_MODULE, TaskType.BASE_VISION})
 _TASKS = {"sft": _WITH_A_HEAD, "base": _WITH_A_HEAD, "reward": (TaskType.SEQUENCE_CLASSIFICATION,)}
+_LACKING = {
+    "lion": ("adam_epsilon",),
+    "rmsprop": ("adam_beta1",),
+    "adafactor": ("adam_beta1", "adam_beta2"),
+    **dict.fromkeys(("quad", "skew"), ("adam_beta2", "adam_epsilon")),
+}
 _KEYS = {path: field.key for path, field in SCHEMA.walk()}
 
 
 def apply_rules(cfg: Config, given: Config, found: Findings) -> None:
     """`given` is the config before defaults, which shows what the user set."""
     _move_synonyms(cfg, given, found)
-    for rule in (_actions, _models, _mesh, _quantization, _method, _schedule, _data, _rewards, _no_effect):
+    for rule in (_actions, _models, _mesh, _quantization, _method, _schedule, _data, _run, _rewards, _no_effect):
         rule(cfg, found)
 
 
@@ -181,6 +187,8 @@ def _method(cfg: Config, found: Findings) -> None:
         found.error("trainer.trainer_type", "grpo needs a reward: set trainer.reward_funcs or reward_model")
     if cfg["mixture"]["pack_tokens"] and method not in DOCUMENT_METHODS:
         found.error("mixture.pack_tokens", f"the rows of {method} can't be packed; leave it unset")
+    if trainer["label_smoothing"] and trainer["loss_type"] in ("ipo", "hinge"):
+        found.error("trainer.label_smoothing", f"applies to the sigmoid loss, not to {trainer['loss_type']}")
     if method in ("dpo", "kto") and trainer["beta"] == 0:
         found.error("trainer.beta", f"must be above 0 for {method}")
 
@@ -207,6 +215,23 @@ def _data(cfg: Config, found: Findings) -> None:
     endless = mixture["streaming"] and not cfg["trainer"]["max_training_steps"]
     if endless and trains(cfg) and found.sound("trainer.max_training_steps"):
         found.error("mixture.streaming", "a stream has no length; set trainer.max_training_steps")
+
+
+def _run(cfg: Config, found: Findings) -> None:
+    trainer = cfg["trainer"]
+    if trainer["save_directory"] == "":
+        found.error("trainer.save_directory", "is empty")
+    if "://" in (trainer["save_directory"] or ""):
+        found.error("trainer.save_directory", "is a URL; a run folder must be on a local or mounted file system")
+    for key in _LACKING.get(trainer["optimizer"], ()):
+        if trainer[key] is not None:
+            found.error(f"trainer.{key}", f"means nothing to the {trainer['optimizer']} optimizer; leave it out")
+    if trainer["lora"] and lookup(cfg, "model.adapter"):
+        found.error("trainer.lora", "model.adapter is trained further with its own settings; leave this out")
+    if (mechanism := cfg["base_config"]["values"]["attn_mechanism"]) in upstream.MISSING_MECHANISMS:
+        found.error("base_config.values.attn_mechanism", f"EasyDeL's {mechanism!r} has no kernel here; use auto")
+    if trainer["early_stopping_patience"] and not trainer["evaluation_steps"] and found.sound("trainer"):
+        found.error("trainer.early_stopping_patience", "counts evaluations; set trainer.evaluation_steps")
 
 
 def _names_data(data_files: Any) -> bool:

@@ -112,6 +112,7 @@ AVAILABLE_ATTENTION_MECHANISMS = Literal[
     "sdpa",
     "cudnn",
     "flash_attn2",
+    "cuda_flash_attn2",
     "splash",
     "blocksparse",
     "ring",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import json
 import math
 import os
@@ -39,6 +40,7 @@ class Progress:
         self._bar: Any = None
         self._unprinted: str | None = None
         self._printed_at = -math.inf
+        self._first: tuple[int, float] | None = None
         if shown and sys.stderr.isatty():
             from tqdm import tqdm
 
@@ -55,9 +57,18 @@ class Progress:
         elif self._shown and line:
             total = self._total()
             last = "" if not total else f"/{total}" if done == line["step"] else f" ({done}/{total})"
-            self._unprinted = f"{self._label} step {line['step']}{last}  {_format(line)}"
+            self._unprinted = f"{self._label} step {line['step']}{last}  {_format(line)}{self._time_left(done)}"
             if time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
                 self.flush()
+
+    def _time_left(self, done: int) -> str:
+        """By the pace since the first line, whose step may have compiled."""
+        self._first = self._first or (done, time.monotonic())
+        total, (steps, since) = self._total(), self._first
+        if not total or not steps < done < total:
+            return ""
+        seconds = round((time.monotonic() - since) / (done - steps) * (total - done))
+        return f"  left {datetime.timedelta(seconds=seconds)}"
 
     def flush(self) -> None:
         if self._unprinted:

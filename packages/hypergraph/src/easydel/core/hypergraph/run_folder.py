@@ -54,6 +54,15 @@ def check_resume(out_dir: str | os.PathLike[str], fingerprint: Mapping[str, Any]
     return None
 
 
+def read_fingerprint(path: str | os.PathLike[str]) -> Any:
+    """The fingerprint that a checkpoint, or a run folder's newest, was saved with. None if there is none."""
+    path = Path(path).expanduser()
+    for folder in [path] if (path / INDEX).exists() else checkpoints(path):
+        with contextlib.suppress(DamagedCheckpoint):
+            return (read_index(folder).get("run") or {}).get("fingerprint")
+    return None
+
+
 def refuse_changes(folder: Path, saved: Any, current: Any) -> None:
     if changes := list(differences(saved or {}, as_json(current or {}), "")):
         raise ValueError(

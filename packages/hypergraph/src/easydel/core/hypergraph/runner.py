@@ -228,7 +228,7 @@ class Runner:
                     self.save()
             self._read()
             self._conclude(task, egraph.nodes)
-            results = None if task.train else task.results
+            results = task.results if task.print_results and not task.train else None
         return True
 
     def _run_step(self, bound: BoundGraph, progress: Progress) -> None:

@@ -78,6 +78,7 @@ class Task(_Runnable):
         name: A label for progress lines.
         config: Values that nodes read as `node.config`.
         every: Pairs `(n, tasks)`: those tasks and callables run after every n-th step, before its checkpoint.
+        print_results: False keeps an evaluation's results off the console, for a caller that prints its own.
 
     `results` holds the mean loss and metrics once the task has ended.
     """
@@ -93,6 +94,7 @@ class Task(_Runnable):
         tags: Tags = "*",
         config: Mapping[str, Any] | None = None,
         every: Iterable[tuple[int, Any]] = (),
+        print_results: bool = True,
         total_steps: int | None = None,
         total_epochs: int | None = None,
     ) -> None:
@@ -102,7 +104,7 @@ class Task(_Runnable):
         self.total_steps = None if steps is None else whole_number("steps", steps, minimum=0)
         self.total_epochs = None if epochs is None else whole_number("epochs", epochs, minimum=0)
         self.node, self.name, self.train, self.tags = node, name, bool(train), parse_tags(tags)
-        self.config = dict(config or {})
+        self.config, self.print_results = dict(config or {}), print_results
         self.every = [(whole_number("the interval in every", n), Repeat(tasks, 1)) for n, tasks in every]
         self.epoch_size: int | None = None
         self.results: dict[str, float] = {}

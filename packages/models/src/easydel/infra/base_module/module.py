@@ -129,6 +129,8 @@ class EasyDeLBaseModule(nnx.Module):
 
         `stop_ids`, such as a tokenizer's, join those in the generation config. Call it in every process.
         """
+        if "://" in os.fspath(folder):
+            raise ValueError(f"{folder} is a URL: save to a local or mounted folder, and copy it from there")
         dtype = jax.numpy.dtype(self.runtime.param_dtype).name
         config = self.config.exported() | {"architectures": [type(self).__name__], "dtype": dtype, "torch_dtype": dtype}
         for stale in ("auto_map", "_name_or_path"):

@@ -27,6 +27,7 @@ _JSON = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _WRAPPER = re.compile(r'\s*(\{\s*"(?:data|rows|records|items|examples|train)"\s*:\s*)?\[')
 _HEADER_SEARCH_LINES = 30
+_LFS_POINTER = b"version https://git-lfs."
 
 
 def _json(path: Path, _: Collection[str]) -> _Numbered:
@@ -100,6 +101,9 @@ def _find_header(text: TextFile, known: Collection[str]) -> tuple[int, str, bool
             cells = next(csv.reader([line.strip("\r\n\ufeff")], delimiter=separator, skipinitialspace=True), [])
             names = {column_name(cell) for cell in cells} - {""}
             score = len(names.intersection(known)), len(names)
+            # Once a full row follows a header, a later line of known names is only data.
+            if best[0][0] > score[0] and best[0][1] == score[1] > 1 and separator == best[2] and first == best[1]:
+                return best[1:]
             if score[0] and first is None:
                 first = index
             if names and score > best[0]:
@@ -238,9 +242,9 @@ def _suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()[1:]
 
 
-def _magic(path: Path) -> bytes:
+def _magic(path: Path, size: int = 8) -> bytes:
     with open_bytes(path) as file:
-        return file.read(8)
+        return file.read(size)
 
 
 def named_type(path: Path) -> str | None:
@@ -263,6 +267,8 @@ def _infer_type(path: Path, known: Collection[str]) -> str:
 
 def read_file(path: Path, file_type: str | None, known: Collection[str]) -> Iterator[Row]:
     """`known` holds the column names by which to recognise a table's header."""
+    if _magic(path, len(_LFS_POINTER)) == _LFS_POINTER:
+        raise ValueError(f"{path} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
     file_type = file_type or _infer_type(path, known)
     if file_type not in _READERS:
         return _columnar(path, file_type)

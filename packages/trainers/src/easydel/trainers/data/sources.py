@@ -30,7 +30,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _SPLIT = re.compile(r"([\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-_NOT_DATA = re.compile(r"[._]|~\$|(readme|license|dataset_infos?)\b", re.IGNORECASE)
+_NOT_DATA = re.compile(r"[._]|~\$|(readme|license|dataset_infos?)(\.|$)", re.IGNORECASE)
 
 # Where a reading has got to, as JSON. `Source.rows` starts from it and keeps it up to date.
 Position = dict[str, Any]
@@ -259,7 +259,7 @@ def _folder_files(folder: Path, split: str, file_type: str | None) -> list[Path]
         return [path for path in paths if not _is_media(path)]
     tables = [path for path in paths if named_type(path) and file_type in (None, named_type(path))]
     media = [path for path in paths if _is_media(path)]
-    if media and all(named_type(path) == "text" for path in tables):
+    if len(media) >= len(tables) and all(named_type(path) == "text" for path in tables):
         tables = media
 
     def splits(path: Path) -> set[str]:

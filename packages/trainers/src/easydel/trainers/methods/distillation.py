@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from easydel.trainers.data.kind import IGNORED
 from easydel.trainers.methods.base import Batch, Method, Terms
-from easydel.trainers.methods.scoring import IGNORED, flat_rows
+from easydel.trainers.methods.scoring import flat_rows
 
 _TOKENS_PER_CHUNK = 256
 
@@ -27,12 +28,13 @@ class Distillation(Method):
 
     def terms(self, model: Any, batch: Batch, guidance: Any) -> Terms:
         student, targets = model.features(**flat_rows(batch)), batch["targets"]
-        kl, cross_entropy = _chunked_sums(student, guidance, targets, self.setting("temperature", 2.0))
+        temperature = self.setting("temperature", 2.0)
+        kl, cross_entropy = _chunked_sums(student, guidance, targets, temperature, model.runtime.precision)
         count = (targets != IGNORED).sum()
         return Terms({"kl": (kl, count), "cross_entropy": (cross_entropy, count)}, student.aux_loss)
 
 
-def _chunked_sums(student: Any, teacher: Any, targets: jax.Array, temperature: float) -> jax.Array:
+def _chunked_sums(student: Any, teacher: Any, targets: jax.Array, temperature: float, precision: Any) -> jax.Array:
     """Both sums, a few positions of every row at a time. Rows stay whole, and so stay on their devices."""
     rows, length = targets.shape
     width = min(length, max(1, _TOKENS_PER_CHUNK * jax.device_count() // rows))
@@ -45,8 +47,8 @@ def _chunked_sums(student: Any, teacher: Any, targets: jax.Array, temperature: f
         return jnp.pad(array, padding, constant_values=fill).reshape(rows, -1, width, *array.shape[2:]).swapaxes(0, 1)
 
     def sums(student_hidden: jax.Array, teacher_hidden: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = replace(student, hidden=student_hidden).logits()
-        wanted = jax.nn.log_softmax(replace(teacher, hidden=teacher_hidden).logits() / temperature)
+        logits = replace(student, hidden=student_hidden).logits(precision)
+        wanted = jax.nn.log_softmax(replace(teacher, hidden=teacher_hidden).logits(precision) / temperature)
         kl = (jnp.exp(wanted) * (wanted - jax.nn.log_softmax(logits / temperature))).sum(-1)
         is_label = labels[..., None] == jnp.arange(logits.shape[-1])
         cross_entropy = jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax
 
 from easydel.kernels import token_logprobs
+from easydel.trainers.data.kind import IGNORED
 from easydel.trainers.methods.base import Batch
-
-IGNORED = -100
 
 
 class Scores(NamedTuple):
