@@ -1,11 +1,11 @@
 """Our training step against transformers with PyTorch (fused AdamW, SDPA), in alternation.
 
-python -m benchmarks.training_step                                  # 2 x 512 tokens
-python -m benchmarks.training_step --batch 4 --length 1024 --steps 1  # peak memory
-python -m benchmarks.training_step --lora 16                        # against PEFT
+python -m benchmarks.training_step [--lora RANK] [--batch 4 --length 1024]
 """
 
 import argparse
+import os
+import tempfile
 import time
 
 from benchmarks.report import table
@@ -44,18 +44,24 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=Workload.batch)
     parser.add_argument("--length", type=int, default=Workload.length)
     parser.add_argument("--lora", type=int, metavar="RANK")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the first")
+    parser.add_argument("--once", action="store_true", help="start each side once, so time no second start")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after the first")
     args = parser.parse_args()
 
     workload = Workload(args.model, args.batch, args.length, lora_rank=args.lora)
-    results = compare(workload, ["easydel", "torch"], args.steps).values()
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ |= {"JAX_COMPILATION_CACHE_DIR": empty, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
+        first_runs = () if args.once else compare(workload, ["easydel", "torch"], 0).values()
+        results = compare(workload, ["easydel", "torch"], args.steps).values()
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR")
     rates = [args.batch * args.length / result.seconds_per_step for result in results]
     rows = {
         "tokens/s": rates,
         "peak memory, GB": [result.peak_bytes / 1e9 for result in results],
-        "start to end of step 1, s": [result.first_step_seconds for result in results],
         "last loss": [result.losses[-1] for result in results],
     }
+    for name, run in zip(("first", "second"), filter(None, (first_runs, results)), strict=False):
+        rows[f"start to end of step 1, {name} run, s"] = [result.first_step_seconds for result in run]
     if not args.lora:
         share = 100 * flops_per_token(args.model, args.length) / matrix_rate()
         rows["% of the matrix-product rate"] = [rate * share for rate in rates]

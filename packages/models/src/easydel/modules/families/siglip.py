@@ -10,8 +10,7 @@ from flax import nnx
 from easydel.infra.base_module import Runtime, WeightTable, compiled
 from easydel.infra.factory import TaskType
 
-from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
-from ..encoder import (
+from .._encoder import (
     CompositeConfig,
     EncoderConfig,
     EncoderSpec,
@@ -21,6 +20,7 @@ from ..encoder import (
     TextEncoder,
     TextSpec,
 )
+from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
 from ..layers import AttentionSpec, Linear, Scope, param
 from ..layers.attention import BaseAttention
 from ..registration import register

@@ -12,8 +12,8 @@ from easydel.infra.base_module import EasyDeLBaseModule, Features, ModelConfig, 
 from easydel.infra.base_module.sampling import id_list
 from easydel.infra.factory import TaskType
 
+from .._encoder import Encoded, Encoder, EncoderSpec, Memory
 from ..decoder.tasks import Logits
-from ..encoder import Encoded, Encoder, EncoderSpec, Memory
 from ..encoder_decoder import Cache, EncoderDecoder
 from ..layers import Embed, Linear, Scope, activation, buffer, param
 from ..registration import register
