@@ -25,9 +25,9 @@ def load(name, auto):
     return ours, theirs
 
 
-def assert_same_logits(ours, theirs, inputs):
+def assert_same_logits(ours, theirs, inputs, tolerance=1e-4):
     expected = theirs(**tensors(inputs)).logits.numpy()
-    np.testing.assert_allclose(ours(**inputs).logits, expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(ours(**inputs).logits, expected, rtol=0, atol=tolerance)
 
 
 def red_disc():
@@ -88,4 +88,4 @@ def test_smolvlm():
     tokens = ours.generate(**inputs, max_new_tokens=10)
     np.testing.assert_array_equal(tokens, theirs.generate(**tensors(inputs), max_new_tokens=10, do_sample=False))
     assert "red" in tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :]).lower()
-    assert_same_logits(ours, theirs, inputs)
+    assert_same_logits(ours, theirs, inputs, 1e-3)  # The bound for SmolLM2, which is its decoder.

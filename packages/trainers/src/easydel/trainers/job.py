@@ -82,7 +82,7 @@ def _check_packages(config: Mapping[str, Any]) -> None:
             raise ImportError(f"{key} needs the {package} package: pip install {package}")
 
 
-def find_models(config: Mapping[str, Any]) -> tuple[TaskType, dict[str, Any]]:
+def find_models(config: Any) -> tuple[TaskType, dict[str, Any]]:
     """Looks up every model that the run loads, and gives the task and config.json of the trained one."""
     found = {section: find_model(config, section) for section in model_sections(config)}
     for section, (task, _, _) in found.items():

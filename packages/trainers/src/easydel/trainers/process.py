@@ -1,12 +1,37 @@
 """Settings of the whole process that make training start and run faster."""
 
+import ctypes
+import os
+import platform
+from importlib.util import find_spec
+
 import jax
 
 from easydel.trainers.data.cache import cache_folder
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
+
 
 def tune_process() -> None:
-    """Keeps compiled programs between runs, unless the user has chosen a place for them or switched that off."""
+    """Call it before JAX starts its devices. What the user has chosen stays."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compilations"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not tuned and _has_only_cpus() and platform.libc_ver()[0] == "glibc":
+        _reuse_freed_memory()
+
+
+def _has_only_cpus() -> bool:
+    """Asking JAX would start its threads."""
+    return jax.config.jax_platforms == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
+
+
+def _reuse_freed_memory() -> None:
+    """XLA allocates a step's working memory afresh each time, and glibc would have the kernel map and zero it anew.
+
+    Only the main arena can keep a block that large. The limit bounds what a fragmented heap can waste.
+    """
+    limit = min(2**31 - 1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
+    for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, limit), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        ctypes.CDLL(None).mallopt(option, value)
