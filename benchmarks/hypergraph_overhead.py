@@ -59,9 +59,9 @@ class HandWrittenLoop:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("--batch-size", type=int, default=1024, help="with the width, sets the length of a step")
+    parser.add_argument("--batch-size", type=int, default=768, help="with the width, sets the length of a step")
     parser.add_argument("--steps", type=int, default=80, help="per round")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     args = parser.parse_args()
 
     rng, size = np.random.default_rng(0), args.batch_size

@@ -49,6 +49,7 @@ def main() -> None:
     args = parser.parse_args()
 
     workload = Workload(args.model, args.batch, args.length, lora_rank=args.lora)
+    rate_before = matrix_rate()  # Also taken after, so that a slow moment doesn't raise the shares.
     with tempfile.TemporaryDirectory() as empty:
         os.environ |= {"JAX_COMPILATION_CACHE_DIR": empty, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
         first_runs = () if args.once else compare(workload, ["easydel", "torch"], 0).values()
@@ -63,7 +64,7 @@ def main() -> None:
     for name, run in zip(("first", "second"), filter(None, (first_runs, results)), strict=False):
         rows[f"start to end of step 1, {name} run, s"] = [result.first_step_seconds for result in run]
     if not args.lora:
-        share = 100 * flops_per_token(args.model, args.length) / matrix_rate()
+        share = 100 * flops_per_token(args.model, args.length) / max(rate_before, matrix_rate())
         rows["% of the matrix-product rate"] = [rate * share for rate in rates]
     print(workload)
     table(["easydel", "PEFT" if args.lora else "PyTorch"], rows)
