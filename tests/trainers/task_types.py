@@ -122,8 +122,6 @@ SETUPS = {
     ),
     "clip": matcher("clip"),
     "idefics3": chatter("idefics3"),
-}
-MORE_SETUPS = {
     "roberta": text_classifier("roberta"),
     "distilbert": text_classifier("distilbert"),
     "siglip": matcher("siglip"),
@@ -136,5 +134,5 @@ def each(quick):
     """Every setup as a test's parameter; those whose names are not in `quick` are slow."""
     return [
         pytest.param(setup, id=name, marks=() if name in quick else pytest.mark.slow)
-        for name, setup in (SETUPS | MORE_SETUPS).items()
+        for name, setup in SETUPS.items()
     ]

@@ -47,12 +47,12 @@ def learn(folder, model, rows, key, held_out=64, sections=None, **trainer):
 @pytest.mark.parametrize(
     "trainer",
     [
-        {"trainer_type": "dpo"},
+        pytest.param({"trainer_type": "dpo"}, marks=pytest.mark.slow),
         {"trainer_type": "dpo", "lora": {"rank": 4, "dropout": 0.1}, "learning_rate": 1e-2},
         pytest.param({"trainer_type": "dpo", "loss_type": "ipo"}, marks=pytest.mark.slow),
         pytest.param({"trainer_type": "dpo", "loss_type": "hinge"}, marks=pytest.mark.slow),
         {"trainer_type": "orpo", "beta": 1.0},
-        {"trainer_type": "kto"},
+        pytest.param({"trainer_type": "kto"}, marks=pytest.mark.slow),
         {"trainer_type": "reward"},
     ],
     ids=["dpo", "dpo-lora", "ipo", "hinge", "orpo", "kto", "reward"],
@@ -118,6 +118,7 @@ def test_grpo_raises_the_reward(tmp_path, llama):
     assert after > 0.8
 
 
+@pytest.mark.slow
 def test_grpo_adds_python_and_model_rewards_and_resumes_exactly(tmp_path, llama):
     classifier = tiny.write_model(tmp_path / "scorer", architectures=["LlamaForSequenceClassification"], num_labels=1)
     seen = []

@@ -10,7 +10,7 @@ from easydel.trainers import train
 from tests.trainers import task_types, tiny
 
 
-@pytest.mark.parametrize("setup", task_types.each(quick=task_types.SETUPS))
+@pytest.mark.parametrize("setup", task_types.each(quick=["bert", "vit"]))
 def test_it_learns_and_the_export_reloads(setup, tmp_path):
     train(setup.config(tmp_path))
     run = tmp_path / "run"

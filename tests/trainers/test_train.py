@@ -229,6 +229,7 @@ def test_the_configs_attention_mechanism_reaches_the_kernel(tmp_path, llama, cap
     assert [line for line in caplog.messages if line.startswith("attention")] == ["attention: blockwise kernel on cpu"]
 
 
+@pytest.mark.slow
 def test_a_longer_run_stretches_its_schedule_with_a_warning(tmp_path, llama, caplog):
     train(tiny.config(tmp_path, llama, trainer={"scheduler": "linear", "max_training_steps": 2}))
     train(tiny.config(tmp_path, llama, trainer={"scheduler": "linear", "max_training_steps": 4}))

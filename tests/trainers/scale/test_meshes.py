@@ -11,7 +11,6 @@ OVERRIDES = {"embed": ["fsdp", "sp"], "batch": "fsdp", "mlp": "dp"}
 # name: (model, sharding, other settings)
 QUICK = {
     "dense-slices-tp-sp": ("dense", mesh(fsdp=1, tp=2, sp=2, dcn={"fsdp": 2}), {}),
-    "expert-dp-ep-tp": ("expert", mesh(dp=2, ep=2, tp=2), EVALUATED),
 }
 SLOW = {
     **{
@@ -19,6 +18,7 @@ SLOW = {
         for model in ("dense", "expert")
         for axis in ("dp", "fsdp", "ep", "tp", "sp")
     },
+    "expert-dp-ep-tp": ("expert", mesh(dp=2, ep=2, tp=2), EVALUATED),
     "dense-overrides": ("dense", mesh(dp=2, fsdp=2, sp=2, partition_axis=OVERRIDES), {}),
     "expert-overrides": ("expert", mesh(fsdp=2, tp=4, partition_axis={"expert": "tp", "vocab": None}), {}),
     "expert-slices-ep-sp": ("expert", mesh(fsdp=1, ep=2, sp=2, dcn={"fsdp": 2}), EVALUATED),

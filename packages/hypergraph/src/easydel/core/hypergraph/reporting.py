@@ -32,6 +32,14 @@ def _format(line: Mapping[str, Any]) -> str:
     return "  ".join(f"{key} {value:.4g}" for key, value in line.items() if key != "step")
 
 
+def _has_room_for_a_bar() -> bool:
+    """A terminal with no size, as some containers give, would show nothing of one."""
+    try:
+        return sys.stderr.isatty() and min(os.get_terminal_size(sys.stderr.fileno())) > 0
+    except OSError:  # A console that is no file, such as an IDE's.
+        return True
+
+
 class Progress:
     """One task's progress on standard error: a bar on a terminal, and at most a line a second elsewhere."""
 
@@ -41,7 +49,7 @@ class Progress:
         self._unprinted: str | None = None
         self._printed_at = -math.inf
         self._first: tuple[int, float] | None = None
-        if shown and sys.stderr.isatty():
+        if shown and _has_room_for_a_bar():
             from tqdm import tqdm
 
             self._bar = tqdm(

@@ -19,7 +19,9 @@ class Embed(nnx.Module):
         self.weight = param((count, width), runtime, kind="embedding", axes=("vocab", "embed"), init=init)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        rows = self.weight[...].at[ids].get(mode="fill", wrap_negative_indices=False).astype(self.runtime.dtype)
+        # If the width stayed split, every device would look up its columns for the whole batch.
+        table = self.runtime.constrain(self.weight[...], "vocab")
+        rows = table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(self.runtime.dtype)
         if self.padding_id is None:
             return rows
         return jnp.where((ids == self.padding_id)[..., None], jax.lax.stop_gradient(rows), rows)
