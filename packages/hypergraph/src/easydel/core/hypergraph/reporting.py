@@ -7,6 +7,7 @@ import datetime
 import json
 import math
 import os
+import re
 import sys
 import time
 import uuid
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
     from .nodes import Scope
     from .tasks import Task
 
+_BAR = "{desc} {percentage:3.0f}% {bar} {n_fmt}/{total_fmt}, {remaining} left{postfix}"
 _SECONDS_BETWEEN_LINES = 1.0
 _SECONDS_BETWEEN_FLUSHES = 5.0
 
 
 def _format(line: Mapping[str, Any]) -> str:
-    return "  ".join(f"{key} {value:.4g}" for key, value in line.items() if key != "step")
+    figures = {key: format(value, ".0f" if 1e3 <= value < 1e9 else ".4g") for key, value in line.items()}
+    return "  ".join(f"{key} {figure}" for key, figure in figures.items() if key != "step")
 
 
 def _has_room_for_a_bar() -> bool:
@@ -49,25 +52,32 @@ class Progress:
         self._unprinted: str | None = None
         self._printed_at = -math.inf
         self._first: tuple[int, float] | None = None
-        if shown and _has_room_for_a_bar():
-            from tqdm import tqdm
-
-            self._bar = tqdm(
-                desc=self._label, initial=task.steps_done, unit="step", leave=task.train, dynamic_ncols=True
-            )
+        self._draws = shown and _has_room_for_a_bar()
 
     def update(self, done: int, line: Mapping[str, Any] | None) -> None:
-        if self._bar is not None:
-            self._bar.total = self._total()
-            if line:
-                self._bar.set_postfix_str(_format(line), refresh=False)
-            self._bar.update(done - self._bar.n)
+        if self._draws:
+            self._draw(done, line)
         elif self._shown and line:
             total = self._total()
             last = "" if not total else f"/{total}" if done == line["step"] else f" ({done}/{total})"
             self._unprinted = f"{self._label} step {line['step']}{last}  {_format(line)}{self._time_left(done)}"
             if time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES:
                 self.flush()
+
+    def _draw(self, done: int, line: Mapping[str, Any] | None) -> None:
+        """The bar starts after the first step, so that compiling neither logs into it nor counts in its pace."""
+        from tqdm import tqdm
+
+        if self._bar is None:
+            options: dict[str, Any] = {"leave": self._task.train, "dynamic_ncols": True, "bar_format": _BAR}
+            self._bar = tqdm(desc=self._label, initial=done, total=self._total(), **options)
+        self._bar.total = self._total()
+        if line:  # Only what fits 80 columns; metrics.jsonl has the rest.
+            shown = {
+                key.replace("_per_second", "/s"): v for key, v in line.items() if re.match("loss$|.*_per_second", key)
+            }
+            self._bar.set_postfix_str(_format(shown), refresh=done == self._bar.n)
+        self._bar.update(done - self._bar.n)
 
     def _time_left(self, done: int) -> str:
         """By the pace since the first line, whose step may have compiled."""
