@@ -1,6 +1,6 @@
 """Peak memory while a model loads, above the bare process, as a multiple of its weights. The target is 1.3.
 
-python benchmarks/load_memory.py [MODEL ...] [--param-dtype bfloat16] [--peer]
+python -m benchmarks.load_memory [MODEL ...] [--param-dtype bfloat16] [--peer]
 
 Each load runs in a fresh process. `--peer` measures transformers too, and needs the parity environment.
 """

@@ -133,6 +133,5 @@ SETUPS = {
 def each(quick):
     """Every setup as a test's parameter; those whose names are not in `quick` are slow."""
     return [
-        pytest.param(setup, id=name, marks=() if name in quick else pytest.mark.slow)
-        for name, setup in SETUPS.items()
+        pytest.param(setup, id=name, marks=() if name in quick else pytest.mark.slow) for name, setup in SETUPS.items()
     ]

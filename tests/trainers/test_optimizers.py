@@ -61,7 +61,8 @@ def test_weight_decay_skips_norms_and_biases(kind, update):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("adamw", "muon", "adafactor"))) for name in NAMES]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("adamw", "muon", "adafactor"))) for name in NAMES],
 )
 def test_each_optimizer_lowers_the_loss_and_resumes_exactly(tmp_path, llama, name):
     def run(folder, steps):
