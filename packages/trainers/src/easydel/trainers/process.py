@@ -24,7 +24,7 @@ def tune_process() -> None:
 
 def _has_only_cpus() -> bool:
     """Asking JAX would start its threads."""
-    return jax.config.jax_platforms == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
+    return jax.config.values["jax_platforms"] == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
 
 
 def _reuse_freed_memory() -> None:
