@@ -47,7 +47,7 @@ def write_rows(path, rows):
     return str(path)
 
 
-def config(folder, model, rows=None, **sections):
+def config(folder, model, /, rows=None, **sections):
     """A config that trains `model` into folder/run. Sections are merged in, as in `trainer={"seed": 1}`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

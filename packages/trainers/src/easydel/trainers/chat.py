@@ -14,7 +14,7 @@ from easydel.trainers.process import tune_process
 def stream_reply(source: Any, prompt: str, write: Callable[[str], None], **sampling: Any) -> None:
     config: Any = resolve_config(source)
     tune_process()
-    _, registration, _ = find_model(config)
+    _, registration, hf_config = find_model(config)
     if not hasattr(registration.module, "generate"):
         raise ValueError(f"{config['model']['name_or_path']} is a {registration.module.__name__}: it writes no text.")
     tokenizer = load_tokenizer(config["model"], config["loader"])
@@ -22,7 +22,7 @@ def stream_reply(source: Any, prompt: str, write: Callable[[str], None], **sampl
     if not ids:
         raise ValueError("--prompt is empty.")
     # A token's text can depend on the one before it, and a character can span several tokens.
-    decoder = DecodeStream(ids=ids[-4:], skip_special_tokens=True)
+    decoder = DecodeStream(ids=[] if hf_config.get("is_encoder_decoder") else ids[-4:], skip_special_tokens=True)
 
     def on_token(tokens: np.ndarray) -> None:
         if (token := int(tokens[0])) not in tokenizer.stop_ids:

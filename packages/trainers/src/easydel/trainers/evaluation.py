@@ -35,7 +35,7 @@ def evaluate(config: Any) -> dict[str, float]:
         add_data(graph, job.data.train, "eval", job.settings["eval_batch_size"] or job.settings["total_batch_size"])
     step = int(record.load_weights(graph["*/model"].module, folder).name) if trained else 0
     logger.info("Evaluating %s.", f"step {step} of {folder}" if trained else job.config["model"]["name_or_path"])
-    task = Task(train=False, epochs=1, tags="eval", name="evaluation")
+    task = Task(train=False, epochs=1, tags="eval", name="evaluation", print_results=False)
     graph.run([task], seed=job.settings["seed"], **record.devices(graph))
     return task.results | {"step": step}
 
