@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from easydel.infra.base_module import generation, sampling
-from easydel.modules import load_model
+from easydel.modules import load_model, lora
 from tests.models import tiny
 
 A, B = [3, 9, 27, 7, 21], [26, 4]
@@ -61,11 +61,14 @@ def test_new_prompts_weights_seeds_and_temperatures_compile_nothing(folder, mode
 
 
 def test_weights_can_be_donated_after_generating(folder):
-    model = load_model(folder)
-    model.generate([A], max_new_tokens=12)
-    kernel = model.model.layers.runs[0].mlp.up_proj.kernel.get_value()
-    address = kernel.unsafe_buffer_pointer()
-    assert jax.jit(lambda x: x + 1, donate_argnums=0)(kernel).unsafe_buffer_pointer() == address
+    donate = jax.jit(lambda x: x + 1, donate_argnums=0)
+    for _ in range(10):  # Whether NumPy's memory is aligned, and so borrowed, is chance.
+        model = load_model(folder)
+        lora.add_lora(model)
+        model.generate([A], max_new_tokens=12)
+        for weight in jax.tree.leaves(model.model):
+            address = weight.unsafe_buffer_pointer()
+            assert donate(weight).unsafe_buffer_pointer() == address
 
 
 @pytest.mark.parametrize("rows", [1, 2])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -170,7 +171,8 @@ def _draw(
     count: int,
     on_token: Callable[[np.ndarray], Any] | None,
 ) -> np.ndarray:
-    reader, writer = _for_inference(model)
+    leases: list[np.ndarray] = []
+    reader, writer = _for_inference(model, leases)
     tokens = np.zeros((len(prompts), bucket(count)), np.int32)
     done = ~mask.any(1)
     # After these numbers of new tokens some row's cache is out of date, and everything is read again.
@@ -201,8 +203,11 @@ def _left_padded(ids: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndar
     return padded, real
 
 
-def _for_inference(model: GenerativeModule) -> tuple[GenerativeModule, GenerativeModule]:
-    """Two views of the model with dropout off: one for the prompt, one for single tokens."""
+def _for_inference(model: GenerativeModule, leases: list[np.ndarray]) -> tuple[GenerativeModule, GenerativeModule]:
+    """Two views of the model with dropout off: one for the prompt, one for single tokens.
+
+    The second is valid while `leases` lives, which keeps the weights from being donated.
+    """
     runtime = dataclasses.replace(model.runtime, scan_layers=True)
     widen = runtime.on_cpu  # where 16-bit matrix-vector products are many times slower
     if widen:
@@ -211,8 +216,15 @@ def _for_inference(model: GenerativeModule) -> tuple[GenerativeModule, Generativ
     reader.set_attributes(runtime=runtime, deterministic=True, raise_if_not_found=False)
     if not runtime.on_cpu or runtime.mesh is not None:
         return reader, reader
+
     # On a CPU, XLA copies a slice before it multiplies by it; NumPy slices the same memory for free.
-    return reader, _unstacked(reader, lambda array, index: jax.device_put(np.asarray(array)[index]))
+    def take(array: jax.Array, index: int) -> jax.Array:
+        leases.append(np.asarray(array)[index])
+        # JAX lets go of an input some time after the result is ready, so it gets the address and not the lease.
+        address = types.SimpleNamespace(__array_interface__=leases[-1].__array_interface__, owner=array)
+        return jax.device_put(np.asarray(address))
+
+    return reader, _unstacked(reader, take)
 
 
 def _unstacked(model: GenerativeModule, take: Callable[[jax.Array, int], jax.Array]) -> GenerativeModule:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from .linear import Linear
+from .params import to_device
 from .source import StoredTensor
 from .table import Entry, WeightTable, entries, matches
 
@@ -118,7 +119,7 @@ def _assemble(entry: Entry, tensor_named: Callable[[str], Any]) -> jax.Array:
                 target = shard[*within, ...]
                 _copy(tensor, tuple(slice(span.start, span.stop) for span in place[depth:]), target, entry.transposed)
         del tensor
-    parts = jax.block_until_ready([jax.device_put(shards[place], device) for device, place in places.items()])
+    parts = jax.block_until_ready([to_device(shards[place], device) for device, place in places.items()])
     return jax.make_array_from_single_device_arrays(shape, sharding, parts) if sharding else parts[0]
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from .runtime import Axes, Runtime
@@ -32,6 +33,14 @@ def param(
 
 def buffer(shape: Sequence[int], init: Init = "zeros") -> Buffer:
     return _declare(Buffer, shape, jnp.float32, kind="other", axes=None, init=init, stacked=0)
+
+
+def to_device(values: np.ndarray, device: Any) -> jax.Array:
+    """`values` in memory that JAX owns. A CPU borrows a NumPy array that happens to be aligned, and can't donate it."""
+    array = jax.device_put(values, device)
+    if array.device.platform == "cpu" and array.unsafe_buffer_pointer() == values.ctypes.data:
+        return jax.device_put(array, may_alias=False)
+    return array
 
 
 def _declare(cls: type, shape: Sequence[int], dtype: Any, axes: Axes | None, **metadata: Any) -> Any:

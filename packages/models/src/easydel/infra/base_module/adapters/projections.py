@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from ..linear import Linear
+from ..params import to_device
 
 
 class Projection(NamedTuple):
@@ -77,5 +78,7 @@ def place(values: np.ndarray, axes: Sequence[str | None], runtime: Any, abstract
     if abstract:
         return jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=sharding)
     if sharding is None:
-        return jax.device_put(values)
-    return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+        return to_device(values, None)
+    indices = sharding.addressable_devices_indices_map(values.shape)
+    parts = [to_device(values[index], device) for device, index in indices.items()]
+    return jax.make_array_from_single_device_arrays(values.shape, sharding, parts)
