@@ -31,13 +31,13 @@ def loss_case(shape, width, vocabulary, ignored=0.3, **options):
     return Case({"hidden": (*shape, width), "weight": (vocabulary, width)}, shape, {"labels": labels, **options})
 
 
-def grouped_case(rows, k, n, sizes):
+def grouped_case(rows, k, n, sizes, **options):
     def spoil_spare_rows(arrays):
         arrays["x"][sum(sizes) :] = np.nan
         return arrays
 
     shapes = {"x": (rows, k), "weights": (len(sizes), k, n)}
-    return Case(shapes, (rows, n), {"group_sizes": np.int32(sizes)}, spoil_spare_rows)
+    return Case(shapes, (rows, n), {"group_sizes": np.int32(sizes), **options}, spoil_spare_rows)
 
 
 # Left and right padding, a document that returns after another, and a row that is all padding.
@@ -48,6 +48,9 @@ ATTENTION = {
     "window_cap_sinks": attention_case(1, 270, 270, 2, 1, window=40, softcap=2.0, sinks=True, scale=0.5),
     "cross_with_bias": attention_case(
         2, 131, 150, 2, 2, 12, 20, bias=(2, 131, 150), causal=False, kv_segment_ids=PACKED
+    ),
+    "window_by_layer_and_widest_heads": attention_case(
+        1, 150, 150, 2, 1, 512, 512, segment_ids=PACKED[:1], window=np.int32(40), softcap=3.0, sinks=True
     ),
     "one_token_and_a_cache": attention_case(
         2, 1, 150, 4, 2, q_offset=np.int32(120), window=np.int32(115), kv_segment_ids=PACKED
@@ -79,6 +82,7 @@ MORE_LOSS = {
 
 GROUPED = {
     "uneven": grouped_case(150, 24, 20, [0, 131, 1, 0, 11]),
+    "wide": grouped_case(150, 48, 144, [0, 97, 1, 0, 43]),
     "one_row": grouped_case(1, 8, 8, [0, 1, 0]),
     "no_rows_assigned": grouped_case(9, 8, 8, [0, 0]),
 }

@@ -1,5 +1,6 @@
 """Each operation and its gradients in NumPy's float64. All return (value, gradients by argument name)."""
 
+import ml_dtypes
 import numpy as np
 
 
@@ -74,6 +75,21 @@ def rms_norm(d_out, x, weight, *, eps=1e-6, offset=0.0):
     d_unit = d_out * (weight + offset)
     dx = d_unit / root - x * (d_unit * x).mean(-1, keepdims=True) / root**3
     return x / root * (weight + offset), {"x": dx, "weight": (d_out * x / root).reshape(-1, len(weight)).sum(0)}
+
+
+def in_float8(d_out, *operands):
+    """Rounded to e5m2 and to e4m3, each after the largest power of two that keeps it in range."""
+
+    def rounded(x, dtype):
+        factor = 2 ** np.floor(np.log2(float(ml_dtypes.finfo(dtype).max) / abs(x).max()))
+        return (x * factor).astype(dtype).astype(np.float64) / factor
+
+    return rounded(d_out, ml_dtypes.float8_e5m2), *(rounded(x, ml_dtypes.float8_e4m3fn) for x in operands)
+
+
+def float8_matmul(d_out, x, matrix):
+    d_out, x, matrix = in_float8(d_out, x, matrix)
+    return x @ matrix, {"x": d_out @ matrix.T, "matrix": x.T @ d_out}
 
 
 def grouped_matmul(d_out, x, weights, *, group_sizes):

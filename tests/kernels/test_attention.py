@@ -12,7 +12,7 @@ from tests.kernels import oracle
 from tests.kernels.cases import ATTENTION, MORE_ATTENTION, PACKED, attention_case, segments
 from tests.kernels.compare import assert_as_good_as_plain, assert_exact, on, over, temporary_bytes
 
-everywhere = on("vanilla", "blockwise", "pallas", "triton")
+everywhere = on("vanilla", "blockwise", "pallas", "our_pallas", "triton")
 plain = partial(attention, mechanism="vanilla")
 
 
@@ -20,7 +20,7 @@ plain = partial(attention, mechanism="vanilla")
 @over(ATTENTION, slow=MORE_ATTENTION)
 def test_float32(back_end, case):
     if "bias" in case.shapes and back_end.get("platform") == "pallas":
-        with pytest.raises(ValueError, match="splash attention takes no bias"):
+        with pytest.raises(ValueError, match="attention takes no bias"):
             case.run(partial(attention, **back_end))
     else:
         assert_exact(case, partial(attention, **back_end), oracle.attention)
@@ -33,7 +33,7 @@ def test_blockwise_with_the_tiles_of_an_accelerator(back_end):
     assert_exact(case, partial(attention, **back_end, mechanism="blockwise"), oracle.attention)
 
 
-@on("blockwise", "pallas", "triton")
+@on("blockwise", "pallas", "our_pallas", "triton")
 @over({"packed": ATTENTION["packed"]}, slow={name: MORE_ATTENTION[name] for name in ("causal", "wide_heads")})
 def test_bfloat16(back_end, case):
     assert_as_good_as_plain(case, partial(attention, **back_end), plain, oracle.attention)
@@ -56,12 +56,13 @@ def test_documents_are_sealed_and_padding_is_zero(back_end):
     assert not before[PACKED == 0].any()
 
 
-def test_blockwise_never_reads_a_masked_block():
+@on("blockwise", "our_pallas", "triton")
+def test_a_masked_block_is_never_read(back_end):
     ids = segments([(1, 256), (2, 256), (0, 256)])
     arrays, _ = attention_case(1, 768, 768, 1, 1).draw()
     arrays["v"][ids != 2] = np.nan
-    with jax.default_device(jax.devices("cpu")[0]):
-        out = jax.jit(partial(attention, segment_ids=ids))(**arrays)
+    with jax.default_device(jax.devices("cpu")[0] if "mechanism" in back_end else None):
+        out = jax.jit(partial(attention, segment_ids=ids, **back_end))(**arrays)
     assert np.isnan(out[:, :256]).all() and np.isfinite(out[:, 256:]).all()
 
 

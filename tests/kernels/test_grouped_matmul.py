@@ -9,7 +9,7 @@ from tests.kernels import oracle
 from tests.kernels.cases import GROUPED, grouped_case
 from tests.kernels.compare import assert_as_good_as_plain, assert_exact, on, over
 
-everywhere = on("jax", "pallas", "triton")
+everywhere = on("jax", "accelerator", "ragged_dot", "pallas", "triton")
 
 
 def plain(x, weights, group_sizes):
@@ -18,20 +18,46 @@ def plain(x, weights, group_sizes):
 
 @everywhere
 @over(
-    {"uneven": GROUPED["uneven"]},
+    {"uneven": GROUPED["uneven"], "wide": GROUPED["wide"]},
     slow={
         "one_row": GROUPED["one_row"],
         "none": GROUPED["no_rows_assigned"],
-        "large": grouped_case(700, 600, 530, [650, 50]),
+        "large": grouped_case(700, 608, 528, [650, 50]),
     },
 )
 def test_float32(back_end, case):
     assert_exact(case, partial(grouped_matmul, **back_end), oracle.grouped_matmul)
 
 
+@on("accelerator")
+def test_tiles_gathered_in_several_rounds(back_end, monkeypatch):
+    monkeypatch.setattr("easydel.kernels._grouped_matmul.batched.GATHERED", 30_000)
+    assert_exact(GROUPED["wide"], partial(grouped_matmul, **back_end), oracle.grouped_matmul)
+
+
+@on("triton")
+@over(
+    {"thin": grouped_case(70, 40, 4, [33, 0, 30]), "one_row": GROUPED["one_row"], "none": GROUPED["no_rows_assigned"]}
+)
+def test_triton_is_right_at_odd_widths_too_since_it_may_win_there(back_end, monkeypatch, case):
+    monkeypatch.setattr("easydel.kernels._grouped_matmul.back_ends.candidates", lambda *_: ["triton"])
+    assert_exact(case, partial(grouped_matmul, **back_end), oracle.grouped_matmul)
+
+
 @everywhere
 def test_bfloat16(back_end):
-    assert_as_good_as_plain(GROUPED["uneven"], partial(grouped_matmul, **back_end), plain, oracle.grouped_matmul)
+    assert_as_good_as_plain(GROUPED["wide"], partial(grouped_matmul, **back_end), plain, oracle.grouped_matmul)
+
+
+@on("jax", "accelerator", "triton")
+def test_float8(back_end):
+    def rounded(d_out, x, weights, group_sizes):
+        d_out, x = (array[: group_sizes.sum()] for array in (d_out, x))
+        value, gradients = oracle.grouped_matmul(*oracle.in_float8(d_out, x, weights), group_sizes=group_sizes)
+        spare = ((0, 150 - len(x)), (0, 0))
+        return np.pad(value, spare), gradients | {"x": np.pad(gradients["x"], spare)}
+
+    assert_exact(GROUPED["wide"], partial(grouped_matmul, **back_end, float8=True), rounded)
 
 
 @pytest.mark.parametrize(

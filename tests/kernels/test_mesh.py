@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,10 +15,12 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from easydel.kernels import attention, grouped_matmul, linear_cross_entropy, token_logprobs
-from tests.kernels import oracle
+from easydel.kernels import attention, compiling_for, grouped_matmul, linear_cross_entropy, token_logprobs
+from easydel.kernels._attention import blockwise
+from tests.kernels import oracle, stand_ins
 from tests.kernels.cases import PACKED, attention_case, grouped_case, loss_case
 from tests.kernels.compare import assert_exact
+from tests.kernels.conftest import HAS_TRITON
 
 PALLAS = {"platform": "pallas", "interpret": True}
 
@@ -40,9 +43,52 @@ def attention_over_a_split_sequence(**back_end):
         assert_exact(case, partial(attention, **back_end), oracle.attention)
 
 
+def ring_attention(**back_end):
+    """150 tokens are no multiple of 4, the window ends inside a device's stretch, and one row is all padding."""
+    case = attention_case(2, 150, 150, 6, 3, segment_ids=PACKED, window=np.int32(41), softcap=3.0, sinks=True)
+    with mesh(tp=2, sp=4):
+        ring = partial(attention, mechanism="ring", **back_end)
+        assert_exact(case, ring, oracle.attention)
+        text = case.lower(ring, "float32", "cpu")
+    assert "collective_permute" in text and "all_gather" not in text
+
+
+def ring_attention_off_the_diagonal():
+    cases = [
+        attention_case(1, 64, 64, 2, 1, window=2),  # Most pairs of devices have nothing in common.
+        attention_case(1, 50, 90, 2, 1, q_offset=np.int32(7)),
+        attention_case(2, 70, 150, 2, 1, causal=False, window=60, kv_segment_ids=PACKED),
+    ]
+    with mesh(sp=4):
+        for case in cases:
+            assert_exact(case, partial(attention, mechanism="ring"), oracle.attention)
+        with pytest.raises(ValueError, match="ring attention takes no bias"):
+            attention_case(1, 8, 8, 1, 1, bias=(8, 8)).run(partial(attention, mechanism="ring"))
+
+
+def every_device_of_a_ring_has_the_same_work_in_every_round():
+    visible, forward = [], blockwise.forward
+
+    def counting(operands, mask, options):
+        jax.debug.callback(lambda count: visible.append(int(count)), mask.dense(operands.q, operands.k).sum())
+        return forward(operands, mask, options)
+
+    x = np.ones((1, 512, 1, 8), np.float32)
+    with mesh(sp=8), mock.patch.object(blockwise, "forward", counting):
+        jax.block_until_ready(jax.jit(attention)(x, x, x))
+        jax.effects_barrier()
+    assert (len(visible), sum(visible), set(visible)) == (64, 512 * 513 // 2, {64 * 63 // 2, 64 * 65 // 2})
+
+
 def attention_where_nothing_divides():
     with mesh(dp=2, tp=2, sp=2):
         assert_exact(attention_case(1, 1, 9, 3, 1), attention, oracle.attention)
+
+
+def ring_attention_over_triton():
+    os.environ["TRITON_INTERPRET"] = "1"
+    with compiling_for(stand_ins.A100), mock.patch("easydel.kernels._triton.launch", stand_ins.interpret_triton):
+        ring_attention(platform="triton")
 
 
 def loss_over_a_split_vocabulary(**back_end):
@@ -82,20 +128,29 @@ def experts_split_over_devices(**back_end):
 CHECKS = {
     "jax": [
         partial(attention_over_a_split_sequence, mechanism="blockwise"),
+        ring_attention,
+        ring_attention_off_the_diagonal,
+        every_device_of_a_ring_has_the_same_work_in_every_round,
         attention_where_nothing_divides,
         loss_over_a_split_vocabulary,
         loss_where_the_vocabulary_does_not_divide,
         no_logits_or_whole_head_cross_the_mesh,
         experts_split_over_devices,
     ],
+    "triton": [ring_attention_over_triton],
     "pallas": [
         partial(check, **PALLAS)
-        for check in (attention_over_a_split_sequence, loss_over_a_split_vocabulary, experts_split_over_devices)
+        for check in (
+            ring_attention,
+            attention_over_a_split_sequence,
+            loss_over_a_split_vocabulary,
+            experts_split_over_devices,
+        )
     ],
 }
 
 
-@pytest.mark.parametrize("platform", ["jax", pytest.param("pallas", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("platform", ["jax", "pallas", *["triton"] * HAS_TRITON])
 def test_shards_give_the_float64_result(platform):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.test_mesh", platform],

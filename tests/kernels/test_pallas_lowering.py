@@ -6,11 +6,18 @@ import jax
 import numpy as np
 import pytest
 
-from easydel.kernels import attention, grouped_matmul, token_logprobs
+from easydel.kernels import attention, compiling_for, grouped_matmul, token_logprobs
+from tests.kernels import stand_ins
 from tests.kernels.cases import ATTENTION, GROUPED, LOSS, attention_case, grouped_case, loss_case
 from tests.kernels.compare import Case
 
 IDS = np.ones((2, 2048), np.int32)
+
+
+@pytest.fixture(autouse=True)
+def for_a_tpu():
+    with compiling_for(stand_ins.TPU):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -26,14 +33,14 @@ IDS = np.ones((2, 2048), np.int32)
         (grouped_matmul, GROUPED["uneven"], "float32", 3),
     ],
 )
-def test_lowers_for_tpu(monkeypatch, function, case, dtype, kernels):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+def test_lowers_for_tpu(function, case, dtype, kernels):
     assert case.lower(partial(function, platform="pallas"), dtype, "tpu").count("@tpu_custom_call") == kernels
 
 
 @pytest.mark.parametrize(("names", "kernels"), [([], 4), (["attn_context"], 3)])
-def test_saving_attn_context_spares_the_second_forward_pass(monkeypatch, names, kernels):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    layer = jax.checkpoint(lambda x: attention(x, x, x), policy=jax.checkpoint_policies.save_only_these_names(*names))
-    case = Case({"x": (1, 256, 1, 8)}, (1, 256, 1, 8))
-    assert case.lower(lambda x: layer(x), "float32", "tpu").count("@tpu_custom_call") == kernels
+@pytest.mark.parametrize("window", [None, np.int32(9)], ids=["splash", "ours"])
+def test_saving_attn_context_spares_the_second_forward_pass(names, kernels, window):
+    policy = jax.checkpoint_policies.save_only_these_names(*names)
+    layer = jax.checkpoint(lambda x, window: attention(x, x, x, window=window), policy=policy)
+    case = Case({"x": (1, 256, 1, 8)}, (1, 256, 1, 8), {"window": window})
+    assert case.lower(lambda x, window: layer(x, window), "float32", "tpu").count("@tpu_custom_call") == kernels

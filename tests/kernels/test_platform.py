@@ -1,4 +1,5 @@
 import logging
+import re
 import subprocess
 import sys
 from functools import partial
@@ -8,7 +9,16 @@ import numpy as np
 import pytest
 
 from easydel.infra.etils import EasyDeLBackends, EasyDeLPlatforms
-from easydel.kernels import _platform, attention, check_platform, grouped_matmul, linear_cross_entropy, rms_norm
+from easydel.kernels import (
+    Device,
+    _choice,
+    attention,
+    check_platform,
+    compiling_for,
+    grouped_matmul,
+    linear_cross_entropy,
+    rms_norm,
+)
 from tests.kernels import stand_ins
 
 X = np.ones((2, 2), np.float32)
@@ -23,7 +33,7 @@ CALLS = [
 @pytest.fixture
 def choices(caplog):
     """A function that gives the choices logged so far."""
-    _platform.announce.cache_clear()
+    _choice.announce.cache_clear()
     caplog.set_level(logging.INFO, "easydel.kernels")
     return lambda: [record.getMessage() for record in caplog.records if record.name == "easydel.kernels"]
 
@@ -61,10 +71,12 @@ def test_an_explicit_platform_never_falls_back(call, platform, device):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setitem(sys.modules, "jax_triton", None)
-    with pytest.raises(ImportError, match=r"easydel-kernels\[triton\]"):
+    with compiling_for(stand_ins.H100), pytest.raises(ImportError, match=r"easydel-kernels\[triton\]"):
         check_platform("triton")
+
+
+DEVICES = {"cpu": Device("cpu"), "gpu": stand_ins.H100, "tpu": stand_ins.TPU}
 
 
 @pytest.mark.parametrize(
@@ -77,25 +89,40 @@ def test_a_missing_extra_is_named(monkeypatch):
         ("gpu", "bfloat16", 512, {"softcap": 30.0}, "blockwise"),
         ("gpu", "float32", 512, {}, "blockwise"),
         ("tpu", "bfloat16", 512, {}, "splash"),
+        ("tpu", "bfloat16", 512, {"q_offset": -1}, "pallas"),
         ("tpu", "bfloat16", 512, {"platform": "jax"}, "blockwise"),
-        ("tpu", "float32", 512, {"precision": "highest"}, "blockwise"),
+        ("tpu", "float32", 512, {"precision": "highest"}, "pallas"),
     ],
 )
-def test_automatic_attention(monkeypatch, choices, backend, dtype, length, options, expected):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    monkeypatch.setattr("easydel.kernels._attention.cudnn._generation", lambda: 9)
+def test_the_order_of_preference_without_triton(monkeypatch, choices, backend, dtype, length, options, expected):
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_ins.cudnn_through_xla)
-    jax.eval_shape(partial(attention, **options), *[jax.ShapeDtypeStruct((1, length, 1, 8), dtype)] * 3)
+    with compiling_for(DEVICES[backend]):
+        jax.eval_shape(partial(attention, **options), *[jax.ShapeDtypeStruct((1, length, 1, 8), dtype)] * 3)
     assert choices() == [f"attention: {expected} kernel on {backend}"]
 
 
-@pytest.mark.parametrize(("backend", "experts"), [("cpu", "tiled"), ("gpu", "ragged_dot"), ("tpu", "megablox")])
-def test_unmeasured_kernels_are_never_chosen_and_each_choice_is_logged_once(monkeypatch, choices, backend, experts):
-    monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    for call in CALLS[1:] * 2:
-        jax.eval_shape(lambda call=call: call())
+@pytest.mark.parametrize(("backend", "experts"), [("cpu", "tiled"), ("gpu", "batched"), ("tpu", "megablox")])
+def test_each_choice_is_logged_once(monkeypatch, choices, backend, experts):
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    with compiling_for(DEVICES[backend]):
+        for call in CALLS[1:] * 2:
+            jax.eval_shape(lambda call=call: call())
     chosen = "loss: jax", "rms_norm: jax", f"grouped_matmul: {experts}"
     assert choices() == [f"{choice} kernel on {backend}" for choice in chosen]
+
+
+@pytest.mark.parametrize("call", [CALLS[0], CALLS[1], CALLS[3]])
+@pytest.mark.parametrize(("asked", "expected"), [(None, "HIGHEST"), ("default", "DEFAULT"), ("high", "HIGH")])
+def test_float32_on_a_gpu_is_not_tf32_unless_asked(call, asked, expected):
+    with compiling_for(stand_ins.H100):
+        text = jax.jit(lambda: call(platform="jax", precision=asked)).lower().as_text()
+    assert set(re.findall(r"precision = \[(\w+),", text)) == {expected}
+
+
+def test_a_target_and_a_backend_must_agree():
+    with compiling_for(stand_ins.TPU), pytest.raises(ValueError, match="backend is 'gpu', but the target is a TPU"):
+        check_platform(backend="gpu")
 
 
 def test_import_starts_no_device_and_loads_no_optional_back_end():

@@ -10,16 +10,17 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
-from easydel.kernels import attention, rms_norm, token_logprobs
-from tests.kernels.cases import attention_case, loss_case
+from easydel.kernels import attention, compiling_for, grouped_matmul, rms_norm, token_logprobs
+from tests.kernels import stand_ins
+from tests.kernels.cases import attention_case, grouped_case, loss_case
 from tests.kernels.compare import Case
 
 ATTENTION_KERNELS = ["attention_dk_dv", "attention_dq", "attention_forward"]
 LOSS_KERNELS = ["loss_gradient", "loss_statistics"]
+GROUPED_KERNELS = ["grouped_by_group", "grouped_by_row", "grouped_by_row"]
 IDS = np.ones((1, 4096), np.int32)
 JOBS = {
     "llama": (attention, attention_case(1, 4096, 4096, 32, 8, 64, 64, segment_ids=IDS), "bfloat16", ATTENTION_KERNELS),
@@ -36,6 +37,16 @@ JOBS = {
         "bfloat16",
         ["rms_norm_backward", "rms_norm_forward"],
     ),
+    "experts": (grouped_matmul, grouped_case(32768, 2048, 768, [256] * 128), "bfloat16", GROUPED_KERNELS),
+    "experts_float8": (
+        grouped_matmul,
+        grouped_case(8192, 2880, 2880, [1024] * 8, float8=True),
+        "bfloat16",
+        GROUPED_KERNELS,
+    ),
+    "widest": (attention, attention_case(1, 512, 512, 4, 2, 512, 512), "bfloat16", ATTENTION_KERNELS),
+    "experts_float32": (grouped_matmul, grouped_case(8192, 512, 512, [1024] * 8), "float32", GROUPED_KERNELS),
+    "widest_float32": (attention, attention_case(1, 512, 512, 4, 2, 512, 512), "float32", ATTENTION_KERNELS),
     "float32": (attention, attention_case(1, 512, 512, 4, 2, 64, 64), "float32", ATTENTION_KERNELS),
     "wide": (attention, attention_case(1, 512, 512, 4, 2, 256, 256), "bfloat16", ATTENTION_KERNELS),
     "wide_float32": (attention, attention_case(1, 512, 512, 4, 2, 256, 256), "float32", ATTENTION_KERNELS),
@@ -45,7 +56,6 @@ H100_SHARED_BYTES = 227 * 1024
 
 def build(names):
     """Lower each job, and assemble the PTX that jax-triton would hand to the driver."""
-    import jax_triton
     from jax_triton import triton_lib
 
     to_ptx, built = triton_lib.compile_ttir_to_ptx_inplace, []
@@ -56,12 +66,11 @@ def build(names):
         built.append({"name": result.name, "shared": result.shared_mem_bytes, "is_elf": cubin[:4] == b"\x7fELF"})
         return result
 
-    jax.default_backend = lambda: "gpu"
-    jax_triton.triton_call = partial(jax_triton.triton_call, compute_capability=90)
     triton_lib.compile_ttir_to_ptx_inplace = assemble
     for name in names:
         function, case, dtype, _ = JOBS[name]
-        text = case.lower(partial(function, platform="triton"), dtype, "cuda")
+        with compiling_for(stand_ins.H100):
+            text = case.lower(partial(function, platform="triton"), dtype, "cuda")
         print(json.dumps({"calls": text.count("@triton_kernel_call"), "kernels": built}))
         built.clear()
 
@@ -69,8 +78,12 @@ def build(names):
 @pytest.mark.parametrize(
     "names",
     [
-        pytest.param(["llama", "options", "loss", "norm"], id="bfloat16"),
-        pytest.param(["float32", "wide", "wide_float32"], id="small_blocks", marks=pytest.mark.slow),
+        pytest.param(["llama", "options", "loss", "norm", "experts", "experts_float8", "widest"], id="bfloat16"),
+        pytest.param(
+            ["float32", "wide", "wide_float32", "widest_float32", "experts_float32"],
+            id="small_blocks",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_lowers_and_compiles_for_sm_90(names):

@@ -4,26 +4,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.lax import PrecisionLike
+from jax.lax import Precision, PrecisionLike
+from jax.typing import DTypeLike
 
-from ._platform import current_backend
+from ._device import current_device
+
+_LOW_PRECISIONS = (None, "default", "fastest", "bfloat16", Precision.DEFAULT)
+_TF32_PRECISIONS = ("high", "tensorfloat32", "bfloat16_3x", Precision.HIGH)
 
 
 def product(subscripts: str, a: Array, b: Array, precision: PrecisionLike = None) -> Array:
     """A matrix product that accumulates, and returns, at least float32."""
-    if current_backend() == "cpu":  # XLA has this product of 16-bit operands there for some layouts only.
+    if current_device().backend == "cpu":  # XLA has this product of 16-bit operands there for some layouts only.
         a, b = a.astype(wide(a)), b.astype(wide(b))
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=wide(a))
 
 
 def wide(x: Array) -> jnp.dtype:
     """The type in which sums over `x` are kept."""
-    return jnp.promote_types(x.dtype, jnp.float32)
+    return jnp.promote_types(x.dtype, jnp.float32) if x.dtype.itemsize > 1 else jnp.dtype(jnp.float32)
 
 
-def needs_full_precision(x: Array, precision: PrecisionLike) -> bool:
-    """Whether products of `x` were asked to be more exact than an accelerator's default for float32."""
-    return x.dtype.itemsize > 2 and precision not in (None, "default", "fastest", jax.lax.Precision.DEFAULT)
+def needs_full_precision(dtype: DTypeLike, precision: PrecisionLike) -> bool:
+    """Whether products of `dtype` were asked to be more exact than a TPU's default for float32, or a GPU's TF32."""
+    return jnp.dtype(dtype).itemsize > 2 and precision not in _LOW_PRECISIONS
+
+
+def needs_every_bit(dtype: DTypeLike, precision: PrecisionLike) -> bool:
+    """Whether even TF32, which is what "high" means on a GPU, is too coarse."""
+    return needs_full_precision(dtype, precision) and precision not in _TF32_PRECISIONS
 
 
 def cap(logits: Array, softcap: float | None) -> Array:

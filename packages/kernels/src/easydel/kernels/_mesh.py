@@ -15,7 +15,7 @@ Axes = tuple[str, ...]
 
 
 def split(size: int, candidates: Axes) -> Axes:
-    """Those of the candidate mesh axes that together divide `size`. Along the others, work is replicated."""
+    """Those of the candidate mesh axes that together divide `size`; all divide 0. Along the rest, work repeats."""
     mesh = jax.sharding.get_abstract_mesh()
     chosen: Axes = ()
     for name in candidates:

@@ -1,12 +1,13 @@
-"""Which back end runs a kernel, and why a requested one can't."""
+"""The settings that name kernels, and why a requested one can't run."""
 
-import functools
+import importlib.metadata
 import importlib.util
-import logging
+import re
+from collections.abc import Mapping, Sequence
 
 import jax
 
-logger = logging.getLogger("easydel.kernels")
+from ._device import current_device
 
 PLATFORMS = ("jax", "pallas", "triton")
 BACKENDS = ("cpu", "gpu", "tpu", "tt")
@@ -15,6 +16,7 @@ BACKENDS = ("cpu", "gpu", "tpu", "tt")
 MECHANISMS: dict[str, tuple[str | None, str | None]] = {
     "auto": (None, None),
     "flash_attn2": (None, None),
+    "ring": (None, None),
     "sdpa": ("jax", None),
     "vanilla": ("jax", "vanilla"),
     "blockwise": ("jax", "blockwise"),
@@ -25,22 +27,13 @@ MECHANISMS: dict[str, tuple[str | None, str | None]] = {
 }
 
 
-def current_backend() -> str:
-    """The kind of device that the code being traced is meant for: the ambient mesh's, else the default one's."""
-    if device := jax.sharding.get_abstract_mesh().abstract_device:
-        kind = device.device_kind.lower()
-        if kind.startswith(("cpu", "tpu")):
-            return kind[:3]
-        if kind.startswith("nvidia"):
-            return "gpu"
-    default = jax.default_device.value or jax.default_backend()
-    return default if isinstance(default, str) else default.platform
-
-
 def check_platform(platform: str | None = None, backend: str | None = None, mechanism: str | None = "auto") -> None:
     """Raise, with the reason, unless this machine can run the given platform, backend and attention mechanism."""
-    if backend is not None:
-        backend = _one_of("backend", backend, BACKENDS)
+    backend = None if backend is None else _one_of("backend", backend, BACKENDS)
+    device = current_device()
+    if device.local is None and backend not in (None, device.backend):
+        raise ValueError(f"backend is '{backend}', but the target is a {device.backend.upper()}. Leave backend unset.")
+    if device.local is not None and backend is not None:
         try:
             jax.devices(backend)
         except RuntimeError as error:
@@ -51,7 +44,7 @@ def check_platform(platform: str | None = None, backend: str | None = None, mech
                 "tt": "Install Tenstorrent's JAX plug-in (tt-xla)",
             }[backend]
             raise ValueError(f"backend '{backend}' has no device here. {cure}, or leave backend unset.") from error
-    resolve_mechanism(platform, mechanism, backend or current_backend())
+    resolve_mechanism(platform, mechanism, backend or device.backend)
 
 
 def resolve_platform(platform: str | None, backend: str, interpret: bool = False) -> str | None:
@@ -64,8 +57,10 @@ def resolve_platform(platform: str | None, backend: str, interpret: bool = False
     if platform == "triton":
         if backend != "gpu":
             raise ValueError(f"platform 'triton' needs a GPU, and the backend is '{backend}'. Use platform 'jax'.")
-        if importlib.util.find_spec("jax_triton") is None:
-            raise ImportError("platform 'triton' needs jax-triton. Install easydel-kernels[triton].")
+        if not has_triton():
+            raise ImportError(
+                "platform 'triton' needs jax-triton, and a JAX that suits it. Install easydel-kernels[triton]."
+            )
     return platform
 
 
@@ -87,10 +82,22 @@ def resolve_mechanism(
     return resolve_platform(home or platform, backend, interpret), implementation
 
 
-@functools.cache
-def announce(operation: str, implementation: str, backend: str) -> None:
-    """Log a choice the first time that it is made."""
-    logger.info("%s: %s kernel on %s", operation, implementation, backend)
+def has_triton() -> bool:
+    if importlib.util.find_spec("jax_triton") is None:
+        return False
+    return jax.__version_info__ < (0, 12) or _release(importlib.metadata.version("jax-triton")) > (0, 4, 1)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def offered(platform: str | None, backend: str, own: Mapping[str, Sequence[str]]) -> list[str]:
+    """The kernels to choose among, in order of preference. `own` has an operation's by platform, in that order."""
+    if platform is not None:
+        return list(own[platform])
+    usable = {"jax": True, "pallas": backend == "tpu", "triton": backend == "gpu" and has_triton()}
+    return [name for home, names in own.items() if usable[home] for name in names]
 
 
 def _one_of(setting: str, value: str, choices: tuple[str, ...]) -> str:

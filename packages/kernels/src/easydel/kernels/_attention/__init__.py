@@ -1,8 +1,7 @@
 """Attention: the interface, the choice of back end, and the split over a mesh."""
 
-import importlib
+import dataclasses
 import math
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,13 +10,13 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec as P
 
-from .. import _mesh
-from .._arrays import check_softcap, wide
-from .._platform import announce, current_backend, resolve_mechanism
+from .. import _choice, _mesh
+from .._arrays import check_softcap, pad_to, wide
+from .._device import current_device
+from .._platform import resolve_mechanism
+from . import back_ends, ring
 from .problem import UNLIMITED, Mask, Operands, Options
-
-# Beyond this, automatic choice keeps memory linear in length rather than hand a native kernel a whole mask.
-_LARGEST_DENSE_MASK = 8192**2
+from .trial import AttentionTrial
 
 
 def attention(
@@ -64,34 +63,49 @@ def attention(
     """
     _check_shapes(q, k, v, bias, sinks)
     check_softcap(softcap)
-    backend = current_backend()
-    platform, name = resolve_mechanism(platform, mechanism, backend, interpret)
+    device = current_device()
+    platform, name = resolve_mechanism(platform, mechanism, device.backend, interpret)
     mask = _build_mask(q, k, causal, segment_ids, kv_segment_ids, window, q_offset)
-    options = Options(q.shape[-1] ** -0.5 if scale is None else float(scale), softcap, precision, backend, interpret)
+    scale, precision = q.shape[-1] ** -0.5 if scale is None else float(scale), device.precision(q.dtype, precision)
+    options = Options(scale, softcap, precision, device.backend, interpret, mask.band(k.shape[1] - q.shape[1]))
     k, v = k.astype(q.dtype), v.astype(q.dtype)
     bias = None if bias is None else jnp.expand_dims(bias, range(4 - bias.ndim))
     sinks = None if sinks is None else sinks.astype(wide(q))
     if 0 in q.shape or 0 in k.shape:
         return jnp.zeros((*q.shape[:3], v.shape[-1]), q.dtype)
-    return _attend_on_shards(Operands(q, k, v, bias, sinks), mask, options, platform, name)
 
-
-def _attend_on_shards(
-    operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None
-) -> Array:
-    """Each device takes some rows, heads and queries, with all the keys of those rows and heads."""
-    q, k, v, bias, _ = operands
-    batch, sequence = _mesh.token_axes(q.shape[:2])
     heads = _mesh.split(q.shape[2], _mesh.TENSOR)
     # The fewest copies of each key head that let every device hold the ones that its queries use.
-    copies = math.lcm(k.shape[2], _mesh.shards(heads)) // k.shape[2]
-    if copies > 1:
-        operands = operands._replace(k=jnp.repeat(k, copies, 2), v=jnp.repeat(v, copies, 2))
+    if (copies := math.lcm(k.shape[2], _mesh.shards(heads)) // k.shape[2]) > 1:
+        k, v = jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)
+    operands = Operands(q, k, v, bias, sinks)
+    if _mesh.split(0, _mesh.SEQUENCE):
+        if mechanism == "ring" and bias is not None:
+            raise ValueError("ring attention takes no bias. Set attn_mechanism to auto, which gathers the keys.")
+        if mechanism == "ring" or (bias is None and name in (None, *back_ends.FLASH) and not back_ends.is_short(q, k)):
+            return _around_the_ring(operands, mask, options, platform, name)
+    return _with_all_keys(operands, mask, options, platform, name)
+
+
+def _choose(
+    operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None, in_ring: bool = False
+) -> str:
+    candidates = back_ends.candidates(operands, mask, options, platform, name, in_ring)
+    return _choice.choose(AttentionTrial.of(operands, mask, options), candidates)
+
+
+def _with_all_keys(operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None) -> Array:
+    """Each device takes some rows, heads and queries, with all the keys of those rows and heads."""
+    q, _, _, bias, _ = operands
+    (batch, sequence), heads = _mesh.token_axes(q.shape[:2]), _mesh.split(q.shape[2], _mesh.TENSOR)
+    shared = mask.q_segments is mask.kv_segments and not sequence
 
     def local(operands: Operands, q_segments: Array | None, kv_segments: Array | None) -> Array:
         offset = mask.offset + _mesh.shard_index(sequence) * operands.q.shape[1]
-        own = Mask(q_segments, kv_segments, offset, mask.window, mask.causal)
-        return _choose(platform, name, operands, own, options).attend(operands, own, options)
+        own = Mask(q_segments, q_segments if shared else kv_segments, offset, mask.window, mask.causal)
+        chosen = _choose(operands, own, options, platform, name)
+        with _choice.scope("attention", chosen):
+            return back_ends.attend(chosen, operands, own, options)
 
     q_spec, kv_spec = P(batch, sequence, heads), P(batch, None, heads)
     bias_axes = zip((batch, heads, sequence), () if bias is None else bias.shape, strict=False)
@@ -101,29 +115,29 @@ def _attend_on_shards(
     return mapped(operands, mask.q_segments, mask.kv_segments)
 
 
-def _choose(platform: str | None, name: str | None, operands: Operands, mask: Mask, options: Options) -> ModuleType:
-    """The implementation that was asked for, or else the fastest of JAX's own that applies."""
-    name = name or {"pallas": "splash", "triton": "triton"}.get(platform or "")
-    queries, keys = operands.q.shape[1], operands.k.shape[1]
-    if name in ("cudnn", "splash", "triton"):
-        if obstacle := _load(name).obstacle(operands, mask, options):
-            raise ValueError(f"{name} attention {obstacle}. Leave platform and attn_mechanism unset to choose another.")
-    elif name is None:
-        name = "blockwise"
-        if queries <= 8 or max(queries, keys) <= 128:
-            name = "vanilla"  # Decoding, and rows of one block, have nothing to skip and little to store.
-        elif native := {"gpu": "cudnn", "tpu": None if platform else "splash"}.get(options.backend):
-            module = _load(native)
-            fits = queries * keys <= _LARGEST_DENSE_MASK or not module.needs_dense_mask(operands, mask)
-            if fits and not module.obstacle(operands, mask, options):
-                name = native
-    announce("attention", name, options.backend)
-    return _load(name)
+def _around_the_ring(operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None) -> Array:
+    """Each device takes some rows, heads and queries, and meets the keys one device's share at a time."""
+    q, k, v, _, sinks = operands
+    batch, heads = _mesh.split(len(q), _mesh.BATCH), _mesh.split(q.shape[2], _mesh.TENSOR)
+    (axis,) = sequence = _mesh.split(0, _mesh.SEQUENCE)
+    size = _mesh.shards(sequence)
+    first, last = options.band
+    options = dataclasses.replace(
+        options, band=(first // size, last // size) if mask.causal else (-UNLIMITED, UNLIMITED)
+    )
 
+    def local(operands: Operands, q_segments: Array, kv_segments: Array) -> Array:
+        own = Mask(q_segments, kv_segments, jnp.int32(mask.offset), mask.window, mask.causal)
+        chosen = _choose(operands, own, options, platform, name, in_ring=True)
+        with _choice.scope("attention", chosen), _choice.scope("attention", "ring"):
+            return ring.attend(back_ends.load(chosen), axis, operands, own, options)
 
-def _load(name: str) -> ModuleType:
-    """Back ends are imported on first use: Pallas is slow to import, and Triton is optional."""
-    return importlib.import_module(".reference" if name == "vanilla" else f".{name}", __name__)
+    spec, ids = P(batch, sequence, heads), P(batch, sequence)
+    specs: Any = (spec, spec, spec, None, P(heads))
+    mapped = _mesh.on_shards(local, (Operands(*specs), ids, ids), spec)
+    whole = size**2  # Each device deals an equal part of its share to every other.
+    padded = Operands(pad_to(q, whole, 1), pad_to(k, whole, 1), pad_to(v, whole, 1), None, sinks)
+    return mapped(padded, *mask.padded_segments(q, k, whole, whole))[:, : q.shape[1]]
 
 
 def _check_shapes(q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None) -> None:
@@ -160,13 +174,13 @@ def _build_mask(
     for name, ids, x in ("segment_ids", q_segments, q), ("kv_segment_ids", kv_segments, k):
         if ids is not None and ids.shape != x.shape[:2]:
             raise ValueError(f"{name} must be [batch, length] {x.shape[:2]}, but is {ids.shape}.")
+    q_segments, kv_segments = jax.tree.map(lambda ids: jnp.asarray(ids, jnp.int32), (q_segments, kv_segments))
     if q_segments is not None and kv_segments is None:
         if q.shape[1] != k.shape[1]:
             raise ValueError(f"With {q.shape[1]} queries and {k.shape[1]} keys, segment_ids needs kv_segment_ids.")
         kv_segments = q_segments
     elif q_segments is None and kv_segments is not None:
-        q_segments, kv_segments = jnp.ones(q.shape[:2], jnp.int32), kv_segments != 0
-    q_segments, kv_segments = jax.tree.map(lambda ids: jnp.asarray(ids, jnp.int32), (q_segments, kv_segments))
+        q_segments, kv_segments = jnp.ones(q.shape[:2], jnp.int32), (kv_segments != 0).astype(jnp.int32)
 
     def scalar(name: str, value: Array | int) -> Array | int:
         if jnp.ndim(value):

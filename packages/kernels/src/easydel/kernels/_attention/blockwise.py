@@ -9,10 +9,11 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
+from .. import _work
 from .._arrays import add_at, cap, cap_gradient, even_block, pad_to, product, wide
-from .problem import SAVED, Mask, Operands, Options, broadcast_axes, live_span, pad_bias
+from .problem import Mask, Operands, Options, broadcast_axes, live_span, pad_bias
 
 CPU_BLOCK = 256  # At 128, products are too small to share between threads, which costs more than finer skipping saves.
 
@@ -31,6 +32,7 @@ class _Tiling:
         _, self.q_blocks, self.k_blocks = live.shape
         live = live.reshape(-1, self.rows, self.q_blocks, self.k_blocks).any(1).reshape(-1, self.k_blocks)
         self.schedule = (jnp.arange(len(live)), *live_span(live))
+        self.mean_steps = options.tiles(queries, keys, self.q_block, self.k_block) / self.q_blocks
         self.bias = None if bias is None else pad_bias(bias, self.q_block, self.k_block)
 
     def cut(self, x: Array, block: int) -> Array:
@@ -41,11 +43,11 @@ class _Tiling:
         x = x.reshape(-1, self.rows, length // block, block, heads, dim).transpose(0, 2, 1, 4, 3, 5)
         return x.reshape(-1, self.rows * self.kv_heads, heads // self.kv_heads * block, dim)
 
-    def join(self, x: Array, block: int, like: Array) -> Array:
-        """The inverse of `cut`, to the length, heads and type of `like`."""
+    def join(self, x: Array, block: int, like: Array, dtype: DTypeLike | None = None) -> Array:
+        """The inverse of `cut`, to the length and heads of `like`, and by default to its type."""
         _, length, heads, _ = like.shape
         x = x.reshape(self.batch // self.rows, -1, self.rows, heads, block, x.shape[-1]).transpose(0, 2, 1, 4, 3, 5)
-        return x.reshape(self.batch, -1, heads, x.shape[-1])[:, :length].astype(like.dtype)
+        return x.reshape(self.batch, -1, heads, x.shape[-1])[:, :length].astype(dtype or like.dtype)
 
     def per_query(self, per_head: Array) -> Array:
         """[heads] -> a value for each query of a tile."""
@@ -78,7 +80,7 @@ class _Tiling:
         return capped, jnp.where(visible[:, None], scores, -jnp.inf).reshape(capped.shape)
 
 
-def _forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, tuple]:
+def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Array]:
     q, k, v, bias, sinks = operands
     tiling = _Tiling(q, k, bias, mask, options)
     q_tiles, k_tiles, v_tiles = tiling.cut(q, tiling.q_block), *(tiling.cut(x, tiling.k_block) for x in (k, v))
@@ -101,20 +103,20 @@ def _forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, t
             out = decay * out + product("hqk,hkd->hqd", weights.astype(v_tiles.dtype), v_tiles[keys], options.precision)
             return peak, decay * total + weights.sum(-1, keepdims=True), out
 
-        peak, total, out = jax.lax.fori_loop(first, stop, add_keys, start)
+        with _work.trips(tiling.mean_steps):
+            peak, total, out = jax.lax.fori_loop(first, stop, add_keys, start)
         total = jnp.where(total == 0, 1, total)
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
     out, lse = jax.lax.map(attend_tile, (q_tiles, *tiling.schedule))
-    out, lse = (checkpoint_name(x, SAVED) for x in (tiling.join(out, tiling.q_block, q), lse))
-    return out, (operands, mask, out, lse)
+    return tiling.join(out, tiling.q_block, q), tiling.join(lse, tiling.q_block, q, lse.dtype)[..., 0].mT
 
 
-def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
-    (q, k, v, bias, sinks), mask, out, lse = saved
+def backward(operands: Operands, mask: Mask, options: Options, d_out: Array, lse: Array, delta: Array) -> Operands:
+    q, k, v, bias, _ = operands
     tiling = _Tiling(q, k, bias, mask, options)
-    delta = (out.astype(lse.dtype) * d_out).sum(-1, keepdims=True)
-    q_tiles, d_out_tiles, delta = (tiling.cut(x, tiling.q_block) for x in (q, d_out, delta))
+    by_query = q, d_out, lse.mT[..., None], delta.mT[..., None]
+    q_tiles, d_out_tiles, lse, delta = (tiling.cut(x, tiling.q_block) for x in by_query)
     k_tiles, v_tiles = (tiling.cut(x, tiling.k_block) for x in (k, v))
     multiply = functools.partial(product, precision=options.precision)
 
@@ -142,7 +144,8 @@ def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
             dv = add_at(dv, multiply("hdq,hqk->hdk", d_out_turned, weights.astype(v_tiles.dtype))[None], (keys,))
             return dq, dk, dv, d_bias
 
-        dq, *totals = jax.lax.fori_loop(first, stop, add_keys, (zeros_like(q_tile), *totals))
+        with _work.trips(tiling.mean_steps):
+            dq, *totals = jax.lax.fori_loop(first, stop, add_keys, (zeros_like(q_tile), *totals))
         return tuple(totals), dq
 
     totals = zeros_like(k_tiles.mT), zeros_like(v_tiles.mT), zeros_like(tiling.bias)
@@ -151,16 +154,5 @@ def _backward(options: Options, saved: tuple, d_out: Array) -> tuple:
     )
     if bias is not None:
         d_bias = d_bias[:, :, : bias.shape[2], : bias.shape[3]].astype(bias.dtype)
-    d_sinks = None
-    if sinks is not None:
-        d_sinks = -(jnp.exp(tiling.per_query(sinks) - lse) * delta).reshape(-1, len(sinks), tiling.q_block).sum((0, 2))
     dq, dk = tiling.join(dq * options.scale, tiling.q_block, q), tiling.join(dk.mT * options.scale, tiling.k_block, k)
-    return Operands(dq, dk, tiling.join(dv.mT, tiling.k_block, v), d_bias, d_sinks), None
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def attend(operands: Operands, mask: Mask, options: Options) -> Array:
-    return _forward(operands, mask, options)[0]
-
-
-attend.defvjp(_forward, _backward)
+    return Operands(dq, dk, tiling.join(dv.mT, tiling.k_block, v), d_bias, None)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from .. import _work
+from .._device import current_device
 from .problem import SAVED, UNLIMITED, Mask, Operands, Options
 
 
@@ -17,7 +19,7 @@ def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
         return f"takes bfloat16 or float16, not {q.dtype}"
     if options.softcap is not None or sinks is not None or bias is not None:
         return "takes no soft cap, sinks or bias"
-    if (generation := _generation()) < 8:
+    if (generation := current_device().capability // 10) < 8:
         return "needs an NVIDIA GPU from Ampere on"
     limit = 256 if generation == 9 else 128
     if q.shape[-1] != v.shape[-1] or q.shape[-1] % 8 or q.shape[-1] > limit:
@@ -25,12 +27,6 @@ def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
     if needs_dense_mask(operands, mask) and (q.shape[1] % 2 or k.shape[1] % 2):
         return f"needs even lengths with this mask, not {q.shape[1]} and {k.shape[1]}"
     return None
-
-
-def _generation() -> int:
-    """The major compute capability; 0 for a GPU that isn't NVIDIA's."""
-    major = str(getattr(jax.local_devices(backend="gpu")[0], "compute_capability", "")).partition(".")[0]
-    return int(major) if major.isdigit() else 0
 
 
 def _on_diagonal(operands: Operands, mask: Mask) -> bool:
@@ -49,7 +45,10 @@ def needs_dense_mask(operands: Operands, mask: Mask) -> bool:
 def attend(operands: Operands, mask: Mask, options: Options) -> Array:
     q, k, v, _, _ = operands
     causal = _on_diagonal(operands, mask)
+    block = 128  # cuDNN's own is not published.
+    tiles = options.tiles(q.shape[1], k.shape[1], block, block) * len(q) * q.shape[2]
     fused = partial(jax.nn.dot_product_attention, scale=options.scale, is_causal=causal, implementation="cudnn")
+    fused = _work.flops(4 * tiles * block**2 * q.shape[3])(fused)
     if needs_dense_mask(operands, mask):
         # A query that sees nothing is shown everything, which keeps its row finite, and then zeroed.
         visible = mask.dense(q, k)

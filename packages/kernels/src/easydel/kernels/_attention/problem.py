@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 
@@ -23,6 +24,14 @@ class Options:
     precision: PrecisionLike
     backend: str
     interpret: bool
+    band: tuple[int, int]
+    """Query i sees at most the keys from i + band[0] to i + band[1], as far as is known while tracing."""
+
+    def tiles(self, queries: int, keys: int, q_block: int, k_block: int) -> int:
+        """How many blocks of scores one head visits in a row that is a single document."""
+        starts = np.arange(0, queries, q_block)
+        first, last = np.maximum(starts + self.band[0], 0), np.minimum(starts + q_block - 1 + self.band[1], keys - 1)
+        return int(np.where(first <= last, last // k_block - first // k_block + 1, 0).sum())
 
 
 class Operands(NamedTuple):
@@ -55,6 +64,12 @@ class Mask:
         own = queries + self.offset
         return own - (self.window - 1), own if self.causal else own + (self.window - 1)
 
+    def band(self, offset: int) -> tuple[int, int]:
+        """`Options.band`. A traced window is taken to hide nothing, and a traced offset to be the one given."""
+        own = self.offset if isinstance(self.offset, int) else offset
+        side = (self.window if isinstance(self.window, int) else UNLIMITED) - 1
+        return own - side, own if self.causal else own + side
+
     def visible(self, queries: Array, keys: Array, q_segments: Array | None, kv_segments: Array | None) -> Array:
         """[batch or 1, queries, keys], for the given indices and their segments."""
         first, last = self.reach(queries[None, :, None])
@@ -72,6 +87,11 @@ class Mask:
         q_segments = jnp.ones(q.shape[:2], jnp.int32) if self.q_segments is None else self.q_segments
         kv_segments = jnp.ones(k.shape[:2], jnp.int32) if self.kv_segments is None else self.kv_segments
         return pad_to(q_segments, q_block, 1), pad_to(kv_segments, k_block, 1)
+
+    def rules(self, q_segments: Array) -> Array:
+        """[batch, 3, queries]: each query's first key, last key and segment. Padding's range is empty."""
+        first, last = self.reach(jnp.arange(q_segments.shape[1], dtype=jnp.int32))
+        return jnp.stack(jnp.broadcast_arrays(first, jnp.where(q_segments == 0, -1, last), q_segments), 1)
 
     def live_blocks(self, q_segments: Array, kv_segments: Array, q_block: int, k_block: int) -> Array:
         """[batch, query blocks, key blocks]: False only where a whole block is masked."""

@@ -15,7 +15,9 @@ def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
         return f"takes bfloat16 or float32, not {operands.q.dtype}"
     if operands.bias is not None:
         return "takes no bias"
-    if needs_full_precision(operands.q, options.precision):
+    if max(operands.q.shape[-1], operands.v.shape[-1]) > 512:
+        return "takes head sizes up to 512"
+    if needs_full_precision(operands.q.dtype, options.precision):
         return "has no precision setting"
     return None
 
@@ -70,4 +72,12 @@ def attend(operands: Operands, mask: Mask, options: Options) -> Array:
     )
     out = out.reshape(len(q), -1, queries, v.shape[-1]).swapaxes(1, 2)[:, : q.shape[1]]
     # Splash treats padding as one more segment, and averages over a row that is fully masked.
-    return jnp.where(mask.dense(q, k).any(-1)[..., None, None], out, 0)
+    if (
+        mask.q_segments is mask.kv_segments
+        and isinstance(mask.offset, int)
+        and mask.offset == 0 == q.shape[1] - k.shape[1]
+    ):
+        sees = q_segments[:, : q.shape[1]] != 0  # Itself, at least.
+    else:
+        sees = mask.dense(q, k).any(-1)
+    return jnp.where(sees[..., None, None], out, 0)

@@ -23,6 +23,8 @@ def _rows(
     LENGTH: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Pointers to x[row, at, head, :]."""
+    if LENGTH * HEADS * DIM >= 2**31:
+        at = at.to(tl.int64)
     return x + (row * LENGTH * HEADS + head) * DIM + (at[:, None] * (HEADS * DIM) + tl.arange(0, DIM)[None, :])
 
 
@@ -41,9 +43,10 @@ def _scores(
     left: tl.tensor, right: tl.tensor, bias: tl.tensor, rules: tl.tensor, kv_segments: tl.tensor,
     row: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BIAS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """left @ right.T, before and after the bias and the mask. `queries` and `keys` broadcast to its shape."""
-    capped = cap(_dot(left, tl.trans(right), None) * SCALE, SOFTCAP)
+    capped = cap(_dot(left, tl.trans(right), None, PRECISION) * SCALE, SOFTCAP)
     scores = capped
     if BIAS is not None:
         scores += tl.load(bias + row * BIAS[0] + head * BIAS[1] + queries.to(tl.int64) * BIAS[2] + keys * BIAS[3])
@@ -54,9 +57,9 @@ def _scores(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b, in the type of `b`. Float32 stays float32, rather than TF32."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b, in the type of `b`."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision=PRECISION)
 
 
 @triton.jit
@@ -65,7 +68,7 @@ def attention_forward(
     spans: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, V_DIM: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BIAS: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head, queries, first, stop = _place(spans, OWN, True)
     q_block = tl.load(_rows(q, row, head, queries, QUERIES, HEADS, DIM))
@@ -80,11 +83,11 @@ def attention_forward(
         v_block = tl.load(_rows(v, row, head // GROUP, keys, KEYS, HEADS // GROUP, V_DIM))
         _, scores = _scores(
             q_block, k_block, bias, rules, kv_segments, row, head, queries[:, None], keys[None, :],
-            QUERIES, KEYS, SCALE, SOFTCAP, BIAS,
+            QUERIES, KEYS, SCALE, SOFTCAP, BIAS, PRECISION,
         )  # fmt: skip
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        result = _dot(weights, v_block, result * decay[:, None])
+        result = _dot(weights, v_block, result * decay[:, None], PRECISION)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
     total = tl.where(total == 0, 1.0, total)
     tl.store(_rows(out, row, head, queries, QUERIES, HEADS, V_DIM), result / total[:, None])
@@ -97,7 +100,7 @@ def attention_dq(
     spans: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor, dq: tl.tensor, d_bias: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, V_DIM: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BIAS: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a bias, also writes the live blocks of `d_bias` [batch, heads, queries, keys]."""
     row, head, queries, first, stop = _place(spans, OWN, True)
@@ -112,12 +115,12 @@ def attention_dq(
         v_block = tl.load(_rows(v, row, head // GROUP, keys, KEYS, HEADS // GROUP, V_DIM))
         capped, scores = _scores(
             q_block, k_block, bias, rules, kv_segments, row, head, queries[:, None], keys[None, :],
-            QUERIES, KEYS, SCALE, SOFTCAP, BIAS,
+            QUERIES, KEYS, SCALE, SOFTCAP, BIAS, PRECISION,
         )  # fmt: skip
-        d_scores = tl.exp(scores - own_lse) * (_dot(d_out_block, tl.trans(v_block), None) - own_delta)
+        d_scores = tl.exp(scores - own_lse) * (_dot(d_out_block, tl.trans(v_block), None, PRECISION) - own_delta)
         if BIAS is not None:
             tl.store(d_bias + flat * KEYS + keys[None, :], d_scores)
-        result = _dot(cap_gradient(d_scores, capped, SOFTCAP), k_block, result)
+        result = _dot(cap_gradient(d_scores, capped, SOFTCAP), k_block, result, PRECISION)
     tl.store(_rows(dq, row, head, queries, QUERIES, HEADS, DIM), result * SCALE)
 
 
@@ -127,7 +130,7 @@ def attention_dk_dv(
     spans: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor, dk: tl.tensor, dv: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, V_DIM: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
-    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BIAS: tl.constexpr,
+    SCALE: tl.constexpr, SOFTCAP: tl.constexpr, BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are transposed here. One program sums over all the query heads of its key head, so it needs no atomics."""
     row, kv_head, keys, first, stop = _place(spans, OWN, False)
@@ -141,11 +144,11 @@ def attention_dk_dv(
         flat = (row * HEADS + head) * QUERIES + queries[None, :]
         capped, scores = _scores(
             k_block, q_block, bias, rules, kv_segments, row, head, queries[None, :], keys[:, None],
-            QUERIES, KEYS, SCALE, SOFTCAP, BIAS,
+            QUERIES, KEYS, SCALE, SOFTCAP, BIAS, PRECISION,
         )  # fmt: skip
         weights = tl.exp(scores - tl.load(lse + flat))
-        dv_block = _dot(weights, d_out_block, dv_block)
-        d_scores = weights * (_dot(v_block, tl.trans(d_out_block), None) - tl.load(delta + flat))
-        dk_block = _dot(cap_gradient(d_scores, capped, SOFTCAP), q_block, dk_block)
+        dv_block = _dot(weights, d_out_block, dv_block, PRECISION)
+        d_scores = weights * (_dot(v_block, tl.trans(d_out_block), None, PRECISION) - tl.load(delta + flat))
+        dk_block = _dot(cap_gradient(d_scores, capped, SOFTCAP), q_block, dk_block, PRECISION)
     tl.store(_rows(dk, row, kv_head, keys, KEYS, HEADS // GROUP, DIM), dk_block * SCALE)
     tl.store(_rows(dv, row, kv_head, keys, KEYS, HEADS // GROUP, V_DIM), dv_block)

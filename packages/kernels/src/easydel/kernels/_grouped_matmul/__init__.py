@@ -1,17 +1,16 @@
 """The matrix product of a mixture of experts."""
 
-import functools
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec as P
 
-from .. import _mesh
-from .._arrays import known_values, needs_full_precision
-from .._platform import announce, current_backend, resolve_platform
-from . import reference, tiled
+from .. import _choice, _mesh
+from .._arrays import known_values
+from .._device import current_device
+from .._platform import resolve_platform
+from . import back_ends
+from .trial import GroupedTrial
 
 
 def grouped_matmul(
@@ -22,6 +21,7 @@ def grouped_matmul(
     platform: str | None = None,
     precision: PrecisionLike = None,
     interpret: bool = False,
+    float8: bool = False,
 ) -> Array:
     """Multiply the first `group_sizes[0]` rows of `x` by `weights[0]`, the next run by `weights[1]`, and so on.
 
@@ -32,6 +32,7 @@ def grouped_matmul(
         platform: "jax", "pallas", "triton", or None to choose.
         precision: Of the matrix products, as in `jax.lax.dot`.
         interpret: Run Pallas kernels in their interpreter, on any device.
+        float8: Round the operands as `float8_matmul` does.
 
     Returns:
         [rows, n], in the type of `x`.
@@ -45,13 +46,20 @@ def grouped_matmul(
         raise ValueError(f"group_sizes must be integers, not {group_sizes.dtype}.")
     if (sizes := known_values(group_sizes)) is not None and (sizes.sum() > len(x) or (sizes < 0).any()):
         raise ValueError(f"group_sizes {sizes.tolist()} must be counts that sum to at most the {len(x)} rows of x.")
-    multiply = _choose(x, platform, precision, interpret)
+    device = current_device()
+    platform, precision = resolve_platform(platform, device.backend, interpret), device.precision(x.dtype, precision)
     if not x.size or not weights.size:
         return jnp.zeros((len(x), weights.shape[2]), x.dtype)
 
     # Each device takes a range of the rows, and of those only the ones whose experts it holds.
     experts, columns = _mesh.split(len(weights), _mesh.EXPERTS), _mesh.split(weights.shape[2], _mesh.TENSOR)
     rows = _mesh.split(len(x), tuple(axis for axis in _mesh.BATCH + _mesh.SEQUENCE if axis not in experts))
+
+    def multiply(x: Array, weights: Array, sizes: Array) -> Array:
+        trial = GroupedTrial(len(x), weights.shape, x.dtype, precision, interpret, float8)
+        name = _choice.choose(trial, back_ends.candidates(*weights.shape[1:], trial.options, platform))
+        with _choice.scope(trial.operation, name):
+            return back_ends.multiply(name, x, weights, sizes, trial.options)
 
     def local(x: Array, weights: Array, starts: Array, ends: Array) -> Array:
         starts, ends = (jnp.clip(edge - _mesh.shard_index(rows) * len(x), 0, len(x)) for edge in (starts, ends))
@@ -63,22 +71,3 @@ def grouped_matmul(
     specs = P(rows), P(experts, None, columns), P(experts), P(experts)
     mapped = _mesh.on_shards(local, specs, P(experts, rows, columns))
     return mapped(x, weights.astype(x.dtype), ends - group_sizes.astype(jnp.int32), ends).sum(0)
-
-
-def _choose(x: Array, platform: str | None, precision: PrecisionLike, interpret: bool) -> Callable[..., Array]:
-    backend = current_backend()
-    platform = resolve_platform(platform, backend, interpret)
-    suits_megablox = x.dtype in (jnp.bfloat16, jnp.float32) and not needs_full_precision(x, precision)
-    if platform == "pallas" and not suits_megablox:
-        raise ValueError(
-            f"megablox takes bfloat16, or float32 at default precision, not {x.dtype} at {precision or 'default'}. "
-            "Leave platform unset to choose another kernel."
-        )
-    if platform == "pallas" or (platform is None and backend == "tpu" and suits_megablox):
-        from . import megablox
-
-        announce("grouped_matmul", "megablox", backend)
-        return functools.partial(megablox.multiply, interpret=interpret)
-    name, module = ("tiled", tiled) if backend == "cpu" else ("ragged_dot", reference)
-    announce("grouped_matmul", name, backend)
-    return functools.partial(module.multiply, precision=precision)

@@ -2,15 +2,24 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas.ops.tpu.megablox import gmm
+from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
 from .._arrays import even_block, pad_to
+from .problem import Options
 
 
-def multiply(x: Array, weights: Array, sizes: Array, interpret: bool) -> Array:
-    rows, *others = (even_block(size, 512, 128) for size in (len(x), *weights.shape[1:]))
-    # The kernel leaves the rows past the last group unwritten, in the result and in the gradient of x.
-    covered = jnp.arange(len(x))[:, None] < sizes.sum()
-    padded = pad_to(jnp.where(covered, x, 0), rows)
-    out = gmm(padded, weights, sizes, x.dtype, (rows, *others), interpret=interpret)
-    return jnp.where(covered, out[: len(x)], 0)
+def _blocks(*sizes: int) -> tuple[int, ...]:
+    return tuple(even_block(size, 512, 128) for size in sizes)
+
+
+def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed: bool) -> Array:
+    blocks = _blocks(*x.shape, weights.shape[1 if transposed else 2])
+    padded = pad_to(x, blocks[0])
+    out = gmm(padded, weights, sizes, options.dtype, blocks, transpose_rhs=transposed, interpret=options.interpret)
+    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), out[: len(x)], 0)  # Spare rows are left unwritten.
+
+
+def by_group(x: Array, d_out: Array, sizes: Array, options: Options) -> Array:
+    blocks = _blocks(*x.shape, d_out.shape[1])
+    x, d_out = pad_to(x, blocks[0]), pad_to(d_out, blocks[0])
+    return tgmm(x.T, d_out, sizes, options.dtype, blocks, interpret=options.interpret)

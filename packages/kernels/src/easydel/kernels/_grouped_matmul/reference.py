@@ -1,11 +1,12 @@
-"""The grouped product as JAX's ragged dot."""
+"""The grouped product written plainly: every row by every group's matrix, and a mask."""
 
-import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.lax import PrecisionLike
 
-from .._arrays import wide
+from .._arrays import product
 
 
-def multiply(x: Array, weights: Array, sizes: Array, precision: PrecisionLike) -> Array:
-    return jax.lax.ragged_dot(x, weights, sizes, precision, preferred_element_type=wide(x)).astype(x.dtype)
+def multiply(x: Array, weights: Array, sizes: Array) -> Array:
+    rows, ends = jnp.arange(len(x)), jnp.cumsum(sizes)[:, None]
+    own = ((ends - sizes[:, None] <= rows) & (rows < ends))[..., None]
+    return product("gmk,gkn->mn", jnp.where(own, x, 0), weights).astype(x.dtype)

@@ -1,15 +1,14 @@
-"""The grouped product for CPUs, where a ragged dot multiplies every row by every group's matrix."""
+"""The grouped product for CPUs: one tile of rows at a time, which stays in cache."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import PrecisionLike
 
 from .._arrays import add_at, product, wide
+from .problem import Options
 
 
 def _sweep(visit: Callable[..., Any], rows: int, sizes: Array, state: Any) -> Any:
@@ -32,28 +31,17 @@ def _sweep(visit: Callable[..., Any], rows: int, sizes: Array, state: Any) -> An
     return jax.lax.fori_loop(0, tile_ends[-1], step, state)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def multiply(x: Array, weights: Array, sizes: Array, precision: PrecisionLike) -> Array:
+def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed: bool) -> Array:
     def visit(out: Array, group: Array, start: Array, take: Callable[[Array], Array]) -> Array:
-        return add_at(out, product("mk,kn->mn", take(x), weights[group], precision).astype(x.dtype), (start,))
+        part = product("mk,nk->mn" if transposed else "mk,kn->mn", take(x), weights[group], options.precision)
+        return add_at(out, part.astype(out.dtype), (start,))
 
-    return _sweep(visit, len(x), sizes, jnp.zeros((len(x), weights.shape[2]), x.dtype))
-
-
-def _backward(precision: PrecisionLike, saved: tuple[Array, Array, Array], d_out: Array) -> tuple[Array, Array, None]:
-    x, weights, sizes = saved
-
-    def add_dx(dx: Array, group: Array, start: Array, take: Callable[[Array], Array]) -> Array:
-        return add_at(dx, product("mn,kn->mk", take(d_out), weights[group], precision).astype(x.dtype), (start,))
-
-    def add_d_weights(d_weights: Array, group: Array, _: Array, take: Callable[[Array], Array]) -> Array:
-        return add_at(d_weights, product("mk,mn->kn", take(x), take(d_out), precision)[None], (group,))
-
-    # Two loops, so that the second is dead code when the weights are frozen.
-    dx = _sweep(add_dx, len(x), sizes, jnp.zeros_like(x))
-    return dx, _sweep(add_d_weights, len(x), sizes, jnp.zeros(weights.shape, wide(x))).astype(x.dtype), None
+    return _sweep(visit, len(x), sizes, jnp.zeros((len(x), weights.shape[1 if transposed else 2]), options.dtype))
 
 
-multiply.defvjp(
-    lambda x, weights, sizes, precision: (multiply(x, weights, sizes, precision), (x, weights, sizes)), _backward
-)
+def by_group(x: Array, d_out: Array, sizes: Array, options: Options) -> Array:
+    def visit(total: Array, group: Array, _: Array, take: Callable[[Array], Array]) -> Array:
+        return add_at(total, product("mk,mn->kn", take(x), take(d_out), options.precision)[None], (group,))
+
+    zeros = jnp.zeros((len(sizes), x.shape[1], d_out.shape[1]), wide(x))
+    return _sweep(visit, len(x), sizes, zeros).astype(options.dtype)

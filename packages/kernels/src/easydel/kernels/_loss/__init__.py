@@ -1,7 +1,6 @@
 """The output head fused with its log-softmax, so that the logits of a whole batch never exist."""
 
-import importlib
-from typing import cast
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +9,13 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec as P
 
-from .. import _mesh
+from .. import _choice, _mesh
 from .._arrays import check_softcap, known_values, wide
-from .._platform import announce, current_backend, resolve_platform
+from .._device import current_device
+from .._platform import offered, resolve_platform
 from . import chunks
-from .problem import IGNORED, Head, Options
-
-_HEADS = {"jax": "tiled", "pallas": "pallas", "triton": "triton"}
+from .problem import IGNORED, Options
+from .trial import HEADS, LossTrial
 
 
 def linear_cross_entropy(
@@ -46,13 +45,14 @@ def linear_cross_entropy(
     Returns:
         Two float32 scalars. The count depends on `labels` alone.
     """
-    options = _prepare(hidden, weight, labels, softcap, chunk_size, platform, precision, interpret)
+    name, options = _prepare(hidden, weight, labels, softcap, chunk_size, platform, precision, interpret)
     count = jnp.sum(labels != IGNORED, dtype=jnp.float32)
     if not labels.size:
         return jnp.zeros((), wide(hidden)), count
 
     def local(hidden: Array, weight: Array, labels: Array) -> Array:
-        return chunks.total_loss(hidden.reshape(labels.size, -1), weight, labels.ravel(), options)[None]
+        with _choice.scope("loss", name):
+            return chunks.total_loss(hidden.reshape(labels.size, -1), weight, labels.ravel(), options)[None]
 
     tokens, vocabulary = _mesh.token_axes(labels.shape), options.vocabulary_axes
     specs = P(*tokens), P(vocabulary), P(*tokens)
@@ -76,12 +76,13 @@ def token_logprobs(
     The arguments are those of `linear_cross_entropy`. The backward pass forms the logits again, so that function
     is faster where only the sum is needed.
     """
-    options = _prepare(hidden, weight, labels, softcap, chunk_size, platform, precision, interpret)
+    name, options = _prepare(hidden, weight, labels, softcap, chunk_size, platform, precision, interpret)
     if not labels.size:
         return jnp.zeros(labels.shape, wide(hidden))
 
     def local(hidden: Array, weight: Array, labels: Array) -> list[Array]:
-        results = chunks.statistics(hidden.reshape(labels.size, -1), weight, labels.ravel(), options)
+        with _choice.scope("loss", name):
+            results = chunks.statistics(hidden.reshape(labels.size, -1), weight, labels.ravel(), options)
         return [x.reshape(1, *labels.shape) for x in results]
 
     tokens, vocabulary = _mesh.token_axes(labels.shape), options.vocabulary_axes
@@ -104,7 +105,8 @@ def _prepare(
     platform: str | None,
     precision: PrecisionLike,
     interpret: bool,
-) -> Options:
+) -> tuple[str, Options]:
+    """Checks the arguments, and chooses the head."""
     if weight.ndim != 2 or not weight.size or hidden.shape != (*labels.shape, weight.shape[1]):
         raise ValueError(
             "The loss takes hidden [..., width], weight [vocabulary, width] and labels [...], "
@@ -117,9 +119,18 @@ def _prepare(
     if chunk_size is not None and chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}.")
     check_softcap(softcap)
-    backend = current_backend()
-    platform = resolve_platform(platform, backend, interpret) or "jax"
-    announce("loss", platform, backend)
-    head = cast(Head, importlib.import_module(f"{__name__}.{_HEADS[platform]}"))
-    chunk_size = chunk_size or (512 if backend == "cpu" else 1024)
-    return Options(head, softcap, precision, backend, interpret, chunk_size, _mesh.split(len(weight), _mesh.TENSOR))
+    device, vocabulary = current_device(), _mesh.split(len(weight), _mesh.TENSOR)
+    heads = offered(resolve_platform(platform, device.backend, interpret), device.backend, HEADS)
+    chunk_size = chunk_size or (512 if device.backend == "cpu" else 1024)
+    tokens = labels.size // math.prod(map(_mesh.shards, _mesh.token_axes(labels.shape)))
+    trial = LossTrial(
+        tokens=min(max(tokens, 1), 4 * chunk_size),  # More chunks only repeat the work.
+        weight=(len(weight) // _mesh.shards(vocabulary), weight.shape[1]),
+        dtype=hidden.dtype,
+        precision=device.precision(hidden.dtype, precision),
+        chunk_size=chunk_size,
+        softcap=softcap,
+        interpret=interpret,
+    )
+    name = _choice.choose(trial, heads)
+    return name, trial.options(name, vocabulary)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from .. import _work
 from .._arrays import even_block, pad_to, wide
 from .._mesh import shard_index
 from .problem import IGNORED, Options, Softmax
@@ -42,7 +43,8 @@ def _sweep(
         parts, carry = visit(carry, chunk, weight, *rest)
         return jax.tree.map(lambda x, part: x.at[rows].set(part.astype(x.dtype), mode="drop"), results, parts), carry
 
-    return jax.lax.fori_loop(0, -(-labelled.sum() // size), step, (results, carry))
+    with _work.trips(len(order)):
+        return jax.lax.fori_loop(0, -(-labelled.sum() // size), step, (results, carry))
 
 
 def _zero_gradient(weight: CustomVJPPrimal) -> Array | None:

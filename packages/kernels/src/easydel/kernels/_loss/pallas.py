@@ -22,7 +22,7 @@ class _Grid:
     def __init__(self, order: str, hidden: Array, weight: Array, options: Options) -> None:
         (tokens, width), self.vocabulary = hidden.shape, len(weight)
         self.order, self.options = order, options
-        self.precision = jax.lax.Precision.HIGHEST if needs_full_precision(hidden, options.precision) else None
+        self.precision = jax.lax.Precision.HIGHEST if needs_full_precision(hidden.dtype, options.precision) else None
         self.block = {
             "t": dividing_block(tokens, 512, 16),
             "v": even_block(self.vocabulary, 512, 128),

@@ -1,14 +1,17 @@
 """RMS normalization."""
 
 import functools
+import math
 
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from .. import _mesh
+from .. import _choice, _mesh
 from .._arrays import wide
-from .._platform import announce, current_backend, resolve_platform
+from .._device import current_device
+from .._platform import offered, resolve_platform
 from . import reference
+from .trial import NORMS, NormTrial
 
 
 def rms_norm(
@@ -28,14 +31,15 @@ def rms_norm(
         raise ValueError(
             f"rms_norm takes x [..., width] and weight [width], but they are {x.shape} and {weight.shape}."
         )
-    backend = current_backend()
-    gain = weight.astype(wide(x)) + offset
-    if resolve_platform(platform, backend, interpret) != "triton" or not x.size:
-        announce("rms_norm", "jax", backend)
-        return reference.rms_norm(x, gain, eps)
+    backend, gain = current_device().backend, weight.astype(wide(x)) + offset
+    platform = resolve_platform(platform, backend, interpret)
+    names = offered("jax" if platform == "pallas" or not x.size else platform, backend, NORMS)
+    tokens = _mesh.token_axes(x.shape[:-1][:2])
+    rows = math.prod(x.shape[:-1]) // math.prod(map(_mesh.shards, tokens))
+    name = _choice.choose(NormTrial(rows, len(gain), x.dtype), names)
+    with _choice.scope("rms_norm", name):
+        if name == "jax":
+            return reference.rms_norm(x, gain, eps)
+        from . import triton
 
-    from . import triton
-
-    announce("rms_norm", "triton", backend)
-    spec = P(*_mesh.token_axes(x.shape[:-1][:2]))
-    return _mesh.on_shards(functools.partial(triton.rms_norm, eps=eps), (spec, P()), spec)(x, gain)
+        return _mesh.on_shards(functools.partial(triton.rms_norm, eps=eps), (P(*tokens), P()), P(*tokens))(x, gain)

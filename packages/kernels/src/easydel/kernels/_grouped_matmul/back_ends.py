@@ -1,0 +1,79 @@
+"""The kernels of the grouped product by name, which of them may run a call, and the derivative rule of them all."""
+
+import functools
+import importlib
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .. import _float8
+from .._arrays import needs_full_precision
+from .._device import current_device
+from .._platform import offered
+from .problem import Kernel, Options
+
+_PLAIN = {"cpu": ["tiled"], "gpu": ["batched"]}  # Where `ragged_dot` multiplies every row by every group's matrix
+
+
+def load(name: str) -> Kernel:
+    return cast(Kernel, importlib.import_module(f".{name}", __package__))
+
+
+def candidates(k: int, n: int, options: Options, platform: str | None) -> list[str]:
+    """The platform's kernels that take the call, in order of preference."""
+    backend, dtype = current_device().backend, jnp.dtype(options.dtype)
+    plain = _PLAIN.get(backend, ["ragged_dot"])
+    suits_megablox = dtype in (jnp.bfloat16, jnp.float32) and not needs_full_precision(dtype, options.precision)
+    if platform == "pallas" and not suits_megablox:
+        raise ValueError(
+            f"megablox takes bfloat16, or float32 at default precision, not {dtype} at "
+            f"{options.precision or 'default'}. Leave platform unset to choose another kernel."
+        )
+    triton, megablox = ["triton"] * (dtype.itemsize <= 4), ["megablox"] * suits_megablox
+    if min(k, n) >= 32 and not k % 16 and not n % 16:
+        return offered(platform, backend, {"triton": triton, "pallas": megablox, "jax": plain}) or plain
+    # Triton's blocks would be mostly padding at a width such as a LoRA rank, so there it has to win on time.
+    return (
+        plain
+        if platform == "triton"
+        else offered(platform, backend, {"pallas": megablox, "jax": plain, "triton": triton})
+    )
+
+
+def _operand(x: Array, dtype: type, sizes: Array | None, options: Options) -> tuple[Array, Array | None]:
+    """`x` as the kernel takes it, and its scale. With `sizes`, it has spare rows, which must not set that scale."""
+    if not options.float8:
+        return x, None
+    x, scale = _float8.narrow(x if sizes is None else jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), x, 0), dtype)
+    if current_device().capability < 89:  # Only NVIDIA's GPUs from Ada on multiply float8 in these kernels.
+        x = jax.lax.optimization_barrier(x).astype(options.dtype)
+    return x, scale
+
+
+def _scaled(product: Array, first: Array | None, second: Array | None) -> Array:
+    return product if first is None or second is None else _float8.rescale(product, first, second, product.dtype)
+
+
+def _forward(name: str, x: Array, weights: Array, sizes: Array, options: Options) -> tuple[Array, tuple]:
+    x, x_scale = _operand(x, _float8.VALUES, sizes, options)
+    weights, weight_scale = _operand(weights, _float8.VALUES, None, options)
+    out = _scaled(load(name).by_row(x, weights, sizes, options, False), x_scale, weight_scale)
+    return out, (x, x_scale, weights, weight_scale, sizes)
+
+
+def _backward(name: str, options: Options, saved: tuple, d_out: Array) -> tuple[Array, Array, None]:
+    x, x_scale, weights, weight_scale, sizes = saved
+    d_out, scale = _operand(d_out, _float8.GRADIENTS, sizes, options)
+    # Two calls, so that the second is dead code when the weights are frozen.
+    dx = _scaled(load(name).by_row(d_out, weights, sizes, options, True), scale, weight_scale)
+    return dx, _scaled(load(name).by_group(x, d_out, sizes, options), scale, x_scale), None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 4))
+def multiply(name: str, x: Array, weights: Array, sizes: Array, options: Options) -> Array:
+    return _forward(name, x, weights, sizes, options)[0]
+
+
+multiply.defvjp(_forward, _backward)
