@@ -9,6 +9,7 @@ from .launcher import ElasticLauncher
 from .module import ModuleNode
 from .nodes import LossNode, MetricNode, Node
 from .precision import GradScaler
+from .rounding import rounding_noise
 from .run_folder import check_resume, lock_run_folder, read_fingerprint
 from .signals import global_shared_events
 from .tasks import Counter, GlobalCounters, LoadCheckpointTask, Repeat, ResumeTaskFailed, SaveCheckpointTask, Task
@@ -34,4 +35,5 @@ __all__ = [
     "global_shared_events",
     "lock_run_folder",
     "read_fingerprint",
+    "rounding_noise",
 ]

@@ -112,6 +112,7 @@ class BoundGraph:
                 dtype=graph.autocast_dtype if graph.is_autocast_enabled() else None,
                 scaler=graph.grad_scaler if graph.is_grad_scaler_enabled() else None,
                 edges=egraph._edges,
+                compiler_options=graph.compiler_options,
             )
             identity = [task.train, _frozen(task.config), *self.step.identity()]
             known = next((programs for programs in egraph._programs if programs.identity == identity), None)

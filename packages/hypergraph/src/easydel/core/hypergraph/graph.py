@@ -39,6 +39,7 @@ class HyperGraph:
         autocast_enabled, autocast_dtype, grad_scaler: As for `init_autocast`.
         mesh: Steps run under it. Weights that are on it keep their shardings, and optimizer state follows them.
         batch_spec: How batches are split over the mesh; by default their rows, over all its axes.
+        compiler_options: XLA's options for every step, as `jax.jit` takes them.
 
     `resume_from`, `resume_tags`, `strict`, `save_to` and `save_tags` are the defaults for loading and saving.
     `dry_run` turns saving off, and `verbose` shows progress. `interrupted` is the number of the signal that stopped
@@ -53,6 +54,7 @@ class HyperGraph:
         *,
         mesh: Mesh | None = None,
         batch_spec: PartitionSpec | None = None,
+        compiler_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.nodes: dict[str, Node] = {}
         self.tasks: dict[str, Task] = {}
@@ -65,6 +67,7 @@ class HyperGraph:
         self.strict, self.dry_run, self.verbose = False, False, True
         self.logger = logging.getLogger(__package__)
         self.mesh, self.batch_spec = mesh, batch_spec
+        self.compiler_options = dict(compiler_options or {})
         self.gradient_accumulation = 1
         self.out_dir: Path | None = None
         self.interrupted: int | bool | None = None

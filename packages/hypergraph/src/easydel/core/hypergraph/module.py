@@ -12,6 +12,7 @@ from flax import nnx
 
 from .inspection import constants
 from .nodes import Forward, Node, Outputs
+from .rounding import round_stochastically, rounding_noise
 
 
 def is_variable(leaf: Any) -> bool:
@@ -39,6 +40,15 @@ def widen(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if _is_narrow(array) else array
 
 
+def _where_it_divides(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """A weight's sharding for an array that may be shorter along some axes, such as one with a value for each block."""
+    if not isinstance(sharding, jax.NamedSharding):
+        return sharding
+    ways = (sharding.mesh.size // size for size in sharding.shard_shape((sharding.mesh.size,) * len(shape)))
+    spec = (None if size % n else axes for axes, size, n in zip(sharding.spec, shape, ways, strict=False))
+    return sharding.update(spec=jax.P(*spec))
+
+
 class ModuleNode(Node):
     """A Flax NNX module in the compiled step. `forward` must reach it through `node.module`.
 
@@ -50,6 +60,8 @@ class ModuleNode(Node):
             has that norm already.
         dropout: False keeps dropout off while the module trains.
         save_frozen: False leaves parameters that aren't trained out of checkpoints.
+        stochastic_rounding: True rounds 16-bit weights stochastically and keeps their gradients in 16 bits. Otherwise
+            their gradients are float32, and so is a remainder that holds what rounding has taken from them.
     """
 
     traced = True
@@ -65,6 +77,7 @@ class ModuleNode(Node):
         clip_grad: float | None = None,
         dropout: bool = True,
         save_frozen: bool = True,
+        stochastic_rounding: bool = False,
         keep: bool = False,
     ) -> None:
         super().__init__(forward, keep=keep)
@@ -77,6 +90,7 @@ class ModuleNode(Node):
         self.module: Any = module
         self.optimizer, self.trainable, self.learning_rate = optimizer, trainable, learning_rate
         self.clip_grad, self.dropout, self.save_frozen = clip_grad, dropout, save_frozen
+        self.stochastic_rounding = stochastic_rounding
         # The leaves of `_new_slots`, made when training first needs them. A flat list is cheap to pass to each step.
         self._slots: list[jax.Array] | None = None
         self._slot_layout: tuple[Any, Any] | None = None
@@ -125,24 +139,33 @@ class ModuleNode(Node):
         return {
             "state": self.optimizer.init(jax.tree.map(widen, params)),
             "updates": jnp.zeros((), jnp.int32),
-            "remainder": {name: jnp.zeros(weight.shape, jnp.float32) for name, weight in narrow.items()},
+            "remainder": {
+                name: jnp.zeros(weight.shape, jnp.float32)
+                for name, weight in narrow.items()
+                if not self.stochastic_rounding
+            },
         }
 
     def _abstract_slots(self) -> dict[str, Any]:
         """The slots' shapes, each sharded like the weight that it belongs to."""
         params = self._params()
         weights = named_leaves(params)
-        signature = self.optimizer, [(name, w.shape, w.dtype, w.sharding) for name, w in weights.items()]
+        signature = (
+            self.optimizer,
+            self.stochastic_rounding,
+            [(name, w.shape, w.dtype, w.sharding) for name, w in weights.items()],
+        )
         if self._slot_layout is None or self._slot_layout[0] != signature:
             first = next(iter(weights.values())).sharding
             whole = jax.NamedSharding(first.mesh, jax.P()) if isinstance(first, jax.NamedSharding) else first
 
             def place(path: Any, slot: Any) -> jax.ShapeDtypeStruct:
-                alike, where = [name for name, weight in weights.items() if weight.shape == slot.shape], path_name(path)
-                owner = max(alike, key=lambda name: where.endswith(f".{name}") * len(name), default=None)
-                return jax.ShapeDtypeStruct(
-                    slot.shape, slot.dtype, sharding=weights[owner].sharding if owner else whole
-                )
+                where = path_name(path)
+                named = {name: len(name) for name in weights if where.endswith(f".{name}")}
+                alike = [n for n, w in weights.items() if w.shape == slot.shape or (n in named and w.ndim == slot.ndim)]
+                owner = max(alike, key=lambda name: named.get(name, 0), default=None)
+                sharding = _where_it_divides(weights[owner].sharding, slot.shape) if owner else whole
+                return jax.ShapeDtypeStruct(slot.shape, slot.dtype, sharding=sharding)
 
             self._slot_layout = signature, jax.tree.map_with_path(place, jax.eval_shape(self._new_slots, params))
         return self._slot_layout[1]
@@ -161,17 +184,21 @@ class ModuleNode(Node):
     def _apply(self, params: nnx.State, grads: nnx.State, slots: Any, norm: jax.Array) -> tuple[nnx.State, Any]:
         """One update, in float32 whatever the weights' type, so that steps below their precision still add up."""
         assert self.optimizer is not None
+        grads = jax.tree.map(widen, grads)
         if self.clip_grad:
             factor = self.clip_grad / jnp.maximum(norm, self.clip_grad)
             grads = jax.tree.map(lambda grad: grad * factor, grads)
         remainder = dict(slots["remainder"])
 
         def exact(path: Any, weight: jax.Array) -> jax.Array:
-            return widen(weight) + remainder[path_name(path)] if _is_narrow(weight) else weight
+            return widen(weight) + remainder[path_name(path)] if path_name(path) in remainder else widen(weight)
 
         def rounded(path: Any, weight: jax.Array, new: jax.Array) -> jax.Array:
             if not _is_narrow(weight):
                 return new
+            if self.stochastic_rounding:
+                noise = rounding_noise(new.shape, slots["updates"], path_name(path))
+                return round_stochastically(new, weight.dtype, noise)
             # XLA may drop a cast down and back up, but never reduce_precision.
             nearest = jax.lax.reduce_precision(new, jnp.finfo(weight.dtype).nexp, jnp.finfo(weight.dtype).nmant)
             remainder[path_name(path)] = new - nearest

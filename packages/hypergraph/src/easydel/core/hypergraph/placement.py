@@ -50,6 +50,10 @@ class Placement:
         distinct = sorted({tuple(sorted(share)) for share in shares.values()})
         self.data_shard = distinct.index(tuple(sorted(shares[jax.process_index()]))), len(distinct)
 
+    @property
+    def on_cpu(self) -> bool:
+        return (jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform) == "cpu"
+
     def weight(self, array: Any) -> Any:
         """A weight keeps its sharding if it is on the mesh already, and is replicated otherwise."""
         sharding = getattr(array, "sharding", None)

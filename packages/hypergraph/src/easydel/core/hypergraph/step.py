@@ -76,7 +76,7 @@ def _mean(total: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def _sum_of_squares(tree: Any) -> Any:
-    return sum(jnp.sum(jnp.square(jnp.abs(leaf))) for leaf in jax.tree.leaves(tree))
+    return sum(jnp.sum(jnp.square(jnp.abs(widen(leaf)))) for leaf in jax.tree.leaves(tree))
 
 
 class Step:
@@ -97,9 +97,11 @@ class Step:
         dtype: np.dtype | None,
         scaler: GradScaler | None,
         edges: set[tuple[str, str]],
+        compiler_options: dict[str, Any],
     ) -> None:
         self.nodes, self.returned, self.return_small = nodes, returned, return_small
         self.placement, self.dtype, self.edges = placement, dtype, edges
+        self.compiler_options = dict(compiler_options)
         self.modules = {name: node for name, node in nodes.items() if isinstance(node, ModuleNode)}
         self.losses = {name: node for name, node in nodes.items() if isinstance(node, LossNode)}
         self.learning = {name: node for name, node in self.modules.items() if train and node.optimizer}
@@ -120,6 +122,9 @@ class Step:
             if both := set(mine) & set(theirs):
                 raise ValueError(f"nodes {first!r} and {second!r} both optimize {min(both)}; keep one optimizer for it")
         self.trained = {name: self.variables[name] for owned in self.owned.values() for name in owned}
+        self.narrow = {
+            key for name, node in self.optimized.items() if node.stochastic_rounding for key in self.owned[name]
+        }
         self.fixed = {
             name: variable
             for name, variable in self.variables.items()
@@ -133,7 +138,7 @@ class Step:
         shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(values)]
         optimizers = [(n.optimizer, n.clip_grad, n.learning_rate, n.dropout) for n in self.learning.values()]
         settings = [self.returned, self.return_small, self.placement, self.dtype, self.scaler, optimizers]
-        return [self.graphdef, self.owned, _signature(values), shardings, *settings]
+        return [self.graphdef, self.owned, self.narrow, _signature(values), shardings, self.compiler_options, *settings]
 
     def __call__(self, batches: list[dict[str, Any]], clock: tuple[int, int, int]) -> tuple[Report, dict[str, Any]]:
         slots = {name: node._slots for name, node in self.optimized.items()}
@@ -168,7 +173,7 @@ class Step:
 
     def _lower(self, arguments: tuple[Any, ...]) -> jax.stages.Lowered:
         mesh = self.placement.mesh
-        options: dict[str, Any] = {}
+        options: dict[str, Any] = {"compiler_options": self.compiler_options}
         if mesh:
             whole = self.placement.replicated
             outputs = whole if self.placement.spans_processes else None  # A process reads only what it holds.
@@ -209,7 +214,11 @@ class Step:
         if not self.optimized:
             return {}, forward(trained)
         grads, result = jax.grad(objective, has_aux=True)(trained)
-        return jax.tree.map(widen, grads), result
+        return self._widened(grads), result
+
+    def _widened(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """By trained variable, in the type in which its gradient is kept."""
+        return {name: x if name in self.narrow else jax.tree.map(widen, x) for name, x in arrays.items()}
 
     def _one_pass(self, trained: Any, fixed: Any, batches: Any, clock: Any, factors: Any) -> tuple[Any, _Pass]:
         return self._differentiate(lambda t: self._forward(t, fixed, batches[0], clock, 0), trained, factors, None)
@@ -238,7 +247,7 @@ class Step:
             )
             return (jax.tree.map(jnp.add, total, grads), state | result.changed), (result.losses, result.outputs)
 
-        carry = jax.tree.map(lambda weight: jnp.zeros_like(widen(weight)), trained), {n: fixed[n] for n in written}
+        carry = jax.tree.map(jnp.zeros_like, self._widened(trained)), {n: fixed[n] for n in written}
         results = []
         for run in runs:
             carry, result = jax.lax.scan(add, carry, run)
@@ -278,8 +287,11 @@ class Step:
                 slots[name] = [jnp.asarray(a, b.dtype) for a, b in zip(jax.tree.leaves(new), old, strict=True)]
             return trained, slots
 
-        # A branch updates in place. Selecting between old and new values would copy them all.
-        trained, slots = jax.lax.cond(finite, apply, lambda *unchanged: unchanged, trained, slots)
+        # Each compiler updates in place in one of the two forms, and copies weights and state in the other.
+        if self.placement.on_cpu:
+            trained, slots = jax.lax.cond(finite, apply, lambda *unchanged: unchanged, trained, slots)
+        else:
+            trained, slots = jax.tree.map(functools.partial(jnp.where, finite), apply(trained, slots), (trained, slots))
         return trained, slots, finite, scalars
 
     def _forward(self, trained: Any, fixed: Any, batch: dict[str, Any], clock: Any, micro_batch: Any) -> _Pass:
