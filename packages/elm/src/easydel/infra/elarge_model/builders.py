@@ -33,6 +33,9 @@ def build_model(cfg: Any, section: str = "model", **kwargs: Any) -> Any:
     _, registration, _ = _find(config, section)
     model = config[section]
     base_config = materialize_base_config(config)
+    for name in ("attn_dtype", "kvdtype"):
+        if config["base_config"]["values"][name] is None and config["loader"]["dtype"].startswith("float8"):
+            base_config[name] = "bfloat16"  # type: ignore[literal-required]
     if section != "model":
         base_config.pop("quantization", None)
     options = {

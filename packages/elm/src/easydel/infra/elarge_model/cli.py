@@ -143,8 +143,9 @@ def _doctor(argv: list[str]) -> int:
     """report installed parts, devices and clashes"""
     from . import doctor
 
-    _parser(_doctor).parse_args(argv)
-    return doctor.report()
+    parser = _parser(_doctor)
+    parser.add_argument("--kernels", action="store_true", help="check and time every kernel that can run here")
+    return doctor.try_kernels() if parser.parse_args(argv).kernels else doctor.report()
 
 
 _BUILT_IN: dict[str, Command] = {"validate": _validate, "show": _show, "schema": _schema, "doctor": _doctor}

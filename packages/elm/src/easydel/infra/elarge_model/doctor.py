@@ -8,7 +8,10 @@ from importlib.metadata import PackageNotFoundError, entry_points, version
 from easydel.infra.factory import registry
 
 _PARTS = ("etils", "factory", "elm", "kernels", "models", "hypergraph", "trainers")
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "eformer", "jax-triton")
+_LIBRARIES = (
+    *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "eformer"),
+    *("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-triton", "triton", "libtpu"),
+)
 _PROBE_SECONDS = 120
 _PROBE = "import jax; d = jax.devices(); print(f'{len(d)} x {d[0].device_kind} ({d[0].platform})')"
 
@@ -35,6 +38,15 @@ def report() -> int:
     for problem in problems:
         print(f"error: {problem}", file=sys.stderr)
     return int(bool(problems))
+
+
+def try_kernels() -> int:
+    """The status is 1 if a kernel is wrong, or fails, or brings down the process that runs it."""
+    if not _version("easydel-kernels"):
+        raise ImportError("`easydel doctor --kernels` needs the easydel-kernels package, which is not installed")
+    if (status := subprocess.run([sys.executable, "-P", "-m", "easydel.kernels"]).returncode) < 0:
+        raise OSError(f"The kernel after the last one listed ended its process with signal {-status}.")
+    return int(bool(status))
 
 
 def _version(distribution: str) -> str | None:

@@ -33,6 +33,7 @@ METHODS = ("sft", "base", "dpo", "orpo", "kto", "reward", "grpo", "distillation"
 DOCUMENT_METHODS = ("sft", "base", "distillation")
 ACTIONS = ("validate", "train", "eval", "export")
 _SCHEDULES = {one.value: one.value for one in EasyDeLSchedulers} | dict.fromkeys(("none", "constant"), "None")
+_OPTIMIZERS = {name: name for name in sorted([*(one.value for one in EasyDeLOptimizers), "adamw_8bit"])}
 _FORMATS = {"nf4": "nf4", "int8": "int8", "8bit": "int8"}
 _PROMPTED = ("dpo", "orpo", "kto", "grpo")
 
@@ -52,9 +53,9 @@ class ModelCfg(TypedDict, total=False):
 
 
 class LoaderCfg(TypedDict, total=False):
-    dtype: Annotated[str, Key("The dtype of computation.", "bf16", choices=DTYPES)]
+    dtype: Annotated[str, Key("The dtype of computation. Any float8 is for projections alone.", "bf16", choices=DTYPES)]
     param_dtype: Annotated[str, Key("The dtype in which weights are held.", "fp32", choices=DTYPES)]
-    precision: Annotated[str | None, Key("Of matrix products. Unset: JAX's default.", choices=PRECISIONS)]
+    precision: Annotated[str | None, Key("Of matrix products. Unset: no TF32 on a GPU.", choices=PRECISIONS)]
     token: Annotated[str | None, Key("A Hub token, never saved or shown. Unset: `HF_TOKEN` or your login.")]
     cache_dir: Annotated[str | None, Key("Where Hub downloads go. Unset: the Hub's cache.")]
 
@@ -92,6 +93,7 @@ class BaseValuesCfg(TypedDict, total=False):
     gradient_checkpointing_targets: Annotated[
         list[AVAILABLE_GRADIENT_CHECKPOINT_TARGETS] | None, Key("The activations meant by a `save_*` policy.")
     ]
+    offload_activations: Annotated[bool, Key("Keep what the backward pass needs in host memory.", False)]
     scan_layers: Annotated[bool | None, Key("Compile one layer and loop over it. Unset: chosen for the device.")]
     partition_axis: Annotated[PartitionAxis | None, Key("Wins over `sharding.partition_axis`.")]
     platform: Annotated[str | None, Key("Wins over `platform.platform`.", choices=EasyDeLPlatforms)]
@@ -155,7 +157,7 @@ class RewardCfg(TypedDict, total=False):
 
 class TrainerCfg(TypedDict, total=False):
     trainer_type: Annotated[str, Key("The training method.", "sft", choices={name: name for name in METHODS})]
-    optimizer: Annotated[str, Key("The update rule.", "adamw", choices=EasyDeLOptimizers)]
+    optimizer: Annotated[str, Key("The update rule.", "adamw", choices=_OPTIMIZERS)]
     scheduler: Annotated[
         str, Key("The rate after warm-up.", "None", choices=_SCHEDULES, aliases=("lr_scheduler_type",))
     ]
@@ -175,6 +177,7 @@ class TrainerCfg(TypedDict, total=False):
     num_train_epochs: Annotated[int | None, Key("Stop after this many passes. With neither limit: one.", ge=1)]
     shuffle_train_dataset: Annotated[bool, Key("Shuffle each epoch.", True)]
     seed: Annotated[int, Key("Fixes every random choice.", 0, ge=0, lt=2**32)]
+    deterministic: Annotated[bool, Key("On a GPU, ask XLA for repeatable sums, at some cost in speed.", False)]
     assistant_only_loss: Annotated[bool, Key("In chats, train on the replies alone.", True, methods=DOCUMENT_METHODS)]
     router_aux_loss_coef: Annotated[float | None, Key("The weight of expert balancing. Unset: the model's.", ge=0)]
     lora: Annotated[LoraCfg | None, Key("Train a LoRA adapter. Unset: train every weight.")]

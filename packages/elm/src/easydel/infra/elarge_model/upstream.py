@@ -139,11 +139,12 @@ LACKING: dict[str, list[str]] = {
     }.items()
 }
 
-# Actions that only print or copy the config, as `easydel show` does.
 MISSING_MECHANISMS = (
-    *("ring", "autoregressive_decodeattn", "page_attention", "paged_flash_attention"),
+    *("autoregressive_decodeattn", "page_attention", "paged_flash_attention"),
     *("ragged_page_attention_v2", "ragged_page_attention_v3", "unified_attention"),
 )
+
+# Actions that only print or copy the config, as `easydel show` does.
 NO_EFFECT_ACTIONS = (
     *("print", "show", "config", "dump_config", "print_config"),
     *(f"{verb}_{syntax}" for verb in ("to", "save", "write") for syntax in ("json", "yaml")),

@@ -15,6 +15,7 @@ class EasyDeLBaseConfigDict(TypedDict, total=False):
     kvdtype: str
     gradient_checkpointing: str
     gradient_checkpointing_targets: list[str]
+    offload_activations: bool
     scan_layers: bool
     freq_max_position_embeddings: int
     mask_max_position_embeddings: int

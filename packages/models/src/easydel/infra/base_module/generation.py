@@ -208,7 +208,7 @@ def _for_inference(model: GenerativeModule, leases: list[np.ndarray]) -> tuple[G
 
     The second is valid while `leases` lives, which keeps the weights from being donated.
     """
-    runtime = dataclasses.replace(model.runtime, scan_layers=True)
+    runtime = dataclasses.replace(model.runtime, scan_layers=True, float8=False)  # One token gains nothing from it.
     widen = runtime.on_cpu  # where 16-bit matrix-vector products are many times slower
     if widen:
         runtime = dataclasses.replace(runtime, dtype=jnp.dtype("float32"), param_dtype=jnp.dtype("float32"))

@@ -1,5 +1,6 @@
 """The one class behind every projection."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -57,11 +58,16 @@ class Linear(nnx.Module):
         """With `groups`, `x` is [rows, inputs], sorted by expert, and `group_sizes` counts each expert's rows."""
         dtype = self.runtime.dtype
         x = x.astype(dtype)
-        y = multiply(x, self._dense(dtype), group_sizes, self.runtime)
+        y = multiply(x, self._dense(dtype), group_sizes, self.runtime, self.runtime.float8 and not self.is_head)
         if self.bias is not None:
             bias = self.bias[...].astype(dtype)
             y += bias if group_sizes is None else jnp.repeat(bias, group_sizes, axis=0, total_repeat_length=len(x))
         return y if self.adapter is None else y + self.adapter(x, group_sizes).astype(dtype)
+
+    @property
+    def is_head(self) -> bool:
+        """Whether it gives logits, over a task's labels or over the vocabulary."""
+        return self.quantized is None and (self.kernel.head or self.kernel.kind == "embedding")
 
     def as_head(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`hidden` and `weight` such that `hidden @ weight.T` is the output, bias aside. An adapter widens both."""
@@ -81,16 +87,22 @@ class Linear(nnx.Module):
         return self.kernel.get_value().astype(dtype) if self.quantized is None else self.quantized.dequantize(dtype)
 
 
-def multiply(x: jax.Array, matrix: jax.Array, group_sizes: jax.Array | None, runtime: Runtime) -> jax.Array:
+def multiply(
+    x: jax.Array, matrix: jax.Array, group_sizes: jax.Array | None, runtime: Runtime, float8: bool = False
+) -> jax.Array:
     """`x @ matrix`; with `group_sizes`, each run of rows by its own expert's matrix."""
     if group_sizes is not None:
-        return kernels.grouped_matmul(x, matrix, group_sizes, platform=runtime.platform, precision=runtime.precision)
+        return kernels.grouped_matmul(
+            x, matrix, group_sizes, platform=runtime.platform, precision=runtime.precision, float8=float8
+        )
     # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
-    return jnp.matmul(x.reshape(-1, x.shape[-1]), matrix, precision=runtime.precision).reshape(*x.shape[:-1], -1)
+    product = kernels.float8_matmul if float8 else functools.partial(jnp.matmul, precision=runtime.precision)
+    return product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
 
 
 def einsum_float32(subscripts: str, a: jax.Array, b: jax.Array, precision: Any = None) -> jax.Array:
     """A product of operands in `a`'s dtype whose result is not rounded to that dtype."""
+    precision = kernels.current_device().precision(a.dtype, precision)
 
     def product(dtype: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
         options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}

@@ -1,5 +1,6 @@
 """The device mesh, and how the logical axes of weights and activations lie on it."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ MESH_AXES = ("dp", "fsdp", "ep", "tp", "sp")
 LOGICAL_AXES = {
     "batch": ("dp", "fsdp", "ep"),
     "sequence": ("sp",),
-    "embed": ("fsdp",),
+    "embed": ("fsdp", "sp"),
     "heads": ("tp",),
     "kv_heads": ("tp",),
     "mlp": ("tp",),
@@ -25,12 +26,17 @@ LOGICAL_AXES = {
 _EASYDEL_NAMES = {"head": "heads", "kv_head": "kv_heads", "hidden_state": "embed", "mlp_intermediate": "mlp"}
 
 
-def build_mesh(sharding: Mapping[str, Any] | None, backend: str | None = None) -> Mesh | None:
+def build_mesh(
+    sharding: Mapping[str, Any] | None, backend: str | None = None, devices: Sequence[Any] | None = None
+) -> Mesh | None:
     """The mesh that a config's `sharding` section describes, or None if it is just JAX's default device.
 
     `axis_dims` lays out one slice and `dcn_axis_dims` the slices, so an axis has the product of its two sizes.
+    `devices` take the place of this job's, and may be ones that can only be compiled for.
     """
-    devices = sorted(jax.devices(backend), key=lambda d: (getattr(d, "slice_index", 0), d.process_index, d.id))
+    devices = sorted(
+        devices or jax.devices(backend), key=lambda d: (getattr(d, "slice_index", 0), d.process_index, d.id)
+    )
     if sharding is None:
         sharding, devices = {}, jax.local_devices(backend=backend)[:1]
     names = tuple(sharding.get("axis_names") or MESH_AXES)
@@ -50,7 +56,9 @@ def build_mesh(sharding: Mapping[str, Any] | None, backend: str | None = None) -
     within = _fill(within, size, "axis_dims", "devices" if count == 1 else "devices of a slice")
     if devices == jax.local_devices()[:1]:
         return None
-    grids = [mesh_utils.create_device_mesh(within, devices[i * size : (i + 1) * size]) for i in range(count)]
+    # A TPU pod is a torus, and an axis such as tp=4 takes only a part of one of its sides.
+    arrange = functools.partial(mesh_utils.create_device_mesh, within, allow_split_physical_axes=True)
+    grids = [arrange(devices[i * size : (i + 1) * size]) for i in range(count)]
     interleaved = np.arange(2 * len(names)).reshape(2, -1).T.ravel()
     grid = np.reshape(grids, across + within).transpose(interleaved).reshape(np.multiply(across, within))
     return Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))

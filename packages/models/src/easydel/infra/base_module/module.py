@@ -9,6 +9,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from easydel import kernels
 from easydel.infra.base_config import EasyDeLBaseConfig
 
 from .adapters.projections import linears
@@ -119,7 +120,8 @@ class EasyDeLBaseModule(nnx.Module):
             sharding = runtime.weight_sharding(declared.shape, entry.variable.axes)
             entry.variable.set_value(jax.ShapeDtypeStruct(declared.shape, declared.dtype, sharding=sharding))
         everywhere = None if runtime.mesh is None else NamedSharding(runtime.mesh, PartitionSpec())
-        model.rngs = jax.jit(_new_rngs, out_shardings=everywhere)(seed)
+        new_rngs = jax.jit(_new_rngs, out_shardings=everywhere)
+        model.rngs = new_rngs(seed) if kernels.current_device().local else new_rngs.eval_shape(seed)
         return model
 
     def save_pretrained(

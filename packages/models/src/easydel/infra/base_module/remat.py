@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Self, get_args
 
 from jax import checkpoint_policies as policies
+from jax.ad_checkpoint import Offloadable, Recompute
 
 from easydel.infra.etils import AVAILABLE_GRADIENT_CHECKPOINT_TARGETS, EasyDeLGradientCheckPointers
 
 Policy = Callable[..., Any]
+LAYER_INPUT = "layer_input"  # Every policy keeps it, so it is no target. It has a name only to be offloaded.
 _TARGETS: tuple[str, ...] = get_args(AVAILABLE_GRADIENT_CHECKPOINT_TARGETS)
 _MLP = ("mlp_gate", "mlp_up")  # the widest values of a layer
 _ATTENTION = ("attn_query", "attn_key", "attn_value", "attn_context", "attn_output")
@@ -38,6 +40,14 @@ def _every_product(primitive: Any, *args: Any, **params: Any) -> bool:
     return is_cudnn or _dots_and(*_TARGETS)(primitive, *args, **params)
 
 
+def _on_host(kept: Policy) -> Policy:
+    def policy(primitive: Any, *args: Any, **params: Any) -> Any:
+        is_input = primitive.name == "name" and params["name"] == LAYER_INPUT
+        return Offloadable("device", "pinned_host") if is_input or kept(primitive, *args, **params) else Recompute
+
+    return policy
+
+
 # value -> (the policy for some names, the names if none are given)
 _BY_NAME: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "save_only_these_names": (policies.save_only_these_names, _ATTENTION),
@@ -53,18 +63,27 @@ class Remat:
 
     name: str = ""
     targets: tuple[str, ...] = ()
+    offload: bool = False  # What is kept waits in host memory.
 
     @classmethod
-    def parse(cls, value: str | None, targets: Sequence[str] | None) -> Self:
+    def parse(cls, value: str | None, targets: Sequence[str] | None, offload: bool = False) -> Self:
         name = EasyDeLGradientCheckPointers(value or "").value
         if unknown := sorted(set(targets or ()) - set(_TARGETS)):
             raise ValueError(f"gradient_checkpointing_targets {unknown} are not among {', '.join(_TARGETS)}")
         if name in _BY_NAME:
-            return cls(name, tuple(targets or _BY_NAME[name][1]))
-        return cls(name)
+            return cls(name, tuple(targets or _BY_NAME[name][1]), offload)
+        return cls(name, (), offload)
 
     @property
     def policy(self) -> Policy:
         if self.name in _BY_NAME:
-            return _BY_NAME[self.name][0](*self.targets)
-        return getattr(policies, self.name) if self.name else _every_product
+            kept = _BY_NAME[self.name][0](*self.targets)
+        else:
+            kept = getattr(policies, self.name) if self.name else _every_product
+        return _on_host(kept) if self.offload else kept
+
+    @property
+    def recomputes_mlp(self) -> bool:
+        """Whether nothing from inside the feed-forward block is kept."""
+        named = any(target.startswith(("mlp", "moe")) for target in self.targets)
+        return self.name == "nothing_saveable" or (self.name == "save_only_these_names" and not named)

@@ -15,6 +15,10 @@ from .remat import Remat
 
 Axes = Sequence[str | None]
 
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"} | dict.fromkeys(
+    ("fp8", "float8"), "float8_e5m2"
+)
+
 
 @dataclass(frozen=True)
 class Runtime:
@@ -24,13 +28,14 @@ class Runtime:
     param_dtype: Any = jnp.float32
     attn_dtype: Any = None  # None follows dtype
     kv_dtype: Any = None
-    precision: jax.lax.Precision | None = None
+    precision: jax.lax.PrecisionLike = None
     platform: str | None = None
     mechanism: str = "auto"
     remat: Remat = field(default_factory=Remat)
     scan_layers: bool = True
     mesh: Mesh | None = None
     rules: Rules = tuple(LOGICAL_AXES.items())
+    float8: bool = False  # of the projections' products; `dtype` is then bfloat16
 
     @classmethod
     def from_settings(
@@ -45,7 +50,11 @@ class Runtime:
         platform, backend = values.get("platform"), values.get("backend")
         mechanism = values.get("attn_mechanism", "auto")
         kernels.check_platform(platform, backend, mechanism)
+        mesh = sharding if isinstance(sharding, Mesh) else build_mesh(sharding, backend)
+        device = kernels.current_device(mesh and mesh.devices.flat[0].platform)
         dtype = _float_dtype(dtype or "float32", "dtype")
+        if float8 := dtype.itemsize == 1:
+            dtype = jnp.dtype("bfloat16")
         attn_dtype, kv_dtype = (_float_dtype(values.get(key, dtype), key) for key in ("attn_dtype", "kvdtype"))
         overrides = sharding.get("partition_axis") if isinstance(sharding, Mapping) else None
         return cls(
@@ -53,13 +62,18 @@ class Runtime:
             param_dtype=_float_dtype(param_dtype or "float32", "param_dtype"),
             attn_dtype=None if attn_dtype == dtype else attn_dtype,
             kv_dtype=None if kv_dtype == dtype else kv_dtype,
-            precision=None if precision is None else jax.lax.Precision(precision),
+            precision=device.precision(dtype, None if precision is None else jax.lax.Precision(precision)),
             platform=platform,
             mechanism=mechanism,
-            remat=Remat.parse(values.get("gradient_checkpointing"), values.get("gradient_checkpointing_targets")),
+            remat=Remat.parse(
+                values.get("gradient_checkpointing"),
+                values.get("gradient_checkpointing_targets"),
+                values.get("offload_activations", False),
+            ),
             scan_layers=values.get("scan_layers", True),
-            mesh=sharding if isinstance(sharding, Mesh) else build_mesh(sharding, backend),
+            mesh=mesh,
             rules=axis_rules(values.get("partition_axis") or overrides),
+            float8=float8,
         )
 
     @property
@@ -95,10 +109,12 @@ class Runtime:
 
 def _float_dtype(value: Any, key: str) -> Any:
     try:
-        dtype = jnp.dtype({"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(value, value))
+        dtype = jnp.dtype(_SHORT_NAMES.get(value, value))
     except TypeError:
         dtype = None
-    narrowest = 1 if key == "kvdtype" else 2
+    narrowest = 1 if key in ("dtype", "kvdtype") else 2
     if dtype is None or not jnp.issubdtype(dtype, jnp.floating) or not narrowest <= dtype.itemsize <= 4:
-        raise ValueError(f"{key} {value!r} is not supported: use float32, bfloat16 or float16")
+        raise ValueError(
+            f"{key} {value!r} is not supported: use float32, bfloat16{', fp8' * (narrowest == 1)} or float16"
+        )
     return dtype

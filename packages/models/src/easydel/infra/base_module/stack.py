@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from .remat import LAYER_INPUT
 from .runtime import Runtime
 from .tracing import drawing_from, freeze, next_key, thaw
 
@@ -83,6 +84,7 @@ def _apply(runtime: Runtime, in_scan: bool) -> Callable[..., Any]:
     """The function that runs one layer. It is jitted so that equal layers are traced and differentiated once."""
 
     def layer_step(layer: Any, x: jax.Array, shared: Any, own: Any, key: jax.Array | None, index: Any) -> Any:
+        x = checkpoint_name(x, LAYER_INPUT) if runtime.remat.offload else x
         with drawing_from(None if key is None else jax.random.fold_in(key, index)):
             x, result = layer(x, *thaw(shared), **thaw(own))
         return checkpoint_name(runtime.constrain(x, "batch", "sequence"), "layer_output"), result

@@ -10,6 +10,7 @@ from flax import nnx
 from easydel.infra.base_module import Runtime
 
 from ..layers import AttentionSpec, Dropout, Embed, ExpertsSpec, KeyValues, MLPSpec, NormSpec, Rotary, Scope, Stack
+from ..layers.chunks import in_chunks
 from ..layers.experts import MixtureOfExperts, balancing_loss
 
 _NO_WINDOW = 2**30  # a number, so that layers with and without a window can share a scan
@@ -64,6 +65,7 @@ class DecoderLayer(nnx.Module):
             return spec.norm.build(width, runtime) if wanted else None
 
         self.spec = spec
+        self.runtime = runtime
         self.input_layernorm = norm(spec.norm_inputs)
         self.self_attn = spec.attention.build(width, runtime)
         self.attention_output_norm = norm(spec.norm_outputs)
@@ -80,8 +82,11 @@ class DecoderLayer(nnx.Module):
         h, seen = self.self_attn(h, scope._replace(window=window), angles=angles, **options)
         attended = self._add(x, _normed(self.attention_output_norm, h))
         h = _normed(self.post_attention_layernorm, x if self.spec.parallel else attended)
-        h, load = self.mlp(h, real) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(h), None)
+        h, load = in_chunks(self._feed_forward, h, real, self.runtime)
         return self._add(attended, _normed(self.mlp_output_norm, h)), (seen, load)
+
+    def _feed_forward(self, x: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        return self.mlp(x, real) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(x), None)
 
     def _add(self, x: jax.Array, update: jax.Array) -> jax.Array:
         return x + self.dropout(update) * self.spec.residual_scale

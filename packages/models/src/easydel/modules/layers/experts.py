@@ -106,23 +106,34 @@ class MixtureOfExperts(nnx.Module):
         runtime, count = self.runtime, self.spec.router.experts
         if runtime.mesh is None:
             return _run_experts(self.experts, x, chosen, weights, count, count)
-        # The devices along the expert axes see the same tokens, run their own experts, and add up the results.
-        # All other axes split the tokens.
-        (across,) = runtime.spec([count], ["expert"])
-        across = (across,) if isinstance(across, str) else across or ()
-        wanted = runtime.mesh_axes("batch"), runtime.mesh_axes("sequence", "mlp")
-        tokens = partition(runtime.mesh, x.shape[:2], [[a for a in axes if a not in across] for axes in wanted])
+        # The devices along the expert axes gather one another's tokens, run their own experts on them, and each
+        # gets the sum for its own tokens back. All other axes only split the tokens.
+        across = _names(runtime.spec([count], ["expert"])[0])
+        tokens = partition(
+            runtime.mesh, x.shape[:2], [runtime.mesh_axes("batch"), runtime.mesh_axes("sequence", "mlp")]
+        )
+        gathered = {axis: side for side, axes in enumerate(tokens) for axis in _names(axes) if axis in across}
         owned = PartitionSpec(across or None)
 
         @functools.partial(jax.shard_map, in_specs=(owned, tokens, tokens, tokens), out_specs=tokens, check_vma=False)
         def on_shard(experts: MLP, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
             if not across:
                 return _run_experts(experts, x, chosen, weights, count, count)
+            for axis, side in gathered.items():
+                x, chosen, weights = jax.lax.all_gather((x, chosen, weights), axis, axis=side, tiled=True)
             local = count // jax.lax.axis_size(across)
             own_first = (chosen - local * jax.lax.axis_index(across)) % count
-            return jax.lax.psum(_run_experts(experts, x, own_first, weights, local, count), across)
+            with jax.named_scope(f"share={local / count}"):  # of the rows are these experts', for `easydel plan`
+                y = _run_experts(experts, x, own_first, weights, local, count)
+            for axis, side in reversed(gathered.items()):
+                y = jax.lax.psum_scatter(y, axis, scatter_dimension=side, tiled=True)
+            return jax.lax.psum(y, tuple(axis for axis in across if axis not in gathered))
 
         return on_shard(self.experts, x, chosen, weights)
+
+
+def _names(axes: Any) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else axes or ()
 
 
 def _run_experts(
@@ -131,14 +142,28 @@ def _run_experts(
     """The weighted sum of each token's chosen experts, of which only the first `local` of `count` are here."""
     choices = chosen.ravel()
     order = jnp.argsort(choices)
+    places = jnp.argsort(order).reshape(-1, chosen.shape[-1])
+    factors = jnp.where(choices < local, weights.ravel(), 0).at[order].get(unique_indices=True)[:, None]
+    rows = _spread(x.reshape(-1, x.shape[-1]), order, places)
+    rows = experts(rows, jnp.bincount(choices, length=count)[:local], factors)
+    return _collect(rows, order, places).reshape(x.shape).astype(x.dtype)
 
-    def own(rows: jax.Array) -> jax.Array:
-        return rows if local == count else jnp.where(choices[order, None] < local, rows, 0)
 
-    rows = own(x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]])
-    rows = own(experts(rows, jnp.bincount(choices, length=count)[:local]))
-    outputs = rows.at[jnp.argsort(order)].get(unique_indices=True).reshape(*chosen.shape, -1)
-    return (outputs * weights[..., None]).sum(-2).astype(x.dtype)
+@jax.custom_vjp
+def _spread(tokens: jax.Array, order: jax.Array, places: jax.Array) -> jax.Array:
+    """A row for each choice of each token, sorted by expert. `places` [tokens, choices] says where they go."""
+    return tokens[order // places.shape[1]]
+
+
+@jax.custom_vjp
+def _collect(rows: jax.Array, order: jax.Array, places: jax.Array) -> jax.Array:
+    """The sum of each token's rows."""
+    return rows[places].sum(1, jnp.float32).astype(rows.dtype)
+
+
+# Each is the other's transpose. JAX's own would be a scatter, which a GPU adds up in bfloat16 and in no fixed order.
+_spread.defvjp(lambda x, *where: (_spread(x, *where), where), lambda where, d: (_collect(d, *where), None, None))
+_collect.defvjp(lambda x, *where: (_collect(x, *where), where), lambda where, d: (_spread(d, *where), None, None))
 
 
 def balancing_loss(loads: list[jax.Array]) -> jax.Array:

@@ -69,11 +69,18 @@ class MLP(nnx.Module):
         self.down_proj = linear(spec.hidden, width, axes=("mlp", "embed"))
         self.dropout = Dropout(spec.dropout)
 
-    def __call__(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, group_sizes: jax.Array | None = None, factors: jax.Array | None = None
+    ) -> jax.Array:
+        """`factors` [rows, 1] multiply the output."""
         if self.spec.fused:
             both = self.gate_up_proj(x, group_sizes)
             gate, up = jnp.split(both, 2, -1) if self.spec.fused == "halves" else (both[..., ::2], both[..., 1::2])
         else:
             gate, up = self.gate_proj and self.gate_proj(x, group_sizes), self.up_proj(x, group_sizes)
         hidden = self.spec.activate(checkpoint_name(gate, "mlp_gate"), checkpoint_name(up, "mlp_up"))
-        return checkpoint_name(self.down_proj(self.dropout(hidden), group_sizes), "mlp_down")
+        if factors is not None and not self.spec.bias:
+            # Applied here, their gradient doesn't need the last product, which is then neither kept nor repeated.
+            hidden, factors = hidden * factors, None
+        y = checkpoint_name(self.down_proj(self.dropout(hidden), group_sizes), "mlp_down")
+        return y if factors is None else (y * factors).astype(y.dtype)

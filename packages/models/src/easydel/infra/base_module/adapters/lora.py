@@ -19,7 +19,6 @@ from ..tracing import Dropout
 from .projections import (
     Projection,
     is_abstract,
-    is_head,
     is_task_head,
     kernel_of,
     linears,
@@ -52,7 +51,7 @@ class LoRA(nnx.Module):
         *lead, inputs, outputs = kernel_of(linear).shape
         *lead_axes, input_axis, output_axis = kernel_of(linear).axes
         a, b, scale = (np.zeros((*lead, rank, width), np.float32) for width in (inputs, outputs, 1))
-        for position, pair in pairs.items():
+        for position, pair in () if abstract else pairs.items():
             rows: Any = (*position, slice(len(pair.a)))
             a[rows], b[rows], scale[rows] = pair.a, pair.b.T, pair.scale
 
@@ -94,12 +93,16 @@ def add_lora(
     """
     if not isinstance(rank, int) or rank < 1 or not 0 < alpha < math.inf:
         raise ValueError(f"LoRA needs a whole rank of at least 1 and a positive alpha, not {rank!r} and {alpha!r}")
+    abstract = is_abstract(model)
 
     def first_values(projection: Projection) -> Pair:
         # As PEFT draws them, but from the seed and the name alone, so that every mesh starts alike.
         inputs, outputs = projection.sizes
-        random = np.random.default_rng([seed, zlib.crc32(projection.name.encode()), *projection.position])
-        return Pair(random.uniform(-1, 1, (rank, inputs)) / inputs**0.5, np.zeros((outputs, rank)), alpha / rank)
+        a, b = (np.broadcast_to(np.float32(0), shape) for shape in ((rank, inputs), (outputs, rank)))
+        if not abstract:
+            random = np.random.default_rng([seed, zlib.crc32(projection.name.encode()), *projection.position])
+            a = (random.uniform(-1, 1, a.shape) / inputs**0.5).astype(np.float32)
+        return Pair(a, b, alpha / rank)
 
     attach(model, [(target, first_values(target)) for target in _targets(model, target_modules)], dropout)
 
@@ -181,7 +184,7 @@ def _label(entry: Entry) -> str:
 def _targets(model: Any, wanted: str | Sequence[str] | None) -> list[Projection]:
     candidates = [p for p in projections(model) if p.linear.adaptable and not is_task_head(p.linear)]
     if wanted is None or wanted in ("all-linear", ["all-linear"]):
-        return [projection for projection in candidates if not is_head(projection.linear)]
+        return [projection for projection in candidates if not projection.linear.is_head]
     if not wanted:
         raise ValueError("target_modules is empty; leave it out to adapt every linear layer but the head")
     try:

@@ -57,11 +57,6 @@ def is_task_head(linear: Linear) -> bool:
     return linear.quantized is None and linear.kernel.head
 
 
-def is_head(linear: Linear) -> bool:
-    """Whether it gives logits, over a task's labels or over the vocabulary."""
-    return is_task_head(linear) or (linear.quantized is None and linear.kernel.kind == "embedding")
-
-
 def suffixes(name: str) -> list[str]:
     """The ways in which a list of PEFT's can name a module, shortest first."""
     parts = name.split(".")

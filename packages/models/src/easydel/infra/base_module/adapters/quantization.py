@@ -11,7 +11,6 @@ import numpy as np
 from flax import nnx
 
 from ..linear import Linear
-from .projections import is_head
 
 
 class Packed(nnx.Param):
@@ -40,7 +39,7 @@ class Quantizer:
 
     def __call__(self, linear: Linear) -> None:
         """Replaces the kernel, unless it is a head's."""
-        if not is_head(linear):
+        if not linear.is_head:
             linear.quantized, linear.kernel = QuantizedKernel(linear, self), None
 
     def encode(self, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
