@@ -14,12 +14,14 @@ import numpy as np
 from flax import nnx
 
 from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, MetricNode, ModuleNode
+from easydel.kernels import current_device
 from easydel.modules import lora
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method
 from easydel.trainers.models import load_guide, load_trained_model
 from easydel.trainers.optimizers import build_optimizer
+from easydel.trainers.process import DETERMINISTIC_FLAGS
 from easydel.trainers.schedules import build_schedule
 
 
@@ -39,7 +41,10 @@ def assemble(job: Job) -> HyperGraph:
 def new_graph(config: Mapping[str, Any], model: Any) -> HyperGraph:
     mesh = model.mesh
     rows = mesh and jax.P(tuple(axis for axis in model.runtime.mesh_axes("batch") if axis in mesh.shape))
-    graph = HyperGraph(grad_scaler=config["loader"]["dtype"] == "float16", mesh=mesh, batch_spec=rows)
+    repeatable = config["trainer"]["deterministic"] and not model.runtime.on_cpu
+    options = dict.fromkeys(DETERMINISTIC_FLAGS, True) if repeatable and current_device().backend == "gpu" else {}
+    scaled = config["loader"]["dtype"] == "float16"
+    graph = HyperGraph(grad_scaler=scaled, mesh=mesh, batch_spec=rows, compiler_options=options)
     graph.set_gradient_accumulate(config["trainer"]["gradient_accumulation_steps"])
     return graph
 
@@ -79,11 +84,12 @@ def add_objective(
     node = ModuleNode(
         model,
         forward,
-        build_optimizer(settings, schedule, nnx.state(model, trainable)),
+        build_optimizer(settings, schedule, nnx.state(model, trainable), model.runtime.precision),
         trainable=trainable,
         learning_rate=schedule,
         clip_grad=settings["clip_grad"],
         dropout=method.dropout,
+        stochastic_rounding=settings["optimizer"] == "adamw_8bit",
         save_frozen=False,
     )
     graph.add("model", node)

@@ -35,8 +35,8 @@ class Job:
     def prepare(cls, source: Any) -> Self:
         """Raises for every mistake that can be found before weights load, the quickest to find first."""
         config: Any = resolve_config(source)
+        tune_process(config["trainer"]["deterministic"])
         ElasticLauncher().join()
-        tune_process()
         _check_packages(config)
         check_sources(config)
         task, hf_config = find_models(config)

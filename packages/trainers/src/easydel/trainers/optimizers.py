@@ -1,4 +1,4 @@
-"""The eight optimizers. Each is a direction, followed by the same weight decay and schedule."""
+"""The optimizers. Each is a direction, followed by the same weight decay and schedule."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 
 from easydel.infra.etils import EasyDeLOptimizers
+from easydel.trainers.adam_8bit import scale_by_adam_8bit
 
 Transform: TypeAlias = optax.GradientTransformation
 
@@ -22,8 +23,10 @@ class Role(NamedTuple):
     """The number of leading layer and expert axes."""
 
 
-def build_optimizer(settings: Mapping[str, Any], schedule: optax.Schedule, parameters: nnx.State) -> Transform:
-    """The optimizer that a config's `trainer` section describes, for these trainable parameters."""
+def build_optimizer(
+    settings: Mapping[str, Any], schedule: optax.Schedule, parameters: nnx.State, precision: Any = None
+) -> Transform:
+    """The optimizer that a config's `trainer` section describes. `precision` is that of its own products, if any."""
     roles = {
         ".".join(map(str, path)): Role(getattr(leaf, "kind", "other"), getattr(leaf, "stacked", 0))
         for path, leaf in nnx.to_flat_state(parameters)
@@ -34,18 +37,18 @@ def build_optimizer(settings: Mapping[str, Any], schedule: optax.Schedule, param
         optax.add_decayed_weights(settings["weight_decay"], decayed),
         optax.scale_by_learning_rate(schedule),
     )
-    return _by_name(chain, list(roles))
+    return _by_name(chain, list(roles), precision)
 
 
 def _direction(settings: Mapping[str, Any], roles: dict[str, Role]) -> Transform:
-    name = EasyDeLOptimizers(settings["optimizer"])
-
     def given(**arguments: str) -> dict[str, Any]:
         """The moment settings that the user set, under this optimizer's names for them."""
         return {argument: settings[key] for argument, key in arguments.items() if settings[key] is not None}
 
     adam_names = {"b1": "adam_beta1", "b2": "adam_beta2", "eps": "adam_epsilon"}
-    match name:
+    if settings["optimizer"] == "adamw_8bit":
+        return scale_by_adam_8bit(**given(**adam_names))
+    match name := EasyDeLOptimizers(settings["optimizer"]):
         case EasyDeLOptimizers.ADAMW:
             return optax.scale_by_adam(**given(**adam_names))
         case EasyDeLOptimizers.LION:
@@ -110,14 +113,15 @@ def _per_matrix(choose: Callable[[Role, tuple[int, ...]], Transform], roles: dic
     return Transform(init, update)
 
 
-def _by_name(inner: Transform, names: list[str]) -> Transform:
+def _by_name(inner: Transform, names: list[str], precision: Any) -> Transform:
     """Shows `inner` one flat dict of arrays, which also names its state plainly in checkpoints."""
 
     def flat(tree: Any) -> dict[str, jax.Array]:
         return dict(zip(names, jax.tree.leaves(tree), strict=True))
 
     def update(gradients: Any, state: Any, parameters: Any = None) -> Any:
-        updates, state = inner.update(flat(gradients), state, flat(parameters))
+        with jax.default_matmul_precision(getattr(precision, "name", "").lower() or precision):
+            updates, state = inner.update(flat(gradients), state, flat(parameters))
         return jax.tree.unflatten(jax.tree.structure(gradients), [updates[name] for name in names]), state
 
     return Transform(lambda parameters: inner.init(flat(parameters)), update)

@@ -9,11 +9,17 @@ import jax
 
 from easydel.trainers.data.cache import cache_folder
 
+# No atomic sums, and no product chosen by its timing.
+DETERMINISTIC_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 
 
-def tune_process() -> None:
+def tune_process(deterministic: bool = False) -> None:
     """Call it before JAX starts its devices. What the user has chosen stays."""
+    if deterministic:  # A step is given these as options. This is for the other programs, such as sampling.
+        flags = os.environ.get("XLA_FLAGS", "").split()
+        ours = [f"--{flag}=true" for flag in DETERMINISTIC_FLAGS if not any(flag in given for given in flags)]
+        os.environ["XLA_FLAGS"] = " ".join([*flags, *ours])
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compilations"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -21,7 +21,7 @@ _FREE_TO_CHANGE = (
     *("max_training_steps", "num_train_epochs"),
     *("save_directory", "save_steps", "save_total_limit", "log_steps", "use_wandb", "wandb_project"),
     *("evaluation_steps", "eval_batch_size", "early_stopping_patience", "keep_best"),
-    *("metric_for_best_model", "greater_is_better", "sample_prompts", "sample_max_new_tokens"),
+    *("metric_for_best_model", "greater_is_better", "sample_prompts", "sample_max_new_tokens", "deterministic"),
 )
 _SAMPLE_BYTES = 1 << 16
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from easydel.core.hypergraph import HyperGraph, Task, check_resume, lock_run_folder
 from easydel.infra.elarge_model import resolve_config
+from easydel.kernels import recording_choices
 from easydel.trainers import record
 from easydel.trainers.assembly import assemble
 from easydel.trainers.evaluation import Evaluations
@@ -49,6 +50,7 @@ def train(config: Any, *, profile: bool = False) -> TrainResult:
     fingerprint = record.fingerprint(job)
     with lock_run_folder(settings["save_directory"]), contextlib.ExitStack() as stack:
         _check_length(job, folder, check_resume(folder, fingerprint))
+        stack.enter_context(recording_choices(folder / "kernels.json"))
         tell(job.data.summary())
         graph = assemble(job)
         record.write_config(folder, job.config)

@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from easydel.infra.base_module.mesh import axis_rules
 from easydel.infra.elarge_model import resolve_config
 from easydel.trainers.plan.estimate import Estimate, estimate
+from easydel.trainers.plan.target import Target
 
 Config = Mapping[str, Any]
 
@@ -21,14 +24,17 @@ class Change(NamedTuple):
     """With this change and those before it."""
 
 
-def advise(config: Config, planned: Estimate, memory: int) -> Iterator[Change]:
+def advise(config: Config, planned: Estimate, memory: int, target: Target | None = None) -> Iterator[Change]:
     """Changes that add up, the least intrusive first, until the run fits in `memory` or none is left."""
-    for remedy in (_shard_replicas, _recompute, _accumulate, _split_rows, _adapt, _quantize):
+    exact = _shard_replicas, _recompute, _accumulate, _split_rows, _offload
+    for remedy in (*exact, _narrow_optimizer, _narrow_products, _adapt, _quantize):
         while planned.bytes_per_device > memory and (proposal := remedy(config, planned, memory)):
             reason, values = proposal
             overrides = [f"{key}={_written(value)}" for key, value in values.items()]
             trial = resolve_config(config, overrides)
-            if (found := estimate(trial)).bytes_per_device > max(memory, _WORTHWHILE * planned.bytes_per_device):
+            if (found := estimate(trial, target)).bytes_per_device > max(
+                memory, _WORTHWHILE * planned.bytes_per_device
+            ):
                 break
             config, planned = trial, found
             yield Change(reason, overrides, found.bytes_per_device)
@@ -50,7 +56,7 @@ def _shard_replicas(config: Config, planned: Estimate, memory: int) -> Proposal:
 def _recompute(config: Config, planned: Estimate, memory: int) -> Proposal:
     if config["base_config"]["values"]["gradient_checkpointing"] == "nothing_saveable":
         return None
-    return "Recompute each layer in the backward pass", {
+    return "Recompute each layer in the backward pass, and the MLP in chunks on long rows", {
         "base_config.values.gradient_checkpointing": "nothing_saveable"
     }
 
@@ -76,17 +82,43 @@ def _split_rows(config: Config, planned: Estimate, memory: int) -> Proposal:
         return None
     sizes |= {"fsdp": sizes["fsdp"] // 2, "sp": sizes.get("sp", 1) * 2}
     return "Split each row over more devices", _mesh(config, sizes) | {
-        "sharding.partition_axis.embed": ["fsdp", "sp"],
         "trainer.total_batch_size": settings["total_batch_size"] // 2,
         "trainer.gradient_accumulation_steps": settings["gradient_accumulation_steps"] * 2,
     }
 
 
+def _offload(config: Config, planned: Estimate, memory: int) -> Proposal:
+    """Only an accelerator has a memory apart from its host's."""
+    if config["base_config"]["values"]["offload_activations"] or not (planned.target or jax.default_backend() != "cpu"):
+        return None
+    return "Keep activations in host memory", {"base_config.values.offload_activations": True}
+
+
+def _narrow_optimizer(config: Config, planned: Estimate, memory: int) -> Proposal:
+    if config["trainer"]["optimizer"] != "adamw":
+        return None
+    values = {"trainer.optimizer": "adamw_8bit"} | _narrow_weights(config)
+    return "Keep Adam's moments in 8 bits (changes the rounding)", values
+
+
+def _narrow_products(config: Config, planned: Estimate, memory: int) -> Proposal:
+    """It halves the copies of weights that a layer makes for its products."""
+    if config["loader"]["dtype"] != "bfloat16" or not (planned.target or jax.default_backend() != "cpu"):
+        return None
+    return "Multiply in float8 (changes the rounding)", {"loader.dtype": "fp8"}
+
+
+def _narrow_weights(config: Config) -> dict[str, Any]:
+    dtype = config["loader"]["dtype"]
+    dtype = "bfloat16" if dtype.startswith("float8") else dtype
+    return {} if dtype in ("float32", config["loader"]["param_dtype"]) else {"loader.param_dtype": dtype}
+
+
 def _adapt(config: Config, planned: Estimate, memory: int) -> Proposal:
     if planned.trained_parameters < planned.parameters:
         return None
-    narrow = {} if (dtype := config["loader"]["dtype"]) == "float32" else {"loader.param_dtype": dtype}
-    return "Train an adapter alone (changes the result)", {"trainer.lora.rank": 16, "trainer.lora.alpha": 32} | narrow
+    values = {"trainer.lora.rank": 16, "trainer.lora.alpha": 32}
+    return "Train an adapter alone (changes the result)", values | _narrow_weights(config)
 
 
 def _quantize(config: Config, planned: Estimate, memory: int) -> Proposal:

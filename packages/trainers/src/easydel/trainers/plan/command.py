@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import logging
 import math
 import re
 import shlex
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
@@ -15,17 +17,22 @@ from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arg
 if TYPE_CHECKING:
     from easydel.trainers.plan.advice import Change
     from easydel.trainers.plan.estimate import Estimate
+    from easydel.trainers.plan.target import Target
 
 logger = logging.getLogger(__name__)
 
 _UNITS = {"": 10**9, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_USE_A_TARGET = "For an accelerator's own, add --target, as in --target h100:8 or --target v6e:4x4."
 
 
 def main(argv: list[str]) -> int:
     """Compiles a run's step from config.json alone, and prints its size. The status is 1 if it doesn't fit."""
     parser = argparse.ArgumentParser("easydel plan", description=main.__doc__)
     add_config_arguments(parser)
-    parser.add_argument("--devices", type=int, metavar="N", help="default: the mesh's size, or this machine's devices")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--target", metavar="CHIP:COUNT", help="use that device's compiler: h100:8, v6e:4x4, FILE:2")
+    where.add_argument("--devices", type=int, metavar="N", help="default: the mesh's size, or this machine's devices")
+    parser.add_argument("--dump", type=Path, metavar="FILE", help="write the compiled program's text")
     parser.add_argument("--memory", metavar="SIZE", help="of one device, such as 80GB or 24GiB: says what to change")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_intermixed_args(argv)
@@ -33,25 +40,34 @@ def main(argv: list[str]) -> int:
     if args.devices is not None and args.devices < 1:
         raise ValueError(f"--devices must be at least 1, not {args.devices}.")
     config: Any = config_from_arguments(args)
-    _choose_devices(config, args.devices)
+    if args.dump:
+        _check_dump(args.dump)
+    target = None if args.target is None else _choose_target(config, args.target)
+    if target is None:
+        _choose_devices(config, args.devices)
 
     from easydel.trainers.plan.advice import advise
-    from easydel.trainers.plan.estimate import estimate, names_accelerator
+    from easydel.trainers.plan.estimate import estimate, is_stand_in
     from easydel.trainers.process import tune_process
 
     tune_process()
-    logging.getLogger("easydel.kernels").setLevel(logging.WARNING)  # Its choices here say nothing of the cluster's.
-    if args.devices and config["loader"]["dtype"] == "bfloat16" and not names_accelerator(config):
-        logger.warning("This plan is for CPUs, which keep bfloat16 activations twice. Set platform.backend=gpu or tpu.")
-    planned = estimate(config)
-    fits = None if memory is None else planned.bytes_per_device <= memory
-    changes = () if memory is None else advise(config, planned, memory)
+    logging.getLogger("easydel.kernels").setLevel(logging.WARNING)  # The report names them.
+    if target is None and is_stand_in(config):
+        logger.warning("This plan is a stand-in, from the CPU's compiler and kernels. %s", _USE_A_TARGET)
+    elif args.devices and config["loader"]["dtype"] == "bfloat16":
+        logger.warning("This plan is for CPUs, which keep bfloat16 activations twice. %s", _USE_A_TARGET)
+    planned = estimate(config, target, args.dump and functools.partial(args.dump.write_text, encoding="utf-8"))
+    fits = False if planned.refused else None if memory is None else planned.bytes_per_device <= memory
+    changes = () if memory is None else advise(config, planned, memory, target)
     if args.json:
         verdict = {"fits": fits, "changes": [change._asdict() for change in changes]}
         print(json.dumps(dataclasses.asdict(planned) | {"bytes_per_device": planned.bytes_per_device} | verdict))
     else:
         _print_estimate(planned)
-        if memory is not None:
+        if planned.refused:
+            hint = "" if memory else " --memory says what to change."
+            print(f"\nThe TPU compiler refuses this step, which doesn't fit.{hint}")
+        if memory is not None and (planned.bytes_per_device > memory or not planned.refused):
             _print_verdict(planned, memory, changes)
     return int(fits is False)
 
@@ -63,6 +79,38 @@ def _parse_size(text: str) -> int:
     return round(float(match[1]) * _UNITS[f"{match[2]}b" if match[2] else ""])
 
 
+def _check_dump(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"--dump: there is no folder {path.parent}.")
+    if path.is_dir():
+        raise IsADirectoryError(f"--dump takes a file, and {path} is a folder.")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(9) not in (b"", b"HloModule", b"module @j"):
+                raise FileExistsError(f"--dump would replace {path}, which is not an earlier dump. Name another file.")
+
+
+def _choose_target(config: dict[str, Any], name: str) -> "Target":
+    import jax
+
+    from easydel.trainers.plan.target import find_target
+
+    jax.config.update("jax_platforms", "cpu")  # Nothing runs, so a card of this machine's own is left alone.
+    target = find_target(name, abs(math.prod(config["sharding"]["dcn_axis_dims"] or ())))
+    _count_slices(config["sharding"], len(target.devices))
+    return target
+
+
+def _count_slices(sharding: dict[str, Any], devices: int | None) -> None:
+    within, across = sharding["axis_dims"], sharding["dcn_axis_dims"] or ()
+    if -1 not in across:
+        return
+    if devices is None or -1 in within:
+        raise ValueError("sharding.dcn_axis_dims has a -1, but only the cluster knows its slices: give their number.")
+    slices = max(1, devices // -math.prod((*within, *across)))
+    sharding["dcn_axis_dims"] = tuple(slices if size == -1 else size for size in across)
+
+
 def _choose_devices(config: dict[str, Any], count: int | None) -> None:
     """Makes `count` virtual CPU devices, and settles the number of slices. With no count, this machine's serve."""
     import jax
@@ -71,13 +119,7 @@ def _choose_devices(config: dict[str, Any], count: int | None) -> None:
     within, across = sharding["axis_dims"], sharding["dcn_axis_dims"] or ()
     if count is None and -1 not in (*within, *across):
         count = math.prod((*within, *across))
-    if -1 in across:
-        if count is None or -1 in within:
-            raise ValueError(
-                "sharding.dcn_axis_dims has a -1, but only the cluster knows its slices: give their number."
-            )
-        slices = max(1, count // -math.prod((*within, *across)))
-        sharding["dcn_axis_dims"] = tuple(slices if size == -1 else size for size in across)
+    _count_slices(sharding, count)
     if count is None:
         return
     try:
@@ -92,14 +134,18 @@ def _print_estimate(planned: "Estimate") -> None:
     axes = ", ".join(f"{axis}={size}" for axis, size in planned.mesh.items() if size > 1)
     trained = "all" if planned.trained_parameters == planned.parameters else f"{planned.trained_parameters:,}"
     lines = {
+        "Target": planned.target,
         "Devices": f"{math.prod(planned.mesh.values())} ({axes})" if axes else "1",
         "Parameters": f"{planned.parameters:,} ({trained} trained)",
         "Tokens per step": f"{planned.tokens_per_step:,}",
         "FLOPs per step": f"{planned.flops_per_step:.3e}",
+        "Compiled FLOPs per device": planned.compiled_flops and f"{planned.compiled_flops:.3e}",
+        "Kernels": "; ".join(f"{operation}: {', '.join(names)}" for operation, names in planned.kernels.items()),
         "Memory per device": f"{_size(planned.bytes_per_device):>9}",
         **{f"  {kind}": f"{_size(size):>9}" for kind, size in planned.bytes_by_kind.items() if size},
+        "Host memory per device": planned.host_bytes and f"{_size(planned.host_bytes):>9}",
     }
-    print("\n".join(f"{label:<27}{value}" for label, value in lines.items()), flush=True)
+    print("\n".join(f"{label:<27}{value}" for label, value in lines.items() if value), flush=True)
 
 
 def _print_verdict(planned: "Estimate", memory: int, changes: Iterable["Change"]) -> None:

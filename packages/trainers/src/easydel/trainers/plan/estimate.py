@@ -1,15 +1,19 @@
 """Compiles the real training step on shapes alone, and reads its memory from the compiler."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
+from easydel import kernels
 from easydel.core.hypergraph import DatasetNode, Task
+from easydel.infra.base_module.mesh import build_mesh
 from easydel.infra.elarge_model import build_model, deep_merge
 from easydel.modules import lora
 from easydel.trainers.assembly import add_objective, new_graph
@@ -17,8 +21,11 @@ from easydel.trainers.job import check_model, find_models
 from easydel.trainers.methods import Method, find_method
 from easydel.trainers.models import load_trained_model
 from easydel.trainers.plan.flops import count, row_flops
+from easydel.trainers.plan.program import kernels_in, product_flops
+from easydel.trainers.plan.target import Target
 
 _MEDIA_KEYS = ("vision_config", "image_size", "patch_size", "num_mel_bins")
+_TOO_LARGE = re.compile(r"(?is)out of memory.{0,30}?hbm.{0,80}?([\d.]+)([KMGT])\b")
 _NATIVE_ATTENTION = ("cudnn", "splash", "blocksparse")
 
 
@@ -31,6 +38,14 @@ class Estimate:
     flops_per_step: int
     bytes_by_kind: dict[str, int]
     """On one device, at the step's peak."""
+    target: str | None = None
+    kernels: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    host_bytes: int = 0
+    """What one device's step keeps in its host's memory."""
+    compiled_flops: int | None = None
+    """The products that one device makes in a step, recomputation and padding included. Only for a GPU."""
+    refused: bool = False
+    """The TPU compiler gives no program for a step that doesn't fit, only the memory that it would need."""
 
     @property
     def bytes_per_device(self) -> int:
@@ -38,16 +53,39 @@ class Estimate:
 
 
 class Step(NamedTuple):
-    program: jax.stages.Compiled
+    program: jax.stages.Compiled | None
+    """None if it doesn't fit a TPU, whose compiler then tells only the `needed_bytes`."""
     method: Method
     batch: dict[str, jax.ShapeDtypeStruct]
     model: Any
     guide: Any | None
+    lowered: jax.stages.Lowered
+    needed_bytes: int = 0
 
 
-def compile_step(config: Mapping[str, Any]) -> Step:
+def compile_step(config: Mapping[str, Any], target: Target | None = None) -> Step:
     """The program that `easydel train` runs on a batch of the longest rows. No weights or data are read."""
-    scaled, config = config["loader"]["dtype"] == "float16", _compilable(config)
+    with _as_seen_from(config, target) as (compilable, options):
+        step = _lower(compilable, config["loader"]["dtype"] == "float16", options)
+        try:
+            return step._replace(program=step.lowered.compile(target.compiler_options if target else None))
+        except jax.errors.JaxRuntimeError as error:
+            if not (needed := _TOO_LARGE.search(str(error))):
+                raise
+            return step._replace(needed_bytes=round(float(needed[1]) * 1024 ** ("KMGT".index(needed[2]) + 1)))
+
+
+@contextlib.contextmanager
+def _as_seen_from(config: Mapping[str, Any], target: Target | None) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Gives the config to compile, and the options with which its models are declared."""
+    if target is None:
+        yield _compilable(config), {"abstract": True}
+        return
+    with kernels.compiling_for(kernels.Device.of(target.devices[0], local=False)):
+        yield config, {"abstract": True, "sharding": build_mesh(config["sharding"], devices=target.devices)}
+
+
+def _lower(config: Mapping[str, Any], scaled: bool, options: Mapping[str, Any]) -> Step:
     task, hf_config = find_models(config)
     method = find_method(config, task)
     if any(key in hf_config for key in _MEDIA_KEYS):
@@ -55,39 +93,33 @@ def compile_step(config: Mapping[str, Any]) -> Step:
             f"{config['model']['name_or_path']} reads images or sound, whose sizes config.json doesn't give: "
             "`easydel plan` is for text models. Train for a step instead, with trainer.max_training_steps=1."
         )
-    model = load_trained_model(config, abstract=True)
+    model = load_trained_model(config, **options)
     check_model(config, model)
     batch = _longest_batch(method.kind, config["trainer"], hf_config)
     graph = new_graph(config, model)
     graph.init_grad_scaler(scaled)
     graph.add("data", DatasetNode([batch]))
-    add_objective(graph, config, method, model, "data", config["trainer"]["max_training_steps"] or 1000, abstract=True)
-    program = graph.lower(Task(train=True, steps=1), {"data": batch}).compile()
-    return Step(program, method, batch, model, graph["*/guide"].module if "*/guide" in graph.nodes else None)
+    add_objective(graph, config, method, model, "data", config["trainer"]["max_training_steps"] or 1000, **options)
+    lowered = graph.lower(Task(train=True, steps=1), {"data": batch})
+    return Step(None, method, batch, model, graph["*/guide"].module if "*/guide" in graph.nodes else None, lowered)
 
 
-def estimate(config: Mapping[str, Any]) -> Estimate:
-    program, method, batch, model, guide = compile_step(config)
-    config = _compilable(config)
-    judge = config["reward_model"] and build_model(config, "reward_model", abstract=True)
-    trained = nnx.state(model, lora.trainable_filter(model))
-    memory: Any = program.memory_analysis()
-
-    # The step donates the trained weights and the optimizer's state, and nothing else.
-    weights = _shard_bytes(trained)
-    working = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    gradients = min(_shard_bytes(trained, itemsize=4), working)
-    kinds = {
-        "trained weights": weights,
-        "frozen weights": sum(_shard_bytes(_weights(m)) for m in (model, guide, judge) if m is not None) - weights,
-        "optimizer state": memory.alias_size_in_bytes - weights,
-        "gradients": gradients,
-        "activations and buffers": working - gradients,
-    }
+def estimate(
+    config: Mapping[str, Any], target: Target | None = None, dump: Callable[[str], Any] | None = None
+) -> Estimate:
+    """`dump` is given the program's text: the compiled one, unless the compiler refused it."""
+    step = compile_step(config, target)
+    program, method, batch, model, guide, lowered, _ = step
+    with _as_seen_from(config, target) as (config, options):
+        judge = config["reward_model"] and build_model(config, "reward_model", **options)
+        unquantized = load_trained_model({**config, "quantization": {"model": None}}, **options)
+        on_gpu = kernels.current_device().backend == "gpu"
+    text = (program.as_text() or "") if program else lowered.as_text()
+    if dump:
+        dump(text)
 
     *rows, length = batch["input_ids"].shape
     sequences = math.prod(rows) * config["trainer"]["gradient_accumulation_steps"]
-    unquantized = load_trained_model({**config, "quantization": {"model": None}}, abstract=True)
     forward, backward = row_flops(unquantized, length)
     flops = forward + backward // (2 if method.kind == "unpaired" else 1)  # KTO's baseline has no backward pass.
     if method.needs_guide:
@@ -98,8 +130,36 @@ def estimate(config: Mapping[str, Any]) -> Estimate:
         trained_parameters=count(model, lora.trainable_filter(model)),
         tokens_per_step=sequences * length,
         flops_per_step=sequences * flops,
-        bytes_by_kind=kinds,
+        bytes_by_kind=_bytes_by_kind(step, judge, config["trainer"]["optimizer"] == "adamw_8bit"),
+        target=target.name if target else None,
+        kernels=kernels_in(lowered.as_text(debug_info=True)),
+        host_bytes=getattr(program and program.memory_analysis(), "host_temp_size_in_bytes", 0),
+        compiled_flops=product_flops(text) if on_gpu else None,
+        refused=program is None,
     )
+
+
+def _bytes_by_kind(step: Step, judge: Any, narrow_gradients: bool) -> dict[str, int]:
+    """The step donates the trained weights and the optimizer's state, and nothing else."""
+    trained = nnx.state(step.model, lora.trainable_filter(step.model))
+    weights = _shard_bytes(trained)
+    frozen = sum(_shard_bytes(_weights(m)) for m in (step.model, step.guide, judge) if m is not None) - weights
+    if step.program:
+        memory: Any = step.program.memory_analysis()
+        donated = memory.alias_size_in_bytes
+        working = memory.temp_size_in_bytes + memory.output_size_in_bytes - donated
+    else:  # The state is split as the weights are.
+        given = [leaf for leaf in jax.tree.leaves(step.lowered.args_info) if leaf.donated]
+        donated = weights * _whole_bytes(given) // _whole_bytes(jax.tree.leaves(trained))
+        working = step.needed_bytes - donated - frozen
+    gradients = min(_shard_bytes(trained, None if narrow_gradients else 4), working)
+    return {
+        "trained weights": weights,
+        "frozen weights": frozen,
+        "optimizer state": donated - weights,
+        "gradients": gradients,
+        "activations and buffers": working - gradients,
+    }
 
 
 def names_accelerator(config: Mapping[str, Any]) -> bool:
@@ -107,15 +167,20 @@ def names_accelerator(config: Mapping[str, Any]) -> bool:
     return bool(chosen & {"gpu", "tpu", "pallas", "triton", *_NATIVE_ATTENTION})
 
 
+def is_stand_in(config: Mapping[str, Any]) -> bool:
+    """Whether, with no target, CPUs would stand in for the accelerators that the config names."""
+    return jax.default_backend() == "cpu" and names_accelerator(config)
+
+
 def _compilable(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """A config for accelerators as CPUs can stand in for it: with the portable kernels, and float16 for bfloat16.
 
     The CPU compiler keeps float32 copies of bfloat16 arrays. It leaves float16 as narrow as an accelerator would.
     """
-    if jax.default_backend() != "cpu" or not names_accelerator(config):
+    if not is_stand_in(config):
         return config
     loader, values = (
-        {key: "float16" for key, value in section.items() if value == "bfloat16"}
+        {key: "float16" for key, value in section.items() if str(value).startswith(("bfloat16", "float8"))}
         for section in (config["loader"], config["base_config"]["values"])
     )
     if config["base_config"]["values"]["attn_mechanism"] in _NATIVE_ATTENTION:
@@ -125,6 +190,10 @@ def _compilable(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _weights(model: Any) -> nnx.State:
     return nnx.state(model, nnx.Not(nnx.RngState))
+
+
+def _whole_bytes(arrays: list[Any]) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
 def _shard_bytes(tree: Any, itemsize: int | None = None) -> int:
