@@ -52,7 +52,7 @@ class Result:
 
 
 def compare(workload: Workload, sides: Sequence[str], steps: int) -> dict[str, Result]:
-    """Times `steps` steps after the first on each of `sides`: "easydel", "torch" or "torch-compiled"."""
+    """Times `steps` steps after the first. The sides are "easydel", "torch", "torch-liger", "torch-compiled"."""
     workers: dict[str, subprocess.Popen[str]] = {}
     results = {}
 
@@ -130,7 +130,7 @@ def _easydel(workload: Workload, rows: list[list[int]], steps: int, done: Done) 
         graph.run([Task(train=True, steps=steps, tags="train", every=[(1, [after_step])])])
 
 
-def _torch(workload: Workload, rows: list[list[int]], steps: int, done: Done, compiled: bool) -> None:
+def _torch(workload: Workload, rows: list[list[int]], steps: int, done: Done, side: str) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -141,6 +141,10 @@ def _torch(workload: Workload, rows: list[list[int]], steps: int, done: Done, co
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(workload.model), **options)
     else:
         model = AutoModelForCausalLM.from_pretrained(workload.model, **options).to(device)
+    if side == "torch-liger":
+        from transformers.integrations.liger import apply_liger_kernel
+
+        apply_liger_kernel(model, {})  # as the Trainer does for `use_liger_kernel`
     if rank := workload.lora_rank:
         from peft import LoraConfig, get_peft_model
 
@@ -148,7 +152,7 @@ def _torch(workload: Workload, rows: list[list[int]], steps: int, done: Done, co
     model.train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, weight_decay=0.0, fused=True)
-    forward = torch.compile(model) if compiled else model
+    forward = torch.compile(model) if side == "torch-compiled" else model
     for batch in torch.tensor(rows, device=device).split(workload.batch):
         with torch.autocast(device, torch.bfloat16, enabled=workload.dtype == "bfloat16"):
             loss = forward(input_ids=batch, labels=batch, use_cache=False).loss
@@ -176,7 +180,7 @@ def _work(side: str, workload: Workload, steps: int) -> None:
     if side == "easydel":
         _easydel(workload, rows, steps, done)
     else:
-        _torch(workload, rows, steps, done, compiled=side == "torch-compiled")
+        _torch(workload, rows, steps, done, side)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,15 @@ def test_doctor(write, easydel, monkeypatch):
     assert result.status == 1 and "no driver" in result.err and "pip uninstall easydel" in result.err
 
 
+@pytest.mark.slow
+def test_doctor_tries_the_kernels_in_a_process_of_their_own():
+    command = [sys.executable, "-m", "easydel.infra.elarge_model", "doctor", "--kernels"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for operation in "attention", "grouped_matmul", "loss", "rms_norm":
+        assert re.search(rf"^{operation}: .*\n  \w+ +ok +[\d.]+ ms$", done.stdout, re.MULTILINE), operation
+
+
 def test_validate_imports_nothing_heavy(write):
     code = (
         "import sys; from easydel.infra.elarge_model.cli import main; main(['validate', 'a.yaml']); print(*sys.modules)"

@@ -126,7 +126,7 @@ trainer:
         ("trainer.optimizer=lion trainer.adam_epsilon=1e-6", "means nothing to the lion optimizer"),
         ("trainer.lora.rank=4 model.adapter=a", "trained further with its own settings"),
         ("trainer.trainer_type=dpo trainer.loss_type=ipo trainer.label_smoothing=0.1", "applies to the sigmoid loss"),
-        ("base_config.values.attn_mechanism=ring", "'ring' has no kernel here"),
+        ("base_config.values.attn_mechanism=page_attention", "'page_attention' has no kernel here"),
         ("model.name=m", "did you mean 'name_or_path'?"),
         ("actions=[serve]", "'serve' is not implemented"),
         ("actions=[trian]", "did you mean 'train'?"),

@@ -242,6 +242,29 @@ def test_small_updates_add_up_in_bfloat16_weights():
     assert weight(graph) == np.float32(0.99).astype(jnp.bfloat16)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_stochastic_rounding_adds_them_up_on_average_and_keeps_no_remainder(dtype):
+    graph, net = HyperGraph(), Linear(np.ones(4096, dtype))
+    graph.verbose = False
+    graph.add("net", ModuleNode(net, lambda n, x: n.module.w[...], optax.sgd(1e-4), stochastic_rounding=True))
+    graph.add("loss", LossNode(lambda n, x: x["net"].sum()))
+    graph.run(Task(steps=100))
+    assert weight(graph).dtype == dtype and len(set(weight(graph))) > 2
+    assert weight(graph).astype(float).mean() == pytest.approx(0.99, abs=4e-4)  # four standard errors in bfloat16
+    assert sum(map(len, state_bytes(graph))) < 2 * 4096 + 64
+
+
+def test_a_bfloat16_sum_of_gradients_loses_no_micro_batch():
+    """Rounded to the nearest, a sum of 600 equal parts would stop growing at about 256 of them."""
+    graph, net = HyperGraph(), Linear(np.zeros(1024, jnp.bfloat16))
+    graph.verbose = False
+    graph.set_gradient_accumulate(600)
+    graph.add("net", ModuleNode(net, lambda n, x: n.module.w[...], optax.sgd(1.0), stochastic_rounding=True))
+    graph.add("loss", LossNode(lambda n, x: x["net"].sum()))
+    graph.run(Task(steps=1))
+    assert weight(graph).astype(float).mean() == pytest.approx(-1, abs=0.01)
+
+
 def test_autocast_computes_in_the_narrow_type_over_float32_weights():
     graph, seen = regression(graph=HyperGraph(autocast_enabled=True, autocast_dtype="bf16")), []
     graph.add("probe", ModuleNode(Linear(), lambda n, x: seen.extend([n.module.w[...].dtype, x["data"]["x"].dtype])))

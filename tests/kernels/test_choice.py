@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +20,17 @@ from easydel import kernels
 from easydel.kernels import __main__ as doctor
 from easydel.kernels import _choice, _trial
 from easydel.kernels._attention import pallas
+from easydel.kernels._attention.problem import UNLIMITED, Options
+from easydel.kernels._attention.trial import AttentionTrial
 from easydel.kernels._grouped_matmul import megablox, tiled
+from easydel.kernels._grouped_matmul.trial import GroupedTrial
 from easydel.kernels._loss import pallas as pallas_loss
+from easydel.kernels._rms_norm.trial import NormTrial
 from tests.kernels import oracle
 from tests.kernels.cases import GROUPED, LOSS, PACKED, attention_case
 from tests.kernels.compare import assert_exact
 
-CASE = attention_case(1, 150, 150, 2, 1, segment_ids=PACKED[:1], window=np.int32(40))  # Splash is no candidate.
+CASE = attention_case(1, 150, 150, 2, 1, segment_ids=PACKED[:1], window=np.int32(40))  # Splash is a reserve.
 attention = partial(kernels.attention, interpret=True)
 
 
@@ -42,7 +47,15 @@ def start_again():
 @pytest.fixture
 def times(monkeypatch, tmp_path, caplog):
     """What each kernel is said to take. `times["asked"]` lists those that were timed."""
-    given = {"pallas": 1.0, "megablox": 1.0, "blockwise": 2.0, "jax": 2.0, "ragged_dot": 2.0, "asked": []}
+    given = {
+        "pallas": 1.0,
+        "megablox": 1.0,
+        "blockwise": 2.0,
+        "jax": 2.0,
+        "ragged_dot": 2.0,
+        "splash": 3.0,
+        "asked": [],
+    }
     monkeypatch.setattr(_trial, "seconds", lambda trial, name: given["asked"].append(name) or given[name])
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     caplog.set_level(logging.INFO, "easydel.kernels")
@@ -56,7 +69,7 @@ def chosen(**options):
     """Under `jit`, as a model's step is."""
     program, traced = CASE.program(partial(attention, **options))
     text = program.lower(*CASE.draw(), traced).as_text(debug_info=True)
-    (name,) = (name for name in ("pallas", "blockwise") if f"kernel.attention.{name}" in text)
+    (name,) = (name for name in ("pallas", "splash", "blockwise") if f"kernel.attention.{name}" in text)
     return name
 
 
@@ -114,6 +127,44 @@ def test_the_fastest_wins_and_is_remembered_for_its_device(times, monkeypatch):
         assert chosen() == "blockwise" and len(times["asked"]) == 2
     with this_cpu_as("another TPU"):
         assert chosen() == "pallas"
+
+
+def test_with_no_room_to_time_them_the_order_of_preference_decides_for_now(times):
+    times["pallas"] = "it failed with JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4GiB"
+    assert chosen() == "pallas"
+    start_again()
+    times["pallas"] = "it failed with JaxRuntimeError: RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem"
+    assert chosen() == "blockwise"
+
+
+def test_a_deterministic_run_times_nothing(times, monkeypatch):
+    jax.devices()
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    times["blockwise"] = 0.5
+    assert chosen() == "pallas" and not times["asked"]
+
+
+def test_the_first_launch_is_not_what_is_timed(monkeypatch):
+    """On a clock that this test moves: 5 s for the first launch, and 0.5 s for each later one."""
+    now = [0.0]
+    monkeypatch.setattr(_trial, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(jax, "block_until_ready", lambda _: now.__setitem__(0, now[0] + (0.5 if now[0] else 5)))
+    assert _trial.seconds(NormTrial(8, 8, jnp.float32), "jax") == 0.5
+
+
+def test_a_masked_kernel_is_the_reserve_for_a_faulty_one(times, monkeypatch):
+    monkeypatch.setattr(_trial, "check", lambda trial, name: "it is wrong" if name == "pallas" else None)
+    times["splash"] = 1.0
+    assert chosen() == "splash"
+
+
+def test_the_check_sees_a_decoding_query_and_whole_spare_tiles(times, monkeypatch):
+    spoil(monkeypatch, pallas, "forward", lambda result: (0 * result[0], result[1]))
+    options = Options(1.0, None, None, "tpu", True, (-UNLIMITED, UNLIMITED))
+    decoding = AttentionTrial((1, 2, 1, 512), 1, (8, 8), jnp.float32, None, options, offset=None)
+    assert "its result is off" in _trial.check(decoding, "pallas")
+    small = GroupedTrial(32_768, (16, 64, 64), jnp.float32, None).small()
+    assert small.rows - small.inputs()[1]["sizes"].sum() > 512
 
 
 def test_a_resumed_run_keeps_its_kernels_when_another_has_become_faster(times, monkeypatch, tmp_path):

@@ -60,6 +60,11 @@ def test_float8(back_end):
     assert_exact(GROUPED["wide"], partial(grouped_matmul, **back_end, float8=True), rounded)
 
 
+def test_float8_does_not_overflow_float16():
+    x, weights = np.ones((4, 64), np.float16), np.ones((2, 64, 8), np.float16)
+    assert (grouped_matmul(x, weights, np.array([1, 3]), float8=True) == 64).all()
+
+
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [

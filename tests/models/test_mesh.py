@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 from easydel.modules import build_mesh, load_model
+from tests.models import test_long_rows as long_rows
 from tests.models import tiny
 
 PROMPT = [3, 9, 27, 7, 21]
@@ -73,6 +75,15 @@ def experts_match_one_device(folder, sizes=(("ep", 2), ("tp", 2), ("sp", 2)), mo
         np.testing.assert_allclose(sharded, alone, atol=1e-5)
 
 
+def chunks_and_ring_attention_match_one_device(folder):
+    expected, _ = long_rows.gradients(folder / "long", {}, **long_rows.EXPERTS)
+    values = long_rows.RECOMPUTED | {"attn_mechanism": "ring"}
+    with mock.patch.object(long_rows.chunks, "LONGEST", 4):
+        found, program = long_rows.gradients(folder / "long", values, axes(ep=2, tp=2, sp=2), **long_rows.EXPERTS)
+    long_rows.assert_same(found, expected)
+    assert "ppermute" in program
+
+
 def experts_on_every_axis(folder):
     for sizes in ({"dp": 8}, {"fsdp": 8}, {"ep": 8}, {"tp": 8}, {"sp": 8}, {"fsdp": 2, "ep": 4}):
         experts_match_one_device(folder, sizes, "mixtral")
@@ -87,6 +98,7 @@ QUICK = [
     partition_axis_overrides_the_defaults,
     one_prompt_and_an_export_with_sizes_that_do_not_divide,
     experts_match_one_device,
+    chunks_and_ring_attention_match_one_device,
 ]
 
 

@@ -54,6 +54,14 @@ def test_muon_orthogonalises_hidden_matrices_and_leaves_embeddings_to_adam():
     np.testing.assert_allclose(embedding, -0.1 * np.sign(gradient[0]), rtol=1e-3)
 
 
+def test_the_optimizers_own_products_follow_the_precision_that_jax_is_given():
+    with jax.default_matmul_precision("highest"):
+        state = nnx.State({"weight": nnx.Param(jnp.zeros((6, 8)), kind="matrix", stacked=0)})
+        optimizer = build_optimizer(settings(optimizer="muon"), lambda step: 0.1, state)
+        text = jax.jit(optimizer.update).lower(state, optimizer.init(state), state).as_text()
+    assert text.count("dot_general") == text.count("[HIGHEST, HIGHEST]") > 0
+
+
 @pytest.mark.parametrize(("kind", "update"), [("matrix", -0.05), ("embedding", -0.05), ("norm", 0), ("bias", 0)])
 def test_weight_decay_skips_norms_and_biases(kind, update):
     result = updates_of(settings(weight_decay=0.5), np.ones(3), np.zeros((1, 3)), kind=kind, stacked=0)
@@ -62,7 +70,7 @@ def test_weight_decay_skips_norms_and_biases(kind, update):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("adamw", "muon", "adafactor"))) for name in NAMES],
+    ["adamw_8bit", *(pytest.param(name, marks=[pytest.mark.slow] * (name not in ("adamw", "muon"))) for name in NAMES)],
 )
 def test_each_optimizer_lowers_the_loss_and_resumes_exactly(tmp_path, llama, name):
     def run(folder, steps):

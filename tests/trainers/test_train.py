@@ -12,7 +12,7 @@ import pytest
 
 from easydel.infra.elarge_model import build_model
 from easydel.infra.elarge_model.cli import main
-from easydel.kernels._platform import announce
+from easydel.kernels._choice import announce
 from easydel.modules import load_model
 from easydel.trainers import evaluate, export, train
 from tests.trainers import tiny

@@ -24,6 +24,7 @@ SLOW = {
     "expert-slices-ep-sp": ("expert", mesh(fsdp=1, ep=2, sp=2, dcn={"fsdp": 2}), EVALUATED),
     "lora-dropout": ("dense", mesh(fsdp=2, tp=2, sp=2), {"lora": {"dropout": 0.1}}),
     "lora-experts": ("expert", mesh(fsdp=2, ep=2, tp=2), {"lora": {"rank": 8}, "gradient_accumulation_steps": 2}),
+    "adamw_8bit": ("dense", mesh(fsdp=2, tp=2, sp=2), {"optimizer": "adamw_8bit", "max_training_steps": 2}),
     "dpo": ("dense", mesh(fsdp=2, tp=2, sp=2), {"trainer_type": "dpo", "rows": PAIRS}),
     "grpo": ("dense", mesh(dp=2, fsdp=2, tp=2), runs.GRPO),
 }

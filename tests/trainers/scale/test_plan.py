@@ -3,11 +3,13 @@
 import json
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model, lora
+from easydel.trainers.plan import target
 from easydel.trainers.plan.flops import row_flops
 from tests.trainers import tiny
 from tests.trainers.scale import runs
@@ -62,12 +64,34 @@ def test_flops_leave_out_idle_experts_and_the_gradients_of_frozen_weights(tmp_pa
         (["--memory", "0"], "such as 80GB"),
         (["--devices", "0"], "at least 1"),
         (["--devices", "8", "sharding.dcn_axis_dims=[-1,1,1,1,1]"], "give their number"),
+        (["--target", "h100:0"], "from 1 to 16,384 devices"),
+        (["--target", "v5e:1000x1000"], "from 1 to 16,384 devices"),
+        (["--target", "h100x:8"], "takes a100, h100, h200, b200"),
+        (["--target", "h100:2x2"], "takes a100, h100, h200, b200"),
+        (["--target", "v6e"], "such as v6e:4x4"),
+        (["--dump", "no/such/step.hlo"], "there is no folder no/such"),
         (["model.extra_kwargs.vision_config={}"], "for text models"),
     ],
 )
 def test_mistakes(tmp_path, capsys, arguments, message):
     assert main(["plan", runs.write_config(tmp_path, write_sizes(tmp_path)), *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "extra"), [("h100:8", "[cuda] or [cuda13]"), ("v6e:4x4", "[tpu]")])
+def test_a_target_that_is_not_installed_names_its_extra(tmp_path, capsys, monkeypatch, name, extra):
+    monkeypatch.setattr(target, "_installed", lambda distribution: False)
+    assert main(["plan", runs.write_config(tmp_path, write_sizes(tmp_path)), "--target", name]) == 1
+    assert f"install easydel-trainers{extra}" in capsys.readouterr().err
+
+
+def test_a_stand_in_says_so_and_a_dump_replaces_only_a_dump(tmp_path, capsys):
+    config, dump = runs.write_config(tmp_path, write_sizes(tmp_path), max_length=64), tmp_path / "step.hlo"
+    dump.write_text("HloModule earlier")
+    assert main(["plan", config, "platform.backend=gpu", "--dump", str(dump)]) == 0
+    assert "This plan is a stand-in" in capsys.readouterr().err and "ENTRY" in dump.read_text()
+    assert main(["plan", config, "--dump", config]) == 1
+    assert "not an earlier dump" in capsys.readouterr().err and json.loads(Path(config).read_text())
 
 
 @pytest.mark.slow

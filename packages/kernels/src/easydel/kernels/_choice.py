@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,24 +19,28 @@ from ._trial import Trial
 logger = logging.getLogger("easydel.kernels")
 
 _MARGIN = 0.95  # Times vary a little, and two kernels that tie should not take turns from machine to machine.
+_DETERMINISTIC = re.compile(r"--xla_gpu_deterministic_ops(=true|=1)?(\s|$)")  # Then no clock decides anything.
 
 _choices: dict[str, str] = {}  # "device: operation: description: candidates" -> the kernel, in this process
 _pinned: dict[str, str] = {}  # The same, as the run that is being resumed recorded it
 _records: list[Path] = []
 
 
-def choose(trial: Trial, candidates: Sequence[str]) -> str:
+def choose(trial: Trial, candidates: Sequence[str], reserves: Sequence[str] = ()) -> str:
     """The kernel for a call. `candidates` are in order of preference, which decides where nothing can be tried.
 
-    A lone candidate is checked too, and nothing takes its place.
+    A lone candidate is checked too, and nothing takes its place. `reserves` join in if the first one is faulty.
     """
     device, name = current_device(), candidates[0]
     if device.backend != "cpu" and device.local is not None and list(candidates) != [trial.reference]:
-        call = f"{device.kind}: {trial.operation}: {trial.describe()}: {' or '.join(candidates)}"
+        names = [*candidates, *reserves]
+        call = f"{device.kind}: {trial.operation}: {trial.describe()}: {' or '.join(names)}"
         # Only a mesh that spans processes shows that all of them are tracing this call.
         together = jax.process_count() > 1 and jax.sharding.get_abstract_mesh().size == jax.device_count()
-        name = _trial.apart(device, lambda: _agreed(device, trial, candidates, call, together))
-        if len(candidates) > 1 and _choices.get(call) != name:
+        name = _trial.apart(
+            device, lambda: _agreed(_decide(device, trial, candidates, reserves, call), names, together)
+        )
+        if len(names) > 1 and _choices.get(call) != name:
             _choices[call] = name
             _write_records()
     announce(trial.operation, name, device.backend)
@@ -84,45 +89,59 @@ def _write_records() -> None:
         _cache.replace_file(path, json.dumps(_pinned | _choices, indent=2) + "\n")
 
 
-def _agreed(device: Device, trial: Trial, candidates: Sequence[str], call: str, together: bool) -> str:
-    name = _decide(device, trial, candidates, call)
-    if together and len(candidates) > 1:
+def _agreed(name: str, names: Sequence[str], together: bool) -> str:
+    if together and len(names) > 1:
         from jax.experimental.multihost_utils import broadcast_one_to_all
 
-        name = candidates[int(broadcast_one_to_all(np.int32(candidates.index(name))))]
+        return names[int(broadcast_one_to_all(np.int32(names.index(name))))]
     return name
 
 
-def _decide(device: Device, trial: Trial, candidates: Sequence[str], call: str) -> str:
+def _decide(device: Device, trial: Trial, candidates: Sequence[str], reserves: Sequence[str], call: str) -> str:
     earlier = _choices.get(call) or _pinned.get(call)
-    if earlier in candidates and (call in _choices or not _fault(device, trial, earlier)):
+    if earlier in (*candidates, *reserves) and (call in _choices or not _fault(device, trial, earlier)):
         return earlier
     if any(pin.startswith(f"{device.kind}: {trial.operation}: {trial.describe()}: ") for pin in _pinned):
         logger.warning("%s: the kernels on offer have changed, so this run may not round as it did.", trial.operation)
-    faults = {name: fault for name in candidates if (fault := _fault(device, trial, name))}
-    right = [name for name in candidates if name not in faults]
-    question = f"{trial.operation}: {trial.describe()}: the fastest of {right}"
-    winner = right[0] if len(right) == 1 else _cache.recall(device, question)
-    if right and winner not in right:
-        logger.info("%s: timing %s, once for this device and these shapes.", trial.operation, " and ".join(right))
-        winner, best = None, np.inf
-        for name in right:
-            if isinstance(seconds := _trial.seconds(trial, name), str):
-                faults[name] = seconds
-            elif seconds < _MARGIN * best:
-                winner, best = name, seconds
-        if winner and not faults.keys() & right:  # Memory that ran out today may not tomorrow.
-            _cache.remember(device, question, winner)
+    found = {name: _fault(device, trial, name) for name in candidates}
+    if found[candidates[0]]:
+        found = {name: _fault(device, trial, name) for name in reserves} | found
+    faults = {name: fault for name, fault in found.items() if fault}
+    winner, failures = _fastest(device, trial, [name for name in found if name not in faults])
     reasons = [
         f"The {name} kernel for {trial.operation} can't be used on {device.kind}: {why}."
-        for name, why in faults.items()
+        for name, why in (faults | failures).items()
     ]
-    if not right or winner is None:
+    if winner is None:
         cure = "Leave platform and attn_mechanism unset to choose another, or run `easydel doctor --kernels`."
         raise ValueError(" ".join([*reasons, cure]))
     for reason in reasons:
         logger.warning("%s The %s kernel takes its place.", reason, winner)
     return winner
+
+
+def _fastest(device: Device, trial: Trial, names: list[str]) -> tuple[str | None, dict[str, str]]:
+    """The winner, and why any kernel fails at the call's own sizes."""
+    if len(names) < 2 or _DETERMINISTIC.search(os.environ.get("XLA_FLAGS", "")):
+        return next(iter(names), None), {}
+    question = f"{trial.operation}: {trial.describe()}: the fastest of {names}"
+    if (winner := _cache.recall(device, question)) in names:
+        return winner, {}
+    logger.info("%s: timing %s, once for this device and these shapes.", trial.operation, " and ".join(names))
+    winner, best, failures, cramped = None, np.inf, {}, False
+    for name in names:
+        if not isinstance(seconds := _trial.seconds(trial, name), str):
+            winner, best = (name, seconds) if seconds < _MARGIN * best else (winner, best)
+        elif _trial.lacked_room(seconds):
+            cramped = True
+        else:
+            failures[name] = seconds
+    if cramped:
+        logger.info("%s: there is no room to time them, so the order of preference decides.", trial.operation)
+        return next(name for name in names if name not in failures), failures
+    if winner and not failures:
+        _cache.remember(device, question, winner)
+    return winner, failures
 
 
 def _fault(device: Device, trial: Trial, name: str) -> str | None:

@@ -16,14 +16,18 @@ def narrow(x: Array, dtype: DTypeLike) -> tuple[Array, Array]:
     return (x.astype(jnp.float32) * (1 / scale)).astype(dtype), scale
 
 
+def sum_dtype(dtype: DTypeLike) -> DTypeLike:
+    """The type of a product before it is scaled. That needs float32's range, which bfloat16 has in half the size."""
+    return jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+
+
 def rescale(product: Array, first: Array, second: Array, dtype: DTypeLike) -> Array:
     return (product.astype(jnp.float32) * (first * second)).astype(dtype)
 
 
 def _product(a: tuple[Array, Array], b: tuple[Array, Array], axes: tuple[int, int], dtype: DTypeLike) -> Array:
     # The operands must reach the product as float8: XLA removes a round trip through it.
-    # bfloat16 has float32's range, so the sum can be rounded to it before it is scaled, and is then kept in that size.
-    result = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+    result = sum_dtype(dtype)
     contracted = ((axes[0],), (axes[1],)), ((), ())
     return rescale(jax.lax.dot_general(a[0], b[0], contracted, preferred_element_type=result), a[1], b[1], dtype)
 

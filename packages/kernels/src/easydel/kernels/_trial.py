@@ -16,7 +16,7 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from ._arrays import needs_every_bit
-from ._device import Device, compiling_for
+from ._device import Device, compiling_for, current_device
 
 Result = TypeVar("Result")
 Arrays = dict[str, Array]
@@ -71,7 +71,9 @@ def check(trial: Trial, name: str) -> str | None:
     """What is wrong with a kernel's value or gradients on a small input, if anything is."""
     trial = trial.small()
     # bfloat16 rounds each operand by up to 4e-3, and so may an accelerator that is given float32.
-    tolerance = 1e-4 if needs_every_bit(trial.dtype, trial.precision) else 2e-2
+    # A TPU's logarithm may be off by 1e-3.
+    exact = 2e-3 if current_device().backend == "tpu" else 1e-4
+    rounding = exact if needs_every_bit(trial.dtype, trial.precision) else 2e-2
     arrays, fixed, d_out = _draw(trial)
     with jax.default_matmul_precision("highest"):
         widened = jax.tree.map(lambda x: x.astype(jnp.float32), arrays)
@@ -87,7 +89,8 @@ def check(trial: Trial, name: str) -> str | None:
             np.linalg.norm(difference) / max(np.linalg.norm(right), 1e-3),
             abs(difference).max() / max(abs(right).max(), 1e-3) / 2,
         )
-        if error > tolerance:
+        # A few sums, such as the sinks' gradients, may all happen to cancel to little.
+        if error > (tolerance := rounding * (5 if right.size <= 8 else 1)):
             return f"its {part} is off by {error:.1e} of the reference's, where rounding explains {tolerance:.0e}"
     return None
 
@@ -104,11 +107,17 @@ def seconds(trial: Trial, name: str) -> float | str:
     try:
         arguments = _draw(trial)
         program = _program(trial, name).lower(*arguments).compile()
+        timed(1)  # A Triton kernel is assembled at its first launch.
         if (first := timed(1)) > 20 * _TIMED_SECONDS:
             return first
         return min(timed(min(math.ceil(_TIMED_SECONDS / first), 100)) for _ in range(3))
     except Exception as error:
         return f"it failed with {_brief(error)}"
+
+
+def lacked_room(failure: str) -> bool:
+    """Whether the device was too full for a trial, which has copies of its own and every gradient. A step may fit."""
+    return "RESOURCE_EXHAUSTED" in failure and "vmem" not in failure.lower()
 
 
 def _brief(error: Exception) -> str:

@@ -57,7 +57,8 @@ class _Format(NamedTuple):
 
 
 _FIRST = _Format(jnp.int8, 127, 1, 0)
-_SECOND = _Format(jnp.uint8, 255, 2, 1)  # Rounded to zero, it would let the first moment make a step of any size.
+# The root of its least value is twice the first moment's least, so a gradient too small for both makes no large step.
+_SECOND = _Format(jnp.uint8, 255, 2, 3)
 
 
 def _block_size(shape: tuple[int, ...]) -> int:

@@ -1,5 +1,6 @@
 """The optimizers. Each is a direction, followed by the same weight decay and schedule."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -10,6 +11,7 @@ import optax
 from flax import nnx
 
 from easydel.infra.etils import EasyDeLOptimizers
+from easydel.kernels import current_device
 from easydel.trainers.adam_8bit import scale_by_adam_8bit
 
 Transform: TypeAlias = optax.GradientTransformation
@@ -115,12 +117,14 @@ def _per_matrix(choose: Callable[[Role, tuple[int, ...]], Transform], roles: dic
 
 def _by_name(inner: Transform, names: list[str], precision: Any) -> Transform:
     """Shows `inner` one flat dict of arrays, which also names its state plainly in checkpoints."""
+    precision = current_device().precision(jnp.float32, precision)
+    name = getattr(precision, "name", "").lower() or precision
 
     def flat(tree: Any) -> dict[str, jax.Array]:
         return dict(zip(names, jax.tree.leaves(tree), strict=True))
 
     def update(gradients: Any, state: Any, parameters: Any = None) -> Any:
-        with jax.default_matmul_precision(getattr(precision, "name", "").lower() or precision):
+        with jax.default_matmul_precision(name) if name else contextlib.nullcontext():
             updates, state = inner.update(flat(gradients), state, flat(parameters))
         return jax.tree.unflatten(jax.tree.structure(gradients), [updates[name] for name in names]), state
 

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from .module import ModuleNode, is_variable, named_leaves, value_of, widen
+from .module import ModuleNode, is_variable, named_leaves, path_name, value_of, widen
 from .nodes import LossNode, Node, Outputs, Scope
 from .placement import Placement
 from .precision import GradScaler, cast_floats
+from .rounding import round_stochastically, rounding_noise
 
 # Returning an output this small costs less than compiling again for a read that the code didn't show.
 _SMALL_OUTPUT_BYTES = 1 << 20
@@ -73,6 +74,14 @@ def _refill(tree: Any, values: Any) -> Any:
 
 def _mean(total: jax.Array, count: jax.Array) -> jax.Array:
     return total / jnp.where(count > 0, count, 1)
+
+
+def _add(path: Any, total: jax.Array, gradient: jax.Array, turn: jax.Array) -> jax.Array:
+    """A 16-bit sum is rounded stochastically, or the later of many micro-batches would be lost in it."""
+    exact = widen(total) + gradient
+    if exact.dtype == total.dtype:
+        return exact
+    return round_stochastically(exact, total.dtype, rounding_noise(total.shape, turn, f"sum of {path_name(path)}"))
 
 
 def _sum_of_squares(tree: Any) -> Any:
@@ -245,7 +254,9 @@ class Step:
             grads, result = self._differentiate(
                 lambda trained: forward(trained, fixed | state, micro[0], clock, micro[1]), trained, factors, counts
             )
-            return (jax.tree.map(jnp.add, total, grads), state | result.changed), (result.losses, result.outputs)
+            turn = clock[2] * len(batches) + micro[1]
+            total = jax.tree.map_with_path(functools.partial(_add, turn=turn), total, grads)
+            return (total, state | result.changed), (result.losses, result.outputs)
 
         carry = jax.tree.map(jnp.zeros_like, self._widened(trained)), {n: fixed[n] for n in written}
         results = []

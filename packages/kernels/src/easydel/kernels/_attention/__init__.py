@@ -90,8 +90,8 @@ def attention(
 def _choose(
     operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None, in_ring: bool = False
 ) -> str:
-    candidates = back_ends.candidates(operands, mask, options, platform, name, in_ring)
-    return _choice.choose(AttentionTrial.of(operands, mask, options), candidates)
+    candidates, reserves = back_ends.candidates(operands, mask, options, platform, name, in_ring)
+    return _choice.choose(AttentionTrial.of(operands, mask, options), candidates, reserves)
 
 
 def _with_all_keys(operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None) -> Array:

@@ -39,10 +39,10 @@ def is_short(q: Array, k: Array) -> bool:
 
 def candidates(
     operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None, in_ring: bool
-) -> list[str]:
-    """The kernel that was asked for, or else those of the platform that take the call, in order of preference."""
+) -> tuple[list[str], list[str]]:
+    """The kernel that was asked for, or else the platform's that take the call in order of preference; and reserves."""
     if name is None and platform in (None, "jax") and not in_ring and is_short(operands.q, operands.k):
-        return ["vanilla"]
+        return ["vanilla"], []
     names = [name] if name else offered(platform, options.backend, PREFERENCE)
     obstacles = {one: obstacle(one, operands, mask, options) for one in names if one in FLASH or not in_ring}
     if not (able := [one for one, reason in obstacles.items() if not reason]):
@@ -50,9 +50,13 @@ def candidates(
         raise ValueError(
             f"{one} attention {obstacles[one]}. Leave platform and attn_mechanism unset to choose another."
         )
-    if name is None:
-        # A mask of length squared is a last resort: for want of a kernel of ours, and on short rows.
-        ours, size = {"triton", "pallas"} & set(able), operands.q.shape[1] * operands.k.shape[1]
-        if ours or size > _LARGEST_DENSE_MASK:
-            able = [one for one in able if one in FLASH or not load(one).needs_dense_mask(operands, mask)]
-    return able
+    if name is not None:
+        return able, []
+    # A mask of length squared is a last resort: for want of a kernel of ours, and on short rows.
+    masked = [one for one in able if one not in FLASH and load(one).needs_dense_mask(operands, mask)]
+    others = [one for one in able if one not in masked]
+    if operands.q.shape[1] * operands.k.shape[1] > _LARGEST_DENSE_MASK:
+        return others, []
+    if not {"triton", "pallas"} & set(able):
+        return able, []
+    return others, masked if platform is None else []

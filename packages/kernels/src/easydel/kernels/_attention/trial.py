@@ -96,7 +96,8 @@ class AttentionTrial(Trial):
         if self.segments:
             # Documents of a half, a quarter, an eighth and a sixteenth of the row, and then padding.
             ids = 1 + np.log2(keys / (keys - np.arange(keys))).astype(np.int32)
-            fixed["kv_segments"] = np.tile(np.where(ids > 4, 0, ids), (batch, 1))
+            # Fewer queries than keys meet the row's end, so then it runs the other way.
+            fixed["kv_segments"] = np.tile(np.where(ids > 4, 0, ids)[:: -1 if queries < keys else 1], (batch, 1))
             if queries != keys:
                 fixed["q_segments"] = fixed["kv_segments"][:, (np.arange(queries) + keys - queries).clip(0)]
         return shapes, fixed

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 import jax
@@ -12,7 +14,7 @@ from .. import _float8
 from .._arrays import needs_full_precision
 from .._device import current_device
 from .._platform import offered
-from .problem import Kernel, Options
+from .problem import Kernel, Options, zero_spare_rows
 
 _PLAIN = {"cpu": ["tiled"], "gpu": ["batched"]}  # Where `ragged_dot` multiplies every row by every group's matrix
 
@@ -46,29 +48,33 @@ def _operand(x: Array, dtype: type, sizes: Array | None, options: Options) -> tu
     """`x` as the kernel takes it, and its scale. With `sizes`, it has spare rows, which must not set that scale."""
     if not options.float8:
         return x, None
-    x, scale = _float8.narrow(x if sizes is None else jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), x, 0), dtype)
+    x, scale = _float8.narrow(x if sizes is None else zero_spare_rows(x, sizes), dtype)
     if current_device().capability < 89:  # Only NVIDIA's GPUs from Ada on multiply float8 in these kernels.
         x = jax.lax.optimization_barrier(x).astype(options.dtype)
     return x, scale
 
 
-def _scaled(product: Array, first: Array | None, second: Array | None) -> Array:
-    return product if first is None or second is None else _float8.rescale(product, first, second, product.dtype)
+def _product(
+    kernel: Callable[..., Array], first: tuple, second: tuple, sizes: Array, options: Options, *flags: bool
+) -> Array:
+    """Of two operands, each with its scale."""
+    if not options.float8:
+        return kernel(first[0], second[0], sizes, options, *flags)
+    unscaled = replace(options, dtype=_float8.sum_dtype(options.dtype))
+    return _float8.rescale(kernel(first[0], second[0], sizes, unscaled, *flags), first[1], second[1], options.dtype)
 
 
 def _forward(name: str, x: Array, weights: Array, sizes: Array, options: Options) -> tuple[Array, tuple]:
-    x, x_scale = _operand(x, _float8.VALUES, sizes, options)
-    weights, weight_scale = _operand(weights, _float8.VALUES, None, options)
-    out = _scaled(load(name).by_row(x, weights, sizes, options, False), x_scale, weight_scale)
-    return out, (x, x_scale, weights, weight_scale, sizes)
+    operands = _operand(x, _float8.VALUES, sizes, options), _operand(weights, _float8.VALUES, None, options)
+    return _product(load(name).by_row, *operands, sizes, options, False), (*operands, sizes)
 
 
 def _backward(name: str, options: Options, saved: tuple, d_out: Array) -> tuple[Array, Array, None]:
-    x, x_scale, weights, weight_scale, sizes = saved
-    d_out, scale = _operand(d_out, _float8.GRADIENTS, sizes, options)
+    x, weights, sizes = saved
+    gradient = _operand(d_out, _float8.GRADIENTS, sizes, options)
     # Two calls, so that the second is dead code when the weights are frozen.
-    dx = _scaled(load(name).by_row(d_out, weights, sizes, options, True), scale, weight_scale)
-    return dx, _scaled(load(name).by_group(x, d_out, sizes, options), scale, x_scale), None
+    dx = _product(load(name).by_row, gradient, weights, sizes, options, True)
+    return dx, _product(load(name).by_group, x, gradient, sizes, options), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 4))

@@ -1,11 +1,10 @@
 """JAX's megablox, a Pallas kernel for TPUs."""
 
-import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
 from .._arrays import even_block, pad_to
-from .problem import Options
+from .problem import Options, zero_spare_rows
 
 
 def _blocks(*sizes: int) -> tuple[int, ...]:
@@ -16,7 +15,7 @@ def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed:
     blocks = _blocks(*x.shape, weights.shape[1 if transposed else 2])
     padded = pad_to(x, blocks[0])
     out = gmm(padded, weights, sizes, options.dtype, blocks, transpose_rhs=transposed, interpret=options.interpret)
-    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), out[: len(x)], 0)  # Spare rows are left unwritten.
+    return zero_spare_rows(out[: len(x)], sizes)
 
 
 def by_group(x: Array, d_out: Array, sizes: Array, options: Options) -> Array:

@@ -29,6 +29,11 @@ class Kernel(Protocol):
         """[rows, k] and [rows, n] to [groups, k, n]: the sum of the outer products of each group's rows."""
 
 
+def zero_spare_rows(x: Array, sizes: Array) -> Array:
+    """JAX's kernels leave them unwritten."""
+    return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), x, 0)
+
+
 class Tiles(NamedTuple):
     """Runs of rows, each within one group. Those that the sizes don't need come last, and are empty."""
 

@@ -24,6 +24,7 @@ class GroupedTrial(Trial):
     precision: PrecisionLike
     interpret: bool = False
     float8: bool = False
+    spare: float = 0.02  # of the rows
 
     @property
     def options(self) -> Options:
@@ -35,17 +36,17 @@ class GroupedTrial(Trial):
         return f"{rounded_up(self.rows)} rows by {' x '.join(map(str, self.weights))} {dtype}{precision}"
 
     def small(self) -> Self:
-        """The mean group keeps its size up to 512 rows, and with it the size of a tile."""
+        """The mean group keeps its size up to 512 rows, and with it the size of a tile. Whole tiles are spare."""
         groups, k, n = self.weights
         few = min(groups, 4)
         widths = (size if size <= 1024 else 512 + size % 512 for size in (k, n))
-        return replace(self, rows=few * min(-(-self.rows // groups), 512), weights=(few, *widths))
+        return replace(self, rows=few * min(-(-self.rows // groups), 512), weights=(few, *widths), spare=0.4)
 
     def inputs(self) -> tuple[dict[str, ShapeDtypeStruct], dict[str, Any]]:
-        """Uneven groups, of which the second is empty, and a few spare rows."""
+        """Uneven groups, of which the second is empty, and spare rows."""
         shares = np.random.default_rng(0).uniform(0.5, 1.5, self.weights[0])
         shares[1:2] = 0
-        sizes = np.random.default_rng(0).multinomial(self.rows - self.rows // 50, shares / shares.sum())
+        sizes = np.random.default_rng(0).multinomial(self.rows - int(self.spare * self.rows), shares / shares.sum())
         shapes = {"x": (self.rows, self.weights[1]), "weights": self.weights}
         return {name: ShapeDtypeStruct(shape, self.dtype) for name, shape in shapes.items()}, {"sizes": np.int32(sizes)}
 
