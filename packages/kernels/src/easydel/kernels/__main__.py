@@ -30,13 +30,15 @@ def trials(device: Device) -> Iterator[tuple[Trial, list[str]]]:
         (256, 50.0, None, True),
     ):
         options = Options(dim**-0.5, softcap, precision, device.backend, False, (-UNLIMITED, 0))
-        scores, special = (1, max(width // dim, 4), tokens, tokens), {"window": window, "sinks": window is None}
-        trial = AttentionTrial(scores, 4, (dim, dim), dtype, precision, options, segments=segments, **special)
+        scores, sinks = (1, max(width // dim, 4), tokens, tokens), window is None
+        trial = AttentionTrial(
+            scores, 4, (dim, dim), dtype, precision, options, segments=segments, window=window, sinks=sinks
+        )
         names = offered(None, device.backend, attention.PREFERENCE)
         yield trial, [name for name in names if not attention.obstacle(name, *trial.problem(*trial.inputs()))]
     for float8 in (False, True) if device.capability >= 89 else (False,):
         experts = GroupedTrial(8 * tokens, (128 // shrink, width, 768 // shrink), dtype, precision, float8=float8)
-        yield experts, grouped.candidates(*experts.weights[1:], experts.options, None)
+        yield experts, grouped.candidates(experts.weights, experts.options, None)
     yield LossTrial(tokens, (128_256 // shrink, width), dtype, precision, 1024), offered(None, device.backend, HEADS)
     yield NormTrial(tokens, width, dtype), offered(None, device.backend, NORMS)
 

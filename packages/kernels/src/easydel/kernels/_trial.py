@@ -85,13 +85,13 @@ def check(trial: Trial, name: str) -> str | None:
     for part, right in sorted(expected.items(), key=lambda item: item[0] != "result"):
         difference = np.nan_to_num(found[part].astype(np.float32) - right, nan=np.inf)
         # The whole array's error shows a wrong factor, and the worst element's a wrong edge.
-        error = max(
-            np.linalg.norm(difference) / max(np.linalg.norm(right), 1e-3),
+        off = max(
+            float(np.linalg.norm(difference)) / max(float(np.linalg.norm(right)), 1e-3),
             abs(difference).max() / max(abs(right).max(), 1e-3) / 2,
         )
         # A few sums, such as the sinks' gradients, may all happen to cancel to little.
-        if error > (tolerance := rounding * (5 if right.size <= 8 else 1)):
-            return f"its {part} is off by {error:.1e} of the reference's, where rounding explains {tolerance:.0e}"
+        if off > (tolerance := rounding * (5 if right.size <= 8 else 1)):
+            return f"its {part} is off by {off:.1e} of the reference's, where rounding explains {tolerance:.0e}"
     return None
 
 

@@ -18,9 +18,9 @@ BLOCK = 256
 
 
 class Moments(NamedTuple):
-    """Each field but `count` has an array for each weight, by name."""
+    """Each field but `step` has an array for each weight, by name."""
 
-    count: jax.Array
+    step: jax.Array
     mu: dict[str, jax.Array]
     mu_scale: dict[str, jax.Array]
     nu: dict[str, jax.Array]
@@ -87,12 +87,12 @@ def scale_by_adam_8bit(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) ->
         return Moments(jnp.zeros((), jnp.int32), codes(_FIRST.dtype), scales, codes(_SECOND.dtype), scales)
 
     def update(gradients: Any, state: Any, weights: Any = None) -> tuple[Any, Moments]:
-        new, directions = Moments(state.count + 1, {}, {}, {}, {}), {}
+        new, directions = Moments(state.step + 1, {}, {}, {}, {}), {}
         for name, gradient in gradients.items():
             mu = b1 * _FIRST.decode(state.mu[name], state.mu_scale[name]) + (1 - b1) * gradient
             nu = b2 * _SECOND.decode(state.nu[name], state.nu_scale[name]) + (1 - b2) * jnp.square(gradient)
-            directions[name] = mu / (1 - b1**new.count) / (jnp.sqrt(nu / (1 - b2**new.count)) + eps)
-            noise = rounding_noise(gradient.shape, new.count, f"moments of {name}")
+            directions[name] = mu / (1 - b1**new.step) / (jnp.sqrt(nu / (1 - b2**new.step)) + eps)
+            noise = rounding_noise(gradient.shape, new.step, f"moments of {name}")
             halves = [(half.astype(jnp.float32) + 0.5) / 2**16 for half in (noise >> 16, noise & 0xFFFF)]
             new.mu[name], new.mu_scale[name] = _FIRST.encode(mu, halves[0])
             new.nu[name], new.nu_scale[name] = _SECOND.encode(nu, halves[1])

@@ -172,9 +172,9 @@ def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Ar
         whole = jnp.where(whole == 0, 1, whole)
         out[...], lse[...] = (result[...] * (decay / whole)).astype(out.dtype), new_peak + jnp.log(whole)
 
-    lse = ShapeDtypeStruct((batch, heads, 1, queries), jnp.float32)
-    outputs = [ShapeDtypeStruct((batch, heads, v.shape[3], queries), q.dtype), lse]
-    sunk = jnp.full(lse.shape, -jnp.inf if sinks is None else sinks[:, None, None], jnp.float32)
+    per_query = ShapeDtypeStruct((batch, heads, 1, queries), jnp.float32)
+    outputs = [ShapeDtypeStruct((batch, heads, v.shape[3], queries), q.dtype), per_query]
+    sunk = jnp.full(per_query.shape, -jnp.inf if sinks is None else sinks[:, None, None], jnp.float32)
     sums = [(size, launcher.q_block) for size in (1, 1, v.shape[3])]
     out, lse = launcher.launch(attention_forward, finish, [sunk], outputs, sums)
     return out.transpose(0, 3, 1, 2)[:, : q.shape[1]], lse[:, :, 0, : q.shape[1]]

@@ -80,6 +80,7 @@ class _Ring:
         """Our queries with the keys that began `turn` devices back, and the mask in the indices of those two."""
         (k, v, kv_segments), size, ours = keys, jax.lax.axis_size(self.axis), jax.lax.axis_index(self.axis)
         theirs = (ours - turn) % size
+        window: Array | int
         if mask.causal:  # Query a is token a * size + ours, and key b is token b * size + theirs.
             shift = mask.offset + ours - theirs
             offset, window = shift // size, shift // size - (shift - mask.window) // size

@@ -116,7 +116,7 @@ def backward(operands: Operands, mask: Mask, options: Options, d_out: Array, lse
     launcher = _Launcher(operands, mask, options, backward=True)
     inputs = [launcher.pad(d_out), pad_to(lse, launcher.own, 2), pad_to(delta, launcher.own, 2)]
     all_scores = ShapeDtypeStruct((1,) if bias is None else (*inputs[1].shape, launcher.k.shape[1]), jnp.float32)
-    zeroed = {} if bias is None else {"zeroed_outputs": (1,)}
+    zeroed: dict[str, Any] = {} if bias is None else {"zeroed_outputs": (1,)}
     dq, d_scores = launcher.launch(kernels.attention_dq, inputs, [launcher.q, all_scores], (2, 1), **zeroed)
     dk, dv = launcher.launch(kernels.attention_dk_dv, inputs, [launcher.k, launcher.v], (2, 2), by_key=True)
     d_bias = None

@@ -57,7 +57,7 @@ def grouped_matmul(
 
     def multiply(x: Array, weights: Array, sizes: Array) -> Array:
         trial = GroupedTrial(len(x), weights.shape, x.dtype, precision, interpret, float8)
-        name = _choice.choose(trial, back_ends.candidates(*weights.shape[1:], trial.options, platform))
+        name = _choice.choose(trial, back_ends.candidates(weights.shape, trial.options, platform))
         with _choice.scope(trial.operation, name):
             return back_ends.multiply(name, x, weights, sizes, trial.options)
 

@@ -23,9 +23,9 @@ def load(name: str) -> Kernel:
     return cast(Kernel, importlib.import_module(f".{name}", __package__))
 
 
-def candidates(k: int, n: int, options: Options, platform: str | None) -> list[str]:
-    """The platform's kernels that take the call, in order of preference."""
-    backend, dtype = current_device().backend, jnp.dtype(options.dtype)
+def candidates(shape: tuple[int, ...], options: Options, platform: str | None) -> list[str]:
+    """The platform's kernels that take weights of this shape, in order of preference."""
+    (_, k, n), backend, dtype = shape, current_device().backend, jnp.dtype(options.dtype)
     plain = _PLAIN.get(backend, ["ragged_dot"])
     suits_megablox = dtype in (jnp.bfloat16, jnp.float32) and not needs_full_precision(dtype, options.precision)
     if platform == "pallas" and not suits_megablox:

@@ -45,7 +45,7 @@ def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed:
         return out.at[indices].set(part, mode="drop", unique_indices=True)
 
     n = weights.shape[1 if transposed else 2]
-    return _sweep(visit, *x.shape, n, sizes, jnp.zeros((len(x), n), options.dtype))
+    return _sweep(visit, len(x), x.shape[1], n, sizes, jnp.zeros((len(x), n), options.dtype))
 
 
 def by_group(x: Array, d_out: Array, sizes: Array, options: Options) -> Array:

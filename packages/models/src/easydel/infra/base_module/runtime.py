@@ -51,7 +51,7 @@ class Runtime:
         mechanism = values.get("attn_mechanism", "auto")
         kernels.check_platform(platform, backend, mechanism)
         mesh = sharding if isinstance(sharding, Mesh) else build_mesh(sharding, backend)
-        device = kernels.current_device(mesh and mesh.devices.flat[0].platform)
+        device = kernels.current_device(mesh.devices.flat[0].platform if mesh else None)
         dtype = _float_dtype(dtype or "float32", "dtype")
         if float8 := dtype.itemsize == 1:
             dtype = jnp.dtype("bfloat16")
