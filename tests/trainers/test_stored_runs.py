@@ -28,3 +28,12 @@ def test_a_stored_run_goes_on_as_an_unbroken_one(stored):
     train(load_elm_config("run.json", ["trainer.max_training_steps=5", "trainer.save_directory=unbroken"]))
     assert tiny.losses("run")[:2] == first_steps
     assert tiny.losses("run") == pytest.approx(tiny.losses("unbroken"), abs=1e-5)
+
+
+def test_a_stored_export_is_known_by_its_mark_or_its_place_in_a_run(stored):
+    export("run", shutil.copytree("run", "copy") + "/export")
+    shutil.copytree("run/export", "out")
+    with pytest.raises(FileExistsError, match="--force"):
+        export("run", "out")
+    shutil.copy(Path(__file__).parent / "fixtures" / "export-mark-1.json", "out/.easydel-export.json")
+    assert export("run", "out") == Path("out")

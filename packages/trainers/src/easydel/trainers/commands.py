@@ -73,8 +73,9 @@ def export(argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="the folder to write")
     parser.add_argument("--checkpoint", metavar="STEP", help="a step, or `best`; the default is the newest")
+    parser.add_argument("--force", action="store_true", help="also replace files that are not of an earlier export")
     args = parser.parse_args(argv)
-    print(f"The model is in {trainers.export(args.run, args.out, args.checkpoint)}")
+    print(f"The model is in {trainers.export(args.run, args.out, args.checkpoint, force=args.force)}")
 
 
 def generate(argv: list[str]) -> None:

@@ -1,23 +1,33 @@
 """From a run to the Hugging Face folders that transformers and PEFT load."""
 
+import contextlib
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental import multihost_utils
 
 from easydel.infra.elarge_model import resolve_config
 from easydel.modules import lora
-from easydel.trainers import record
+from easydel.trainers import export_folder, record
 from easydel.trainers.data import Tokenizer, load_tokenizer
 from easydel.trainers.models import load_trained_model
 
 
-def export(run: str | os.PathLike[str], out: str | os.PathLike[str], checkpoint: int | str | None = None) -> Path:
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    checkpoint: int | str | None = None,
+    *,
+    force: bool = False,
+) -> Path:
     """Writes a checkpoint to `out` as a Hugging Face folder. An adapter is merged, and also written to out/adapter.
 
     `run` is a run folder or one of its checkpoints. `checkpoint` is a step or "best"; the default is the newest.
+    Only the files of an earlier export are replaced. With `force`, so are any others but those that the run reads.
     """
     if "://" in os.fspath(out):
         raise ValueError(f"{out} is a URL: export to a local or mounted folder, and copy it from there.")
@@ -33,23 +43,52 @@ def export(run: str | os.PathLike[str], out: str | os.PathLike[str], checkpoint:
     wanted["trainer"] = {key: saved["trainer"][key] for key in ("lora", "seed")}
     config: Any = resolve_config(wanted | {"actions": ["export"]})
     tokenizer = load_tokenizer(config["model"], config["loader"])
-    if config["trainer"]["lora"] or config["model"]["adapter"]:  # Such a checkpoint lacks the frozen weights.
+    check_destination(out, saved, tokenizer, force)
+    if _is_adapted(config):  # Such a checkpoint lacks the frozen weights.
         cure = f"Name the weights that the run started from in {folder / 'config.json'}, under model.name_or_path."
         record.check_same_model(source, config, cure)
     out.mkdir(parents=True, exist_ok=True)
     model = load_trained_model(config)
     record.load_weights(model, source)
-    write_model(model, tokenizer, config["model"], out, out / "adapter")
+    write_model(model, tokenizer, config["model"], out)
     return out
 
 
-def write_model(model: Any, tokenizer: Tokenizer, base: Mapping[str, Any], folder: Path, adapter: Path) -> None:
-    """`base` is the config's `model` section, which an adapter names as the model that it belongs on."""
-    model.save_pretrained(folder, stop_ids=tokenizer.stop_ids)
-    if lora.has_adapter(model):
-        lora.save_adapter(model, adapter, base_model=base["name_or_path"], revision=base["revision"])
-    if jax.process_index() == 0:
-        tokenizer.save_pretrained(folder)
+def check_destination(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer, force: bool = False) -> None:
+    """Raises if the export of a run of `config` may not go to `folder`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        names = [path.relative_to(scratch).as_posix() for path in Path(scratch).rglob("*") if path.is_file()]
+    names += [*export_folder.MODEL_FILES, *(export_folder.ADAPTER_FILES if _is_adapted(config) else ())]
+    export_folder.check(folder, names, [*record.inputs(config), *tokenizer.sources], force)
+
+
+def write_model(
+    model: Any,
+    tokenizer: Tokenizer,
+    base: Mapping[str, Any],
+    folder: Path,
+    adapter: Path | None = None,
+    run: str | None = None,
+) -> None:
+    """`base` is the config's `model` section, which an adapter names as the model that it belongs on.
+
+    An adapter goes to `adapter`, or else inside `folder`. `run` is kept with the export, to tell what made it.
+    """
+    writes = jax.process_index() == 0
+    with export_folder.replacing(folder, run) if writes else contextlib.nullcontext(folder) as staging:
+        model.save_pretrained(staging, stop_ids=tokenizer.stop_ids)
+        if writes:
+            tokenizer.save_pretrained(staging)
+        if lora.has_adapter(model):
+            target = adapter or staging / "adapter"
+            lora.save_adapter(model, target, base_model=base["name_or_path"], revision=base["revision"])
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("exported")
+
+
+def _is_adapted(config: Mapping[str, Any]) -> bool:
+    return bool(config["trainer"]["lora"] or config["model"]["adapter"])
 
 
 def _locate(path: Path, checkpoint: int | str | None) -> tuple[Path, Path]:

@@ -78,13 +78,13 @@ def fingerprint(job: Job) -> dict[str, Any]:
 def _models(config: Mapping[str, Any]) -> dict[str, Any]:
     def identity(section: Mapping[str, Any]) -> dict[str, Any]:
         described = {key: section[key] for key in ("revision", "from_scratch")}
-        return described | {key: _weights_identity(section[key]) for key in ("name_or_path", "adapter")}
+        return described | {key: weights_identity(section[key]) for key in ("name_or_path", "adapter")}
 
     quantization = {key: config["quantization"][key] for key in ("model", "block_size")}
     return {name: identity(config[name]) for name in model_sections(config)} | {"quantization": quantization}
 
 
-def _weights_identity(name: str | None) -> str | None:
+def weights_identity(name: str | None) -> str | None:
     """A Hub model's name. A folder may move, so it is known by samples of its weights."""
     if (folder := _local(name)) is None:
         return name
@@ -96,6 +96,22 @@ def _weights_identity(name: str | None) -> str | None:
                 file.seek(max(0, size - _SAMPLE_BYTES) * eighth // 8)
                 samples.append([size, file.read(_SAMPLE_BYTES).hex()])
     return f"a folder with weights {digest(samples)[:12]}"
+
+
+def inputs(config: Mapping[str, Any]) -> list[Path]:
+    """The local models and data files that a config names."""
+
+    def files(given: Any) -> list[Path]:
+        if isinstance(given, Mapping):  # by split
+            return files(list(given.values()))
+        if isinstance(given, list | tuple):
+            return [path for one in given if not isinstance(one, Mapping) for path in files(one)]  # A mapping is a row.
+        return [Path(given).expanduser()] if isinstance(given, str | Path) else []
+
+    keys = "name_or_path", "tokenizer", "adapter"
+    models = (_local(config[section][key]) for section in model_sections(config) for key in keys)
+    sources = (inform.get(key) for inform in config["mixture"]["informs"] or () for key in ("data_files", "eval_files"))
+    return [*filter(None, models), *(path for source in sources for path in files(source))]
 
 
 def _local(name: str | None) -> Path | None:

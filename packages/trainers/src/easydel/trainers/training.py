@@ -14,15 +14,17 @@ import numpy as np
 from easydel.core.hypergraph import HyperGraph, Task, check_resume, lock_run_folder
 from easydel.infra.elarge_model import resolve_config
 from easydel.kernels import recording_choices
-from easydel.trainers import record
+from easydel.trainers import export_folder, record
 from easydel.trainers.assembly import assemble
+from easydel.trainers.data.cache import digest
 from easydel.trainers.evaluation import Evaluations
-from easydel.trainers.exporting import write_model
+from easydel.trainers.exporting import check_destination, write_model
 from easydel.trainers.job import Job, tell
 
 logger = logging.getLogger(__name__)
 
 _PROFILED_STEPS = 3
+_OUTPUTS = ("export", "adapter", "best", "checkpoints", "metrics.jsonl", "loss.png", "tensorboard", "kernels.json")
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,15 @@ def train(config: Any, *, profile: bool = False) -> TrainResult:
     evaluations = Evaluations(job, folder)
     fingerprint = record.fingerprint(job)
     with lock_run_folder(settings["save_directory"]), contextlib.ExitStack() as stack:
-        _check_length(job, folder, check_resume(folder, fingerprint))
-        stack.enter_context(recording_choices(folder / "kernels.json"))
+        run = digest([fingerprint, job.total_steps])
+        if (resumed := check_resume(folder, fingerprint)) is None:
+            _check_nothing_is_lost(folder, run)
+        _check_length(job, folder, resumed)
+        check_destination(folder / "export", config, job.tokenizer, force=True)
         tell(job.data.summary())
         graph = assemble(job)
         record.write_config(folder, job.config)
+        stack.enter_context(recording_choices(folder / "kernels.json"))
         graph.add("evaluations", evaluations, tags="evaluations")
 
         every = [(1, stack.enter_context(_profiling(folder / "profile")))] if profile else []
@@ -80,7 +86,7 @@ def train(config: Any, *, profile: bool = False) -> TrainResult:
         if not graph.interrupted:
             if (step := graph.global_counters.steps["train"]) < job.total_steps:
                 tell(f"The run stopped early, at step {step}: {evaluations.watched} had stopped improving.")
-            write_model(model, job.tokenizer, config["model"], folder / "export", folder / "adapter")
+            write_model(model, job.tokenizer, config["model"], folder / "export", folder / "adapter", run)
             tell(f"The trained model is in {folder / 'export'}")
     return TrainResult(model, folder, graph.global_counters.steps["train"], evaluations.latest, graph.interrupted)
 
@@ -94,6 +100,21 @@ def _check_usable(folder: Path) -> None:
         raise OSError(f"trainer.save_directory: can't write {folder}: {nearest}: {error.strerror}.") from None
     if (folder / "config.json").exists():
         record.read_config(folder)  # The run must not replace a model's config.json, or a user's.
+
+
+def _check_nothing_is_lost(folder: Path, run: str) -> None:
+    """With no checkpoint to resume from, a run writes all its outputs anew."""
+    taken = [name for name in _OUTPUTS if (path := folder / name).is_file() or any(path.glob("*"))]
+    cure = "Move them away, or set trainer.save_directory to another folder."
+    if taken and not (folder / "config.json").exists():
+        raise FileExistsError(
+            f"{folder} is not a run folder, and training would replace its {', '.join(taken)}. {cure}"
+        )
+    if {"export", "adapter"} & set(taken) and export_folder.made_by(folder / "export") != run:
+        raise FileExistsError(
+            f"{folder} has the results of another run, and no checkpoint to resume from. "
+            f"Training would replace its {', '.join(taken)}. {cure}"
+        )
 
 
 def _check_length(job: Job, folder: Path, resumed: int | None) -> None:

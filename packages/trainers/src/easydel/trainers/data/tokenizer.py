@@ -15,7 +15,7 @@ from easydel.trainers.data.template import ChatTemplate, Message
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_FILES = (
+FILES = (
     *_VOCABULARIES,
     "merges.txt",
     "added_tokens.json",
@@ -44,6 +44,11 @@ class Tokenizer:
         self.processor_kwargs = dict(processor_kwargs or {})
         self._name, self._files, self._template_override = name, files, chat_template
         self.model_config, self.generation_config = map(self._json, _MODEL_FILES)
+
+    @property
+    def sources(self) -> list[Path]:
+        """The files that it was read from, with the model's config.json."""
+        return list(self._files.values())
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with whatever the tokenizer adds, such as BOS."""
@@ -87,7 +92,7 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         for name, path in self._files.items():
             replaced = self._template_override and "chat_template" in name
-            if name in _FILES and not replaced and path.resolve() != (folder / name).resolve():
+            if name in FILES and not replaced and path.resolve() != (folder / name).resolve():
                 (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, folder / name)
         if self._template_override:
@@ -246,7 +251,7 @@ def _fetch(name: str, revision: str | None, loader: Mapping[str, Any]) -> dict[s
                 snapshot_download(
                     name,
                     revision=revision,
-                    allow_patterns=[*_FILES, *_MODEL_FILES],
+                    allow_patterns=[*FILES, *_MODEL_FILES],
                     token=loader.get("token"),
                     cache_dir=loader.get("cache_dir"),
                     tqdm_class=type("Silent", (tqdm,), {"display": lambda *_, **__: None}),
@@ -259,7 +264,7 @@ def _fetch(name: str, revision: str | None, loader: Mapping[str, Any]) -> dict[s
 
 
 def _listing(folder: Path) -> dict[str, Path]:
-    return {file: folder / file for file in (*_FILES, *_MODEL_FILES) if (folder / file).is_file()}
+    return {file: folder / file for file in (*FILES, *_MODEL_FILES) if (folder / file).is_file()}
 
 
 def _convert(name: str, files: Mapping[str, Path]) -> dict[str, Path]:
