@@ -67,7 +67,7 @@ def test_a_step_that_does_not_fit_is_reported_with_its_size():
 
 def test_any_tp_builds_its_mesh_on_a_pod():
     script = """
-from easydel.infra.base_module.mesh import build_mesh
+from easydel.infra.base_module.parallel.mesh import build_mesh
 from easydel.trainers.plan.target import find_target
 
 for pod in "v5e:8x8", "v6e:4x8", "v5p:4x4x4":

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from easydel.infra.base_module import generation, sampling
+from easydel.infra.base_module.generation import loop as generation
+from easydel.infra.base_module.generation import sampling
 from easydel.modules import load_model, lora
 from tests.models import tiny
 

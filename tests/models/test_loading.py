@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file, save_file
 
-from easydel.infra.base_module import loading
+from easydel.infra.base_module.hf import loading
 from easydel.infra.factory import ModuleRegistration, registry
 from easydel.modules import load_model
 from tests.models import tiny
@@ -181,7 +181,7 @@ def test_a_failed_export_loses_nothing(folder, monkeypatch):
         raise OSError("No space left on device")
 
     model, before = load_model(folder), {path.name: path.read_bytes() for path in folder.iterdir()}
-    monkeypatch.setattr("easydel.infra.base_module.export.save_file", full_disk)
+    monkeypatch.setattr("easydel.infra.base_module.hf.export.save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         model.save_pretrained(folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before

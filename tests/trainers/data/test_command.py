@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from easydel.trainers.data.command import main
+from easydel.trainers.cli.data import main
 from tests.trainers.data.bench import chat, exchange
 from tests.trainers.data.tokenizers import IM_END, IM_START
 

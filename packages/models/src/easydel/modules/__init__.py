@@ -1,6 +1,6 @@
 """The model zoo. Families register themselves when the registry first asks for them."""
 
-from easydel.infra.base_module.mesh import build_mesh
+from easydel.infra.base_module.parallel.mesh import build_mesh
 
 from .auto import load_model
 

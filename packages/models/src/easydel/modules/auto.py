@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from easydel.infra.base_module import GenerativeModule
-from easydel.infra.base_module.source import Source
+from easydel.infra.base_module.hf.source import Source
 from easydel.infra.factory import TaskType, registry
 
 

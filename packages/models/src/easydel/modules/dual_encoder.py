@@ -9,7 +9,7 @@ import numpy as np
 
 from easydel.infra.base_module import EasyDeLBaseModule, compiled
 
-from ._encoder import Pooled
+from .encoder import Pooled
 
 # CLIP's names for a tower's weights, which SigLIP and the vision-language models took over.
 TOWER_NAMES = {

@@ -8,9 +8,9 @@ import numpy as np
 
 from easydel.infra.base_module import Features, GenerativeModule
 
-from ._encoder import Encoded, Memory, key_mask
-from ._encoder.network import LayerCache
-from ._encoder.text import check_ids
+from .encoder import Encoded, Memory, key_mask
+from .encoder.network import LayerCache
+from .encoder.text import check_ids
 from .layers import Scope
 
 

@@ -1,14 +1,14 @@
 """Low-rank adapters for any model, in PEFT's folder format."""
 
-from easydel.infra.base_module.adapters.lora import (
+from easydel.infra.base_module.lora.factors import (
     add_lora,
     has_adapter,
     set_adapter_dropout,
     trainable_filter,
     without_adapter,
 )
-from easydel.infra.base_module.adapters.reading import load_adapter
-from easydel.infra.base_module.adapters.writing import save_adapter
+from easydel.infra.base_module.lora.reading import load_adapter
+from easydel.infra.base_module.lora.writing import save_adapter
 
 __all__ = [
     "add_lora",

@@ -16,10 +16,10 @@ from easydel.infra.base_module import Features, Runtime, WeightTable, compiled
 from easydel.infra.base_module.tracing import as_array
 from easydel.infra.factory import registry
 
-from ._encoder import CompositeConfig
-from ._encoder.text import check_ids
 from .decoder import Cache, DecoderConfig, DecoderSpec
 from .decoder.tasks import CausalLM, Logits
+from .encoder import CompositeConfig
+from .encoder.text import check_ids
 
 
 class VisionLanguageConfig(CompositeConfig):

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from easydel.trainers.evaluation import evaluate
-    from easydel.trainers.exporting import export
+    from easydel.trainers.shipping.exporting import export
     from easydel.trainers.training import TrainResult, train
 
 __all__ = ["TrainResult", "evaluate", "export", "train"]
 
-_HOMES = {"TrainResult": "training", "evaluate": "evaluation", "export": "exporting", "train": "training"}
+_HOMES = {"TrainResult": "training", "evaluate": "evaluation", "export": "shipping.exporting", "train": "training"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 
-from .source import Source
+from .hf.source import Source
 
 
 class ModelConfig(EasyDeLBaseConfig):

@@ -12,15 +12,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from easydel import kernels
 from easydel.infra.base_config import EasyDeLBaseConfig
 
-from .adapters.projections import linears
-from .adapters.quantization import Quantizer
-from .adapters.reading import AdapterSource, StoredAdapter
 from .config import ModelConfig
-from .export import export
-from .loading import fill
+from .hf.export import export
+from .hf.loading import fill
+from .hf.source import Source
+from .hf.table import WeightTable, entries, label
+from .lora.projections import linears
+from .lora.reading import AdapterSource, StoredAdapter
+from .quant.quantization import Quantizer
 from .runtime import Runtime
-from .source import Source
-from .table import WeightTable, entries, label
 
 
 class EasyDeLBaseModule(nnx.Module):

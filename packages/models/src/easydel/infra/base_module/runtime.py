@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel import kernels
+from easydel.infra.etils.axes import LOGICAL_AXES, Rules, axis_rules
 
-from .mesh import LOGICAL_AXES, Rules, axis_rules, build_mesh, partition
+from .parallel.mesh import build_mesh, partition
 from .remat import Remat
 
 Axes = Sequence[str | None]

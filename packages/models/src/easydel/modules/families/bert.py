@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from easydel.infra.base_module import EasyDeLBaseModule, Runtime, WeightTable, compiled
 from easydel.infra.factory import TaskType
 
-from .._encoder import EncoderConfig, Pooled, Projector, TextEncoder, TextSpec
 from ..decoder.tasks import Logits
+from ..encoder import EncoderConfig, Pooled, Projector, TextEncoder, TextSpec
 from ..layers import Dropout, Linear
 from ..registration import register
 

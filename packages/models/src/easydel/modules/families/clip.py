@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from easydel.infra.base_module import Runtime, WeightTable, compiled
 from easydel.infra.factory import TaskType
 
-from .._encoder import CompositeConfig, EncoderConfig, ImageEncoder, ImageSpec, Pooled, TextEncoder, TextSpec
 from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
+from ..encoder import CompositeConfig, EncoderConfig, ImageEncoder, ImageSpec, Pooled, TextEncoder, TextSpec
 from ..layers import Linear, param
 from ..registration import register
 

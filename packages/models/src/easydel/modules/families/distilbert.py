@@ -4,7 +4,7 @@ from typing import Any
 
 from easydel.infra.factory import TaskType
 
-from .._encoder import EncoderSpec, TextSpec
+from ..encoder import EncoderSpec, TextSpec
 from ..registration import register
 from .bert import EMBEDDINGS, POST_NORM, BaseTextEncoder, BertConfig, TextClassifier
 

@@ -9,9 +9,9 @@ import numpy as np
 from easydel.infra.base_module import Runtime, WeightTable
 from easydel.infra.factory import TaskType
 
-from .._encoder import ImageEncoder
-from .._encoder.images import split_patches
 from ..dual_encoder import TOWER_NAMES
+from ..encoder import ImageEncoder
+from ..encoder.images import split_patches
 from ..layers import Linear
 from ..registration import register
 from ..vision_language import VisionLanguageConfig, VisionLanguageModel

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from easydel.infra.base_module import Runtime, WeightTable
-from easydel.infra.base_module.source import Source
+from easydel.infra.base_module.hf.source import Source
 from easydel.infra.factory import TaskType
 
-from .._encoder import ImageEncoder, Projector
 from ..dual_encoder import TOWER_NAMES
+from ..encoder import ImageEncoder, Projector
 from ..registration import register
 from ..vision_language import VisionLanguageConfig, VisionLanguageModel
 from .clip import CLIPVisionConfig

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from easydel.infra.base_module import ModelConfig, Runtime, WeightTable
 from easydel.infra.factory import TaskType
 
-from .._encoder import Encoder, EncoderSpec, PatchEmbed, Projector
+from ..encoder import Encoder, EncoderSpec, PatchEmbed, Projector
 from ..layers import Rotary, Scope
 from ..registration import register
 from ..vision_language import VisionLanguageConfig, VisionLanguageModel, spread

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from easydel.infra.factory import TaskType
 
-from .._encoder import TextSpec
+from ..encoder import TextSpec
 from ..registration import register
 from .bert import BaseTextEncoder, BertConfig, TextClassifier
 

@@ -10,7 +10,8 @@ from flax import nnx
 from easydel.infra.base_module import Runtime, WeightTable, compiled
 from easydel.infra.factory import TaskType
 
-from .._encoder import (
+from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
+from ..encoder import (
     CompositeConfig,
     EncoderConfig,
     EncoderSpec,
@@ -20,7 +21,6 @@ from .._encoder import (
     TextEncoder,
     TextSpec,
 )
-from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
 from ..layers import AttentionSpec, Linear, Scope, param
 from ..layers.attention import BaseAttention
 from ..registration import register

@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 
 from easydel.infra.base_module import Features, ModelConfig, Runtime, WeightTable, compiled
-from easydel.infra.base_module.generation import bucket, checked_prompts
-from easydel.infra.base_module.source import Source
+from easydel.infra.base_module.generation.loop import bucket, checked_prompts
+from easydel.infra.base_module.hf.source import Source
 from easydel.infra.factory import TaskType
 
-from .._encoder import Encoded, Encoder, EncoderSpec, Memory, key_mask
-from .._encoder.text import check_ids
 from ..decoder.tasks import Logits
+from ..encoder import Encoded, Encoder, EncoderSpec, Memory, key_mask
+from ..encoder.text import check_ids
 from ..encoder_decoder import EncoderDecoder
 from ..layers import AttentionSpec, Embed, Linear, MLPSpec, NormSpec, Scope, param
 from ..registration import register

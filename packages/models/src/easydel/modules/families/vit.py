@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from easydel.infra.base_module import EasyDeLBaseModule, Runtime, WeightTable, compiled
 from easydel.infra.factory import TaskType
 
-from .._encoder import EncoderConfig, ImageEncoder, ImageSpec, Pooled
 from ..decoder.tasks import Logits
+from ..encoder import EncoderConfig, ImageEncoder, ImageSpec, Pooled
 from ..layers import Linear, activation
 from ..registration import register
 

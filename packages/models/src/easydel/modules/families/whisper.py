@@ -9,11 +9,11 @@ import numpy as np
 from flax import nnx
 
 from easydel.infra.base_module import EasyDeLBaseModule, Features, ModelConfig, Runtime, WeightTable, compiled
-from easydel.infra.base_module.sampling import id_list
+from easydel.infra.base_module.generation.sampling import id_list
 from easydel.infra.factory import TaskType
 
-from .._encoder import Encoded, Encoder, EncoderSpec, Memory
 from ..decoder.tasks import Logits
+from ..encoder import Encoded, Encoder, EncoderSpec, Memory
 from ..encoder_decoder import Cache, EncoderDecoder
 from ..layers import Embed, Linear, Scope, activation, buffer, param
 from ..registration import register

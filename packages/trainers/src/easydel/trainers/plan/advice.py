@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from easydel.infra.base_module.mesh import axis_rules
 from easydel.infra.elarge_model import resolve_config
+from easydel.infra.etils.axes import axis_rules
 from easydel.trainers.plan.estimate import Estimate, estimate
 from easydel.trainers.plan.target import Target
 

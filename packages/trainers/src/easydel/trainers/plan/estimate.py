@@ -13,7 +13,7 @@ from flax import nnx
 
 from easydel import kernels
 from easydel.core.hypergraph import DatasetNode, Task
-from easydel.infra.base_module.mesh import build_mesh
+from easydel.infra.base_module.parallel.mesh import build_mesh
 from easydel.infra.elarge_model import build_model, deep_merge
 from easydel.modules import lora
 from easydel.trainers.assembly import add_objective, new_graph

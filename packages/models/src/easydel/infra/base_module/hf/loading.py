@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .linear import Linear
-from .params import to_device
+from ..linear import Linear
+from ..params import to_device
 from .source import StoredTensor
 from .table import Entry, WeightTable, entries, matches
 

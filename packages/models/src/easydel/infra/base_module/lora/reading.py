@@ -10,9 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..source import Source, StoredTensor
-from ..table import Entry, entries
-from .lora import Pair, attach, refuse_tied, replace_weight
+from ..hf.source import Source, StoredTensor
+from ..hf.table import Entry, entries
+from .factors import Pair, attach, refuse_tied, replace_weight
 from .peft_config import CONFIG, PREFIX, WEIGHTS, PeftConfig
 from .projections import Projection, is_abstract, is_task_head, place, projections
 

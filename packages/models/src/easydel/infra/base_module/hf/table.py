@@ -8,8 +8,8 @@ from typing import Any
 
 from flax import nnx
 
-from .linear import Linear
-from .stack import Stack
+from ..linear import Linear
+from ..stack import Stack
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,14 +13,14 @@ from flax import nnx
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 
+from ..hf.source import Source
+from ..linear import einsum_float32
+from ..module import EasyDeLBaseModule
+from ..runtime import Runtime
+from ..stack import Stack
+from ..tracing import as_array, freeze, on_mesh, thaw
 from . import sampling
-from .linear import einsum_float32
-from .module import EasyDeLBaseModule
-from .runtime import Runtime
 from .sampling import Sampler, id_list
-from .source import Source
-from .stack import Stack
-from .tracing import as_array, freeze, on_mesh, thaw
 
 _STRIDE = 64  # tokens between returns to Python, where Ctrl-C is noticed
 

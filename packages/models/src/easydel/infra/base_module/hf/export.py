@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from .linear import Linear
+from ..linear import Linear
 from .source import INDEX, WEIGHTS
 from .table import entries
 

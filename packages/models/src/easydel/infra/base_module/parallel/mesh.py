@@ -10,20 +10,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
-Rules = tuple[tuple[str, tuple[str, ...]], ...]
-
-MESH_AXES = ("dp", "fsdp", "ep", "tp", "sp")
-LOGICAL_AXES = {
-    "batch": ("dp", "fsdp", "ep"),
-    "sequence": ("sp",),
-    "embed": ("fsdp", "sp"),
-    "heads": ("tp",),
-    "kv_heads": ("tp",),
-    "mlp": ("tp",),
-    "vocab": ("tp",),
-    "expert": ("ep",),
-}
-_EASYDEL_NAMES = {"head": "heads", "kv_head": "kv_heads", "hidden_state": "embed", "mlp_intermediate": "mlp"}
+from easydel.infra.etils.axes import MESH_AXES
 
 
 def build_mesh(
@@ -73,21 +60,6 @@ def _fill(dims: list[int], total: int, key: str, unit: str) -> list[int]:
             f"the sizes must multiply to {total}, and one of them may be -1"
         )
     return filled
-
-
-def axis_rules(overrides: Mapping[str, Any] | None = None) -> Rules:
-    """The mesh axes of each logical axis, after a config's `partition_axis`."""
-    rules = dict(LOGICAL_AXES)
-    for key, value in (overrides or {}).items():
-        name = key.removesuffix("_axis")
-        name = _EASYDEL_NAMES.get(name, name)
-        axes = (value,) if isinstance(value, str) else tuple(value or ())
-        if name not in rules:
-            raise ValueError(f"partition_axis: {key!r} is not a logical axis; those are {', '.join(rules)}")
-        if not set(axes) <= set(MESH_AXES):
-            raise ValueError(f"partition_axis.{key}: {value!r} is not among the mesh axes {', '.join(MESH_AXES)}")
-        rules[name] = axes
-    return tuple(rules.items())
 
 
 def partition(mesh: Mesh, shape: Sequence[int], wanted: Sequence[Sequence[str]]) -> PartitionSpec:

@@ -14,8 +14,8 @@ from jax.experimental import multihost_utils
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from ..table import entries, matches
-from .lora import has_adapter, in_adapter
+from ..hf.table import entries, matches
+from .factors import has_adapter, in_adapter
 from .peft_config import CONFIG, PREFIX, WEIGHTS
 from .projections import Projection, linears, projections, suffixes
 

@@ -1,0 +1,1 @@
+"""Formats that a weight is stored in."""

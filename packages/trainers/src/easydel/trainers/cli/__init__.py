@@ -1,0 +1,1 @@
+"""The commands of `easydel` that need the whole stack."""

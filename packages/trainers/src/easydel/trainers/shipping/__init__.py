@@ -1,0 +1,1 @@
+"""From a run folder to a model that others load."""
