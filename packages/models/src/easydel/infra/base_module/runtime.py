@@ -12,7 +12,7 @@ from easydel import kernels
 from easydel.infra.etils.axes import LOGICAL_AXES, Rules, axis_rules
 
 from .parallel.mesh import build_mesh, partition
-from .remat import Remat
+from .parallel.remat import Remat
 
 Axes = Sequence[str | None]
 

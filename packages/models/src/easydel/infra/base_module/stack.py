@@ -11,9 +11,10 @@ import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from .remat import LAYER_INPUT
+from .dropout import drawing_from, next_key
+from .parallel.remat import LAYER_INPUT
 from .runtime import Runtime
-from .tracing import drawing_from, freeze, next_key, thaw
+from .tracing import freeze, thaw
 
 
 class Stack(nnx.Module):

@@ -1,62 +1,19 @@
-"""Compiling a model's methods, and the random key that dropout draws from while they are traced."""
+"""Compiling a model's methods."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from .dropout import Dropout, drawing_from, next_key
+
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-_keys: ContextVar[Iterator[jax.Array] | None] = ContextVar("dropout_keys", default=None)
-
-
-@contextmanager
-def drawing_from(key: jax.Array | None) -> Iterator[None]:
-    """Makes `next_key` derive its keys from `key`."""
-    token = _keys.set(None if key is None else (jax.random.fold_in(key, count) for count in itertools.count()))
-    try:
-        yield
-    finally:
-        _keys.reset(token)
-
-
-def next_key() -> jax.Array | None:
-    """A new random key, or None when no dropout is on."""
-    keys = _keys.get()
-    return None if keys is None else next(keys)
-
-
-class Dropout(nnx.Module):
-    """Off until `model.train()`. It has no state, so it can sit anywhere in a stack of layers."""
-
-    def __init__(self, rate: float) -> None:
-        if not 0 <= rate < 1:
-            raise ValueError(f"A dropout rate must be at least 0 and below 1, not {rate}")
-        self.rate = rate
-        self.deterministic = True
-
-    @property
-    def active(self) -> bool:
-        return self.rate > 0 and not self.deterministic
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        if not self.active:
-            return x
-        if (key := next_key()) is None:
-            raise RuntimeError("Dropout gets its key from a model's method that is decorated with @compiled")
-        return self._randomize(x, key)
-
-    def _randomize(self, x: jax.Array, key: jax.Array) -> jax.Array:
-        return jnp.where(jax.random.bernoulli(key, 1 - self.rate, x.shape), x / (1 - self.rate), 0)
 
 
 @jax.tree_util.register_static

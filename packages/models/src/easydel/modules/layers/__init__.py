@@ -1,9 +1,9 @@
 """The blocks that models are made of. Each has a frozen spec, whose `build(width, runtime)` declares it."""
 
+from easydel.infra.base_module.dropout import Dropout
 from easydel.infra.base_module.linear import Linear
 from easydel.infra.base_module.params import buffer, param
 from easydel.infra.base_module.stack import Stack
-from easydel.infra.base_module.tracing import Dropout
 
 from .attention import AttentionSpec, KeyValues, Scope
 from .embed import Embed

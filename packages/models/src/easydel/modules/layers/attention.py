@@ -9,10 +9,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from easydel import kernels
+from easydel.infra.base_module.dropout import Dropout
 from easydel.infra.base_module.linear import Linear, einsum_float32
 from easydel.infra.base_module.params import param
 from easydel.infra.base_module.runtime import Runtime
-from easydel.infra.base_module.tracing import Dropout
 
 from .norms import NormSpec
 from .rotary import Angles, rotate

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from easydel.infra.base_module.dropout import drawing_from, next_key
 from easydel.infra.base_module.runtime import Runtime
-from easydel.infra.base_module.tracing import drawing_from, next_key
 
 LONGEST = 8192  # tokens of one row, on one device
 

@@ -10,10 +10,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
 
+from easydel.infra.base_module.dropout import Dropout
 from easydel.infra.base_module.parallel.mesh import partition
 from easydel.infra.base_module.params import buffer, param
 from easydel.infra.base_module.runtime import Runtime
-from easydel.infra.base_module.tracing import Dropout
 
 from .mlp import MLP, MLPSpec
 

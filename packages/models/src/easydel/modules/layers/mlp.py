@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from easydel.infra.base_module.dropout import Dropout
 from easydel.infra.base_module.linear import Linear
 from easydel.infra.base_module.runtime import Runtime
-from easydel.infra.base_module.tracing import Dropout
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,

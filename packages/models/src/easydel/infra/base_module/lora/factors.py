@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ..dropout import Dropout
 from ..hf.table import Entry, entries
 from ..linear import Linear, multiply
 from ..params import Buffer
 from ..quant.quantization import Packed
-from ..tracing import Dropout
 from .projections import Projection, is_abstract, is_task_head, kernel_of, linears, place, projections, suffixes
 
 
