@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from easydel.trainers.data.plan import best_fit_decreasing
+from easydel.trainers.data.batching.packing import best_fit_decreasing
 from tests.trainers.data.bench import chat, documents, exchange, plain
 
 PACKED = {"pack_tokens": True}
@@ -113,7 +113,7 @@ def test_packing_equals_the_textbook_algorithm(lengths):
 
 
 def test_packing_windows_lose_nothing_and_fill_rows(bench, monkeypatch):
-    monkeypatch.setattr("easydel.trainers.data.plan._PACKING_WINDOW", 250)
+    monkeypatch.setattr("easydel.trainers.data.batching.packing._PACKING_WINDOW", 250)
     rows = numbered(800, longest=60)
     batches = list(bench.prepare(rows, mixture=PACKED, shuffle_train_dataset=True).train.batches(0, 1))
     assert Counter(documents(batches)) == expected(rows)
@@ -191,7 +191,7 @@ def test_weights_set_each_share_and_nothing_repeats_early(bench, shuffle):
 class TestStreams:
     @pytest.fixture(autouse=True)
     def short_windows(self, monkeypatch):
-        monkeypatch.setattr("easydel.trainers.data.stream._WINDOW_STEPS", 3)
+        monkeypatch.setattr("easydel.trainers.data.batching.stream._WINDOW_STEPS", 3)
 
     def split(self, bench, data, pack=True, mixture=(), **settings):
         mixture = {"streaming": True, "pack_tokens": pack, **dict(mixture)}

@@ -37,7 +37,7 @@ def test_a_missing_split(bench, repository):
 
 
 def test_a_stream_resumes_from_its_own_state(bench, repository, monkeypatch):
-    monkeypatch.setattr("easydel.trainers.data.stream._WINDOW_STEPS", 3)
+    monkeypatch.setattr("easydel.trainers.data.batching.stream._WINDOW_STEPS", 3)
     stream = bench.prepare(({"type": repository},), mixture={"streaming": True}).train.batches(0, 1)
     first, second = iter(stream), iter(stream)
     assert documents(next(first) for _ in range(7)) == list(map(plain, "abcdefg"))

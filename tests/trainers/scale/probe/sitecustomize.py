@@ -9,7 +9,7 @@ from pathlib import Path
 
 def instrument(rank, notes, accident):
     from easydel.core.hypergraph import checkpoint, executable
-    from easydel.trainers.data import split
+    from easydel.trainers.data.batching import split
 
     read, step, save = split.MicroBatches.__getitem__, executable.BoundGraph.run_step, checkpoint._start_writing
 

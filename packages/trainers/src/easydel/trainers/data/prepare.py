@@ -13,27 +13,27 @@ from typing import Any
 import numpy as np
 
 from easydel.infra.factory import TaskType
+from easydel.trainers.data.batching.convert import convert
+from easydel.trainers.data.batching.packing import generator
+from easydel.trainers.data.batching.split import Corpus, Layout, Split, StoredSplit
+from easydel.trainers.data.batching.store import Store, is_current, write_store
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
-from easydel.trainers.data.convert import convert
-from easydel.trainers.data.kind import Kind, Limits
-from easydel.trainers.data.plan import generator
-from easydel.trainers.data.sources import Source, open_source
-from easydel.trainers.data.split import Corpus, Layout, Split, StoredSplit
-from easydel.trainers.data.store import Store, is_current, write_store
+from easydel.trainers.data.kinds.base import Kind, Limits
+from easydel.trainers.data.sources.informs import Source, open_source
 from easydel.trainers.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 # Imported on demand, so that text never loads an image library.
 _KINDS = {
-    "tokens": "text_kinds.Tokens",
-    "pairs": "text_kinds.Pairs",
-    "unpaired": "text_kinds.Unpaired",
-    "prompts": "text_kinds.Prompts",
-    "labelled": "task_kinds.Labelled",
-    "seq2seq": "task_kinds.Seq2Seq",
-    "image_text": "task_kinds.ImageText",
-    "vision_chat": "vision_chat.VisionChat",
+    "tokens": "kinds.text.Tokens",
+    "pairs": "kinds.text.Pairs",
+    "unpaired": "kinds.text.Unpaired",
+    "prompts": "kinds.text.Prompts",
+    "labelled": "kinds.tasks.Labelled",
+    "seq2seq": "kinds.tasks.Seq2Seq",
+    "image_text": "kinds.tasks.ImageText",
+    "vision_chat": "kinds.vision_chat.VisionChat",
 }
 _METHOD_KINDS = {"dpo": "pairs", "orpo": "pairs", "reward": "pairs", "kto": "unpaired", "grpo": "prompts"}
 _TASK_KINDS = {
@@ -92,7 +92,7 @@ def make_kind(cfg: Mapping[str, Any], tokenizer: Tokenizer, name: str, hf_config
         trainer["max_completion_length"],
         trainer["assistant_only_loss"],
     )
-    module, _, attribute = _KINDS[name].partition(".")
+    module, _, attribute = _KINDS[name].rpartition(".")
     kind = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
     return kind(tokenizer, limits, hf_config)
 
@@ -100,7 +100,7 @@ def make_kind(cfg: Mapping[str, Any], tokenizer: Tokenizer, name: str, hf_config
 @cache
 def _code_digest() -> str:
     """No cache outlives the code that wrote it."""
-    return digest([file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])
+    return digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 def _cache_root(cfg: Mapping[str, Any]) -> Path:
@@ -200,7 +200,7 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
 
     train: Split
     if streaming:
-        from easydel.trainers.data.stream import StreamedSplit  # It imports Grain, and so JAX.
+        from easydel.trainers.data.batching.stream import StreamedSplit
 
         train = StreamedSplit(layout, sources, weights, mixture["skip_broken_rows"])
         content = [digest([source.digest(_cache_root(cfg) / "digests"), tokenizer.digest]) for source in sources]

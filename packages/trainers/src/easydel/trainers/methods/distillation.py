@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from easydel.trainers.data.kind import IGNORED
+from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch, Method, Terms
 from easydel.trainers.methods.scoring import flat_rows
 

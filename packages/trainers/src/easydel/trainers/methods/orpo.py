@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from easydel.trainers.data.kind import IGNORED
+from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import lengths, score
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 
 from easydel.kernels import token_logprobs
-from easydel.trainers.data.kind import IGNORED
+from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydel.trainers.data.kind import round_up
+from easydel.trainers.data.kinds.base import round_up
 
 _PACKING_WINDOW = 2**14  # examples
 _MOST_BUCKETS = 4

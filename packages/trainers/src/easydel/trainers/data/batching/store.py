@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from easydel.trainers.data.batching.convert import Outcome
 from easydel.trainers.data.cache import file_stamp
-from easydel.trainers.data.convert import Outcome
-from easydel.trainers.data.kind import Example
+from easydel.trainers.data.kinds.base import Example
 
 # A file per column, so that planning an epoch touches only `lengths`.
 _COLUMNS = {

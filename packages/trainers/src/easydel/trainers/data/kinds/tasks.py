@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from easydel.trainers.data import shapes
-from easydel.trainers.data.inputs import ImageInput, MediaInput, cut, filled_text, media_input, text_passage
-from easydel.trainers.data.kind import (
+from easydel.trainers.data.chat import rows as shapes
+from easydel.trainers.data.chat.rows import Columns, find, unknown_columns
+from easydel.trainers.data.kinds.base import (
     IGNORED,
     NO_TOKENS,
     Batch,
@@ -21,10 +21,10 @@ from easydel.trainers.data.kind import (
     pad,
     round_up,
 )
+from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, cut, filled_text, media_input, text_passage
+from easydel.trainers.data.kinds.text import as_text_chat, joined, padded_text, validity
 from easydel.trainers.data.notices import warn_once
-from easydel.trainers.data.readers import Row
-from easydel.trainers.data.shapes import Columns, find, unknown_columns
-from easydel.trainers.data.text_kinds import as_text_chat, joined, padded_text, validity
+from easydel.trainers.data.sources.readers import Row
 
 # Integer labels are class numbers unless they are too large for that, like years or postcodes.
 _MOST_NUMBERED_CLASSES = 1000

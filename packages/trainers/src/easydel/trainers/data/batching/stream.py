@@ -11,13 +11,13 @@ from typing import Any
 import grain
 import numpy as np
 
-from easydel.trainers.data.convert import convert
-from easydel.trainers.data.kind import Batch, Example
-from easydel.trainers.data.plan import generator, stream_buckets
-from easydel.trainers.data.readers import Row
-from easydel.trainers.data.sources import Source
-from easydel.trainers.data.split import Layout, MicroBatches, Split
-from easydel.trainers.data.store import tally
+from easydel.trainers.data.batching.convert import convert
+from easydel.trainers.data.batching.packing import generator, stream_buckets
+from easydel.trainers.data.batching.split import Layout, MicroBatches, Split
+from easydel.trainers.data.batching.store import tally
+from easydel.trainers.data.kinds.base import Batch, Example
+from easydel.trainers.data.sources.informs import Source
+from easydel.trainers.data.sources.readers import Row
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from easydel.trainers.data import shapes
-from easydel.trainers.data.kind import (
+from easydel.trainers.data.chat import rows as shapes
+from easydel.trainers.data.chat.rows import Chat, Columns, as_text, find, is_blank, unknown_columns
+from easydel.trainers.data.kinds.base import (
     IGNORED,
     NO_TOKENS,
     TARGET,
@@ -20,8 +21,7 @@ from easydel.trainers.data.kind import (
     is_target,
     pad,
 )
-from easydel.trainers.data.readers import Row
-from easydel.trainers.data.shapes import Chat, Columns, as_text, find, is_blank, unknown_columns
+from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.data.tokenizer import Tokenizer
 
 _PAIRS = "chosen and rejected (texts or lists of messages, with or without prompt)"

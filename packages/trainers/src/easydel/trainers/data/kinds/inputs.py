@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from easydel.trainers.data import shapes
-from easydel.trainers.data.kind import NO_TOKENS, Batch, Draft, Example, Passage
-from easydel.trainers.data.media import decode_audio, decode_image, load_processor, read_media
-from easydel.trainers.data.readers import Row
-from easydel.trainers.data.shapes import Columns, as_text, find, is_blank
+from easydel.trainers.data.chat import rows as shapes
+from easydel.trainers.data.chat.rows import Columns, as_text, find, is_blank
+from easydel.trainers.data.kinds.base import NO_TOKENS, Batch, Draft, Example, Passage
+from easydel.trainers.data.kinds.media import decode_audio, decode_image, load_processor, read_media
+from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.data.tokenizer import Tokenizer
 
 

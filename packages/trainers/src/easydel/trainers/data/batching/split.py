@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from easydel.trainers.data.kind import Batch, Example, Kind
-from easydel.trainers.data.plan import Plan, bucketed_plan, choose_buckets, generator, mix, packed_plan
-from easydel.trainers.data.store import Store
+from easydel.trainers.data.batching.packing import Plan, bucketed_plan, choose_buckets, generator, mix, packed_plan
+from easydel.trainers.data.batching.store import Store
+from easydel.trainers.data.kinds.base import Batch, Example, Kind
 
 
 class Split(ABC):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from easydel.trainers.data.kind import TARGET, Draft, Example, Kind, Passage, ids_of
-from easydel.trainers.data.readers import Row
-from easydel.trainers.data.shapes import columns_of, is_blank, unknown_columns
-from easydel.trainers.data.sources import Source
-from easydel.trainers.data.text_files import MAX_ROW_CHARACTERS, TOO_LONG
+from easydel.trainers.data.chat.rows import columns_of, is_blank, unknown_columns
+from easydel.trainers.data.kinds.base import TARGET, Draft, Example, Kind, Passage, ids_of
+from easydel.trainers.data.sources.informs import Source
+from easydel.trainers.data.sources.readers import Row
+from easydel.trainers.data.sources.text_files import MAX_ROW_CHARACTERS, TOO_LONG
 from easydel.trainers.data.tokenizer import Tokenizer
 
 # What is tokenized at once: enough to keep the tokenizer's threads busy, little enough to bound memory.

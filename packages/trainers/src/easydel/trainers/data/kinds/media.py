@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from easydel.trainers.data.shapes import is_blank
+from easydel.trainers.data.chat.rows import is_blank
 from easydel.trainers.data.tokenizer import Tokenizer
 
 MAX_MEDIA_BYTES = 64 * 2**20

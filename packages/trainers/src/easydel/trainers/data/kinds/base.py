@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from easydel.trainers.data.readers import Row
-from easydel.trainers.data.shapes import Columns
+from easydel.trainers.data.chat.rows import Columns
+from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.data.template import Span
 from easydel.trainers.data.tokenizer import Tokenizer
 

@@ -9,9 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from easydel.trainers.data.chat.rows import column_name, without_nulls
 from easydel.trainers.data.notices import warn_once
-from easydel.trainers.data.shapes import column_name, without_nulls
-from easydel.trainers.data.text_files import COMPRESSED_SUFFIXES, MAX_ROW_CHARACTERS, TOO_LONG, TextFile, open_bytes
+from easydel.trainers.data.sources.text_files import (
+    COMPRESSED_SUFFIXES,
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    TextFile,
+    open_bytes,
+)
 
 
 class Row(NamedTuple):

@@ -1,0 +1,1 @@
+"""From rows to batches: tokenized, stored or streamed, and packed."""

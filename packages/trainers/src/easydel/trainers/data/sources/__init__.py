@@ -1,0 +1,1 @@
+"""From an entry of `mixture.informs` to rows of named columns."""
