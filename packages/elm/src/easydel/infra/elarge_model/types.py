@@ -115,6 +115,7 @@ class InformCfg(TypedDict, total=False):
     type: Annotated[str | None, Key("A file format, or a data set's id on the Hub. Unset: from the files.")]
     name: Annotated[str | None, Key("The subset of a Hub data set.", aliases=("dataset_split_name",))]
     split: Annotated[str | None, Key("A split, or a slice such as `train[:10%]`. Unset: `train`.")]
+    encoding: Annotated[str | None, Key("Of its text files, such as `cp1251`. Unset: detected.")]
     content_field: Annotated[str | None, Key("The column to train on. Unset: recognised from the columns.")]
     format_fields: Annotated[dict[str, str] | None, Key("Renames columns, as `old: new`.")]
     weight: Annotated[float | None, Key("Its share. Unset: 1 if another source has a weight, else by size.", gt=0)]
