@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data import check_sources
-from easydel.trainers.data.notices import warn_once
 from easydel.trainers.data.sources.text_files import MAX_ROW_CHARACTERS
 from tests.trainers.data.bench import chat, documents, exchange, plain
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from easydel.trainers.data.notices import warn_once
+from easydel.infra.etils.notices import warn_once
 from tests.trainers.data.bench import chat, exchange, reply, turn
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 

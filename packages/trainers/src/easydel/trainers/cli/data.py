@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model import resolve_task
 from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
 from easydel.trainers.data.batching.convert import convert
 from easydel.trainers.data.kinds.base import Example, Kind, ids_of, is_target
 from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, open_sources, prepare_data
-from easydel.trainers.data.tokenizer import Tokenizer, load_tokenizer
+from easydel.trainers.data.tokenizer import load_tokenizer
 
 _SHOWN, _STREAM_SAMPLE = 3, 1000
 _BINS, _BAR = 8, 40

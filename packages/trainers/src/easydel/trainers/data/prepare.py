@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.factory import TaskType
 from easydel.trainers.data.batching.convert import convert
 from easydel.trainers.data.batching.packing import generator
@@ -20,7 +21,6 @@ from easydel.trainers.data.batching.store import Store, is_current, write_store
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
 from easydel.trainers.data.kinds.base import Kind, Limits
 from easydel.trainers.data.sources.informs import Source, open_source
-from easydel.trainers.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -1,223 +1,12 @@
-"""A model's tokenizer, chat template and processor files, read without transformers."""
+"""The tokenizer that a config names."""
 
-import json
-import os
-import shutil
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
+from easydel.infra.base_module.text import ChatTemplate, Tokenizer
+from easydel.infra.base_module.text.tokenizer import FILES, MODEL_FILES, PROCESSOR_FILES, VOCABULARIES
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
-from easydel.trainers.data.template import ChatTemplate, Message
-
-_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-FILES = (
-    *_VOCABULARIES,
-    "merges.txt",
-    "added_tokens.json",
-    "normalizer.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    *_PROCESSOR_FILES,
-    "video_preprocessor_config.json",
-)
-_MODEL_FILES = ("config.json", "generation_config.json")
-
-
-class Tokenizer:
-    """Turns text and chats into ids and back. A model that reads no text has one too, for its processor's files."""
-
-    def __init__(
-        self,
-        name: str,
-        files: Mapping[str, Path],
-        chat_template: str | None = None,
-        processor_kwargs: Mapping[str, Any] | None = None,
-    ):
-        self.processor_kwargs = dict(processor_kwargs or {})
-        self._name, self._files, self._template_override = name, files, chat_template
-        self.model_config, self.generation_config = map(self._json, _MODEL_FILES)
-
-    @property
-    def sources(self) -> list[Path]:
-        """The files that it was read from, with the model's config.json."""
-        return list(self._files.values())
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with whatever the tokenizer adds, such as BOS."""
-        return self.backend.encode(text).ids
-
-    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        return self.backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
-
-    def encode_prompt(self, prompt: str | list[Message]) -> list[int]:
-        """The ids after which the model should reply: in the chat template if there is one."""
-        if isinstance(prompt, str):
-            if not self.has_template:
-                return self.encode(prompt)
-            prompt = [{"role": "user", "content": prompt}]
-        return self._encode_bare(self.template().render(prompt, prompt=True))
-
-    def encode_exchange(self, prompt: str | list[Message], reply: str) -> list[int]:
-        """The ids of a prompt with its reply, as one side of a preference pair has them."""
-        if isinstance(prompt, str):
-            if not self.has_template:
-                return [*self.affixes[0], *self._encode_bare(prompt + reply), *self.eos]
-            prompt = [{"role": "user", "content": prompt}]
-        return self._encode_bare(self.template().render([*prompt, {"role": "assistant", "content": reply}]))
-
-    def _encode_bare(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
-
-    @cached_property
-    def pad_id(self) -> int:
-        return next(iter(self._ids("pad") + self._ids("eos")), 0)
-
-    @cached_property
-    def stop_ids(self) -> list[int]:
-        """Every id that ends a reply, according to the tokenizer, the model's configs or the chat template."""
-        closer = self.backend.token_to_id(self.template().end_of_turn) if self.has_template else None
-        return list(dict.fromkeys(self._ids("eos") + ([closer] if closer in self._added else [])))
-
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write the tokenizer, the chat template and the processor's files, as transformers reads them."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, path in self._files.items():
-            replaced = self._template_override and "chat_template" in name
-            if name in FILES and not replaced and path.resolve() != (folder / name).resolve():
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / name)
-        if self._template_override:
-            settings = {
-                key: value for key, value in self._json("tokenizer_config.json").items() if key != "chat_template"
-            }
-            (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-            (folder / "chat_template.jinja").write_text(self._template_override, encoding="utf-8")
-        for name in _PROCESSOR_FILES if self.processor_kwargs else ():
-            settings = self._json(name)
-            nested = settings.get("image_processor") or settings.get("feature_extractor")
-            if own := nested or (settings if name == "preprocessor_config.json" else None):
-                own.update(self.processor_kwargs)
-                (folder / name).write_text(json.dumps(settings, indent=2))
-
-    @cached_property
-    def backend(self) -> tokenizers.Tokenizer:
-        if "tokenizer.json" not in self._files:
-            raise FileNotFoundError(f"{self._name} has no tokenizer.json; set model.tokenizer to a model that has one")
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(self._files["tokenizer.json"]))
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise ValueError(f"{self._files['tokenizer.json']} is not a tokenizer: {error}") from None
-        backend.no_padding()
-        backend.no_truncation()
-        return backend
-
-    @cached_property
-    def eos(self) -> tuple[int, ...]:
-        """The id that ends a document, if there is one."""
-        return tuple(self._ids("eos")[:1])
-
-    @cached_property
-    def bos(self) -> tuple[int, ...]:
-        return tuple(self._ids("bos")[:1])
-
-    @cached_property
-    def affixes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The ids that the tokenizer puts before and after every text."""
-        sample = self.backend.encode("a")
-        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return (tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])) if own else (tuple(sample.ids), ())
-
-    @property
-    def has_template(self) -> bool:
-        return "default" in self._templates
-
-    def template(self, tools: Any = None) -> ChatTemplate:
-        if not self.has_template:
-            raise ValueError(
-                f"{self._name} has no chat template; set model.chat_template to a Jinja template, a file that holds "
-                "one, or a model whose template to borrow"
-            )
-        return (tools and self._templates.get("tool_use")) or self._templates["default"]
-
-    @property
-    def processor_folder(self) -> Path:
-        for name in _PROCESSOR_FILES:
-            if name in self._files:
-                return self._files[name].parent
-        raise FileNotFoundError(f"{self._name} has no preprocessor_config.json, which images and audio need")
-
-    @cached_property
-    def digest(self) -> str:
-        """Changes when anything that shapes the ids does."""
-        files = {name: file_digest(path) for name, path in self._files.items()}
-        return digest([files, self._template_override, self.processor_kwargs])
-
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads(self._files[name].read_bytes()) if name in self._files else {}
-        except ValueError as error:
-            raise ValueError(f"{self._files[name]} is not valid JSON: {error}") from None
-
-    @cached_property
-    def _named_tokens(self) -> dict[str, str]:
-        named = {}
-        for settings in map(self._json, ("special_tokens_map.json", "tokenizer_config.json")):
-            extra = settings.get("extra_special_tokens")
-            for key, value in (settings | (extra if isinstance(extra, dict) else {})).items():
-                token = value.get("content") if isinstance(value, dict) else value
-                if key.endswith("_token") and isinstance(token, str):
-                    named[key] = token
-        return named
-
-    @cached_property
-    def _added(self) -> dict[int, str]:
-        return {index: token.content for index, token in self.backend.get_added_tokens_decoder().items()}
-
-    def _ids(self, role: str) -> list[int]:
-        """Every id given for "bos", "eos" or "pad"; the tokenizer's own comes first."""
-        if "tokenizer.json" not in self._files:
-            return []
-        ids = [self.backend.token_to_id(self._named_tokens.get(f"{role}_token", ""))]
-        for config in (self.generation_config, self.model_config, self.model_config.get("text_config") or {}):
-            value = config.get(f"{role}_token_id")
-            ids += value if isinstance(value, list) else [value]
-        return [token for token in ids if token is not None and token >= 0 and self.backend.id_to_token(token)]
-
-    @cached_property
-    def _template_sources(self) -> dict[str, str]:
-        if self._template_override:
-            return {"default": self._template_override}
-        inline = self._json("chat_template.json").get("chat_template")
-        inline = inline or self._json("tokenizer_config.json").get("chat_template") or []
-        sources = {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
-        for name, file in (
-            ("default", "chat_template.jinja"),
-            ("tool_use", "additional_chat_templates/tool_use.jinja"),
-        ):
-            if file in self._files:
-                sources[name] = self._files[file].read_text(encoding="utf-8-sig")
-        return sources
-
-    @cached_property
-    def _templates(self) -> dict[str, ChatTemplate]:
-        if not self._template_sources:
-            return {}
-        ends = {"bos_token": self.bos, "eos_token": self.eos}
-        variables = {name: str(self.backend.id_to_token(ids[0])) for name, ids in ends.items() if ids}
-        stops = [self._added[token] for token in self._ids("eos") if token in self._added]
-        return {
-            name: ChatTemplate(source, variables | self._named_tokens, list(self._added.values()), stops)
-            for name, source in self._template_sources.items()
-        }
 
 
 def load_tokenizer(model: Mapping[str, Any], loader: Mapping[str, Any] | None = None) -> Tokenizer:
@@ -226,11 +15,11 @@ def load_tokenizer(model: Mapping[str, Any], loader: Mapping[str, Any] | None = 
     files = _fetch(name, model.get("revision"), loader or {})
     if model.get("tokenizer") and str(model["tokenizer"]) != name:
         name = str(model["tokenizer"])
-        kept = {file: path for file, path in files.items() if file in _MODEL_FILES or "processor" in file}
+        kept = {file: path for file, path in files.items() if file in MODEL_FILES or "processor" in file}
         files = _fetch(name, None, loader or {}) | kept
-    if "tokenizer.json" not in files and any(file in files for file in _VOCABULARIES):
+    if "tokenizer.json" not in files and any(file in files for file in VOCABULARIES):
         files |= _convert(name, files)
-    if model.get("processor_kwargs") and not any(file in files for file in _PROCESSOR_FILES):
+    if model.get("processor_kwargs") and not any(file in files for file in PROCESSOR_FILES):
         raise ValueError(f"model.processor_kwargs is set, but {name} has no processor for images or audio")
     if template := _template_text(model.get("chat_template"), loader or {}):
         try:
@@ -251,7 +40,7 @@ def _fetch(name: str, revision: str | None, loader: Mapping[str, Any]) -> dict[s
                 snapshot_download(
                     name,
                     revision=revision,
-                    allow_patterns=[*FILES, *_MODEL_FILES],
+                    allow_patterns=[*FILES, *MODEL_FILES],
                     token=loader.get("token"),
                     cache_dir=loader.get("cache_dir"),
                     tqdm_class=type("Silent", (tqdm,), {"display": lambda *_, **__: None}),
@@ -264,7 +53,7 @@ def _fetch(name: str, revision: str | None, loader: Mapping[str, Any]) -> dict[s
 
 
 def _listing(folder: Path) -> dict[str, Path]:
-    return {file: folder / file for file in (*FILES, *_MODEL_FILES) if (folder / file).is_file()}
+    return {file: folder / file for file in (*FILES, *MODEL_FILES) if (folder / file).is_file()}
 
 
 def _convert(name: str, files: Mapping[str, Path]) -> dict[str, Path]:
@@ -273,7 +62,7 @@ def _convert(name: str, files: Mapping[str, Path]) -> dict[str, Path]:
     def build(folder: Path) -> None:
         from transformers import AutoTokenizer
 
-        source = next(files[file] for file in _VOCABULARIES if file in files).parent
+        source = next(files[file] for file in VOCABULARIES if file in files).parent
         AutoTokenizer.from_pretrained(source, trust_remote_code=False).save_pretrained(folder)
         if not (folder / "tokenizer.json").is_file():
             raise ValueError(f"{name} has no tokenizer.json, and transformers can't make one; set model.tokenizer")

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from easydel.infra.base_module.text.tokenizer import FILES as TOKENIZER_FILES
 from easydel.trainers import record
-from easydel.trainers.data.tokenizer import FILES as TOKENIZER_FILES
 
 MARK = ".easydel-export.json"
 FORMAT_VERSION = 1

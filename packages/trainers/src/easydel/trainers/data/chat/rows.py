@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from easydel.trainers.data.template import Message, shared_length
+from easydel.infra.base_module.text.template import Message, shared_length
 
 Columns = dict[str, Any]
 

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.base_module.text.template import Span
 from easydel.trainers.data.chat.rows import Columns
 from easydel.trainers.data.sources.readers import Row
-from easydel.trainers.data.template import Span
-from easydel.trainers.data.tokenizer import Tokenizer
 
 # Tokens are uint32, with the top bit set on those that are targets.
 TARGET = np.uint32(1 << 31)

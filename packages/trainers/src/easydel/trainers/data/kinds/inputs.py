@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from easydel.infra.base_module.text import Tokenizer
 from easydel.trainers.data.chat import rows as shapes
 from easydel.trainers.data.chat.rows import Columns, as_text, find, is_blank
 from easydel.trainers.data.kinds.base import NO_TOKENS, Batch, Draft, Example, Passage
 from easydel.trainers.data.kinds.media import decode_audio, decode_image, load_processor, read_media
 from easydel.trainers.data.sources.readers import Row
-from easydel.trainers.data.tokenizer import Tokenizer
 
 
 def text_passage(tokenizer: Tokenizer, text: str, target: bool = False) -> Passage:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
+from easydel.infra.base_module.text import Tokenizer
 from easydel.trainers.data.chat.rows import is_blank
-from easydel.trainers.data.tokenizer import Tokenizer
 
 MAX_MEDIA_BYTES = 64 * 2**20
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.chat import rows as shapes
 from easydel.trainers.data.chat.rows import Columns, find, unknown_columns
 from easydel.trainers.data.kinds.base import (
@@ -23,7 +24,6 @@ from easydel.trainers.data.kinds.base import (
 )
 from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, cut, filled_text, media_input, text_passage
 from easydel.trainers.data.kinds.text import as_text_chat, joined, padded_text, validity
-from easydel.trainers.data.notices import warn_once
 from easydel.trainers.data.sources.readers import Row
 
 # Integer labels are class numbers unless they are too large for that, like years or postcodes.

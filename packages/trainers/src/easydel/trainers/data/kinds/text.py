@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.base_module.text import Tokenizer
 from easydel.trainers.data.chat import rows as shapes
 from easydel.trainers.data.chat.rows import Chat, Columns, as_text, find, is_blank, unknown_columns
 from easydel.trainers.data.kinds.base import (
@@ -22,7 +23,6 @@ from easydel.trainers.data.kinds.base import (
     pad,
 )
 from easydel.trainers.data.sources.readers import Row
-from easydel.trainers.data.tokenizer import Tokenizer
 
 _PAIRS = "chosen and rejected (texts or lists of messages, with or without prompt)"
 _VERDICTS = {"true": 1, "1": 1, "1.0": 1, "yes": 1, "false": 0, "0": 0, "0.0": 0, "no": 0}

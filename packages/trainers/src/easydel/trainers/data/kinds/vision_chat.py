@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from easydel.infra.base_module.text.template import Message, as_parts
 from easydel.trainers.data.chat import rows as shapes
 from easydel.trainers.data.chat.rows import Chat, Columns, as_text, find, is_blank, unknown_columns
 from easydel.trainers.data.kinds.base import Batch, Draft, Example, Passage, ids_of
 from easydel.trainers.data.kinds.media import decode_image, load_processor, read_media
 from easydel.trainers.data.kinds.text import Tokens, chat_passage
 from easydel.trainers.data.sources.readers import Row
-from easydel.trainers.data.template import Message, as_parts
 
 # From an image processor, an image, config.json and the image token: the arrays for that image, whose first axis
 # a row's images are joined along, and the text that replaces the token.

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.etils.notices import note_once, warn_once
 from easydel.trainers.data.cache import digest, file_digest
 from easydel.trainers.data.chat.rows import KNOWN_COLUMNS, column_name, is_blank
-from easydel.trainers.data.notices import note_once, warn_once
 from easydel.trainers.data.sources.readers import FILE_TYPES, Row, class_names, from_arrow, named_type, read_file
 
 _MEDIA_COLUMNS = {

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.chat.rows import column_name, without_nulls
-from easydel.trainers.data.notices import warn_once
 from easydel.trainers.data.sources.text_files import (
     COMPRESSED_SUFFIXES,
     MAX_ROW_CHARACTERS,

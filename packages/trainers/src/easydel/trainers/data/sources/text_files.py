@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import zstandard
 
-from easydel.trainers.data.notices import warn_once
+from easydel.infra.etils.notices import warn_once
 
 MAX_ROW_CHARACTERS = 8 * 2**20
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it into several"

@@ -1,4 +1,4 @@
-"""Messages about data, which would otherwise come once for each row, or each time a source is opened."""
+"""Messages that would otherwise come once for each row of data, or each time a source is opened."""
 
 import logging
 from functools import cache

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from easydel.trainers.data.notices import warn_once
+from easydel.infra.etils.notices import warn_once
 
 Message = dict[str, Any]
 Span = tuple[int, int]
