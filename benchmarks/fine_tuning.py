@@ -24,8 +24,8 @@ def easydel_seconds(model: str, rows: list[dict[str, str]], folder: str) -> floa
     import jax
 
     from easydel.core.hypergraph import Task
-    from easydel.trainers.assembly import assemble
     from easydel.trainers.job import Job
+    from easydel.trainers.step.assembly import assemble
 
     mixture = {"informs": [{"data_files": rows}], "cache_dir": folder}
     job = Job.prepare({"model": {"name_or_path": model}, "loader": {"dtype": "fp32"}, "mixture": mixture})

@@ -10,8 +10,8 @@ import psutil
 
 from benchmarks.steppers import Workload, compare
 from easydel.core.hypergraph import HyperGraph, Task
-from easydel.trainers.assembly import assemble
 from easydel.trainers.job import Job
+from easydel.trainers.step.assembly import assemble
 from tests.trainers import tiny
 
 

@@ -98,8 +98,8 @@ def _easydel(workload: Workload, rows: list[list[int]], steps: int, done: Done) 
     import jax
 
     from easydel.core.hypergraph import Task
-    from easydel.trainers.assembly import assemble
     from easydel.trainers.job import Job
+    from easydel.trainers.step.assembly import assemble
 
     with tempfile.TemporaryDirectory() as cache:
         config = {

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from easydel.trainers import train
-from easydel.trainers.adam_8bit import scale_by_adam_8bit
+from easydel.trainers.step.adam_8bit import scale_by_adam_8bit
 from tests.trainers import tiny
 
 

@@ -13,7 +13,8 @@ from easydel.infra.elarge_model import resolve_config
 from easydel.infra.factory import TaskType
 from easydel.modules import load_model
 from easydel.trainers import train
-from easydel.trainers.methods import find_method, rewards
+from easydel.trainers.methods import find_method
+from easydel.trainers.methods import reward_functions as rewards
 from tests.trainers import tiny
 
 

@@ -9,8 +9,8 @@ from flax import nnx
 from easydel.infra.elarge_model import resolve_config
 from easydel.infra.etils import EasyDeLOptimizers
 from easydel.trainers import train
-from easydel.trainers.optimizers import build_optimizer
-from easydel.trainers.schedules import build_schedule, count_steps
+from easydel.trainers.step.optimizers import build_optimizer
+from easydel.trainers.step.schedules import build_schedule, count_steps
 from tests.trainers import tiny
 
 NAMES = [optimizer.value for optimizer in EasyDeLOptimizers]

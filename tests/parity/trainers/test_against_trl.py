@@ -12,8 +12,9 @@ import trl
 from safetensors.numpy import load_file
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-from easydel.trainers import assembly, train
+from easydel.trainers import train
 from easydel.trainers.methods import grpo
+from easydel.trainers.step import assembly
 from tests.trainers import tiny
 
 

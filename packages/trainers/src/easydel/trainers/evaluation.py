@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from easydel.core.hypergraph import HyperGraph, Node, Task
-from easydel.trainers import record
-from easydel.trainers.assembly import add_data, assemble
 from easydel.trainers.job import Job, tell
+from easydel.trainers.run import record
+from easydel.trainers.step.assembly import add_data, assemble
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from easydel.infra.elarge_model.rules import task_mismatch
 from easydel.infra.factory import TaskType
 from easydel.trainers.data import Data, Tokenizer, check_sources, load_tokenizer, prepare_data
 from easydel.trainers.methods import Method, find_method
-from easydel.trainers.models import declare_model, model_sections
 from easydel.trainers.process import tune_process
-from easydel.trainers.schedules import count_steps
+from easydel.trainers.step.models import declare_model, model_sections
+from easydel.trainers.step.schedules import count_steps
 
 logger = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ import numpy as np
 from easydel.core.hypergraph import HyperGraph, Task, check_resume, lock_run_folder
 from easydel.infra.elarge_model import resolve_config
 from easydel.kernels import recording_choices
-from easydel.trainers import record
-from easydel.trainers.assembly import assemble
 from easydel.trainers.data.cache import digest
 from easydel.trainers.evaluation import Evaluations
 from easydel.trainers.job import Job, tell
+from easydel.trainers.run import record
 from easydel.trainers.shipping import export_folder
 from easydel.trainers.shipping.exporting import check_destination, write_model
+from easydel.trainers.step.assembly import assemble
 
 logger = logging.getLogger(__name__)
 

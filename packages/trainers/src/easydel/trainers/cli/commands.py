@@ -104,7 +104,7 @@ def generate(argv: list[str]) -> None:
             )
         name = str(Path(name) / "export")
 
-    from easydel.trainers.chat import stream_reply
+    from easydel.trainers.cli.reply import stream_reply
 
     config = {"model": {"name_or_path": name, "adapter": adapter}, "loader": {"dtype": dtype, "param_dtype": dtype}}
     stream_reply(config, prompt, lambda text: print(text, end="", flush=True), **sampling)

@@ -6,7 +6,8 @@ from typing import Any
 
 from easydel.infra.factory import TaskType
 from easydel.trainers.data import data_kind
-from easydel.trainers.methods import distillation, dpo, grpo, kto, orpo, reward, supervised
+from easydel.trainers.methods import distillation, dpo, grpo, kto, orpo, supervised
+from easydel.trainers.methods import reward_modeling as reward
 from easydel.trainers.methods.base import Method, Terms
 
 __all__ = ["Method", "Terms"]

@@ -12,7 +12,7 @@ from easydel.core.hypergraph import HyperGraph, Node
 from easydel.infra.elarge_model import build_model
 from easydel.trainers.data import load_tokenizer
 from easydel.trainers.data.kinds.base import IGNORED
-from easydel.trainers.methods import rewards
+from easydel.trainers.methods import reward_functions as rewards
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
 from easydel.trainers.methods.scoring import score
 

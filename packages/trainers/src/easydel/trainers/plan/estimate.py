@@ -16,13 +16,13 @@ from easydel.core.hypergraph import DatasetNode, Task
 from easydel.infra.base_module.parallel.mesh import build_mesh
 from easydel.infra.elarge_model import build_model, deep_merge
 from easydel.modules import lora
-from easydel.trainers.assembly import add_objective, new_graph
 from easydel.trainers.job import check_model, find_models
 from easydel.trainers.methods import Method, find_method
-from easydel.trainers.models import load_trained_model
 from easydel.trainers.plan.flops import count, row_flops
 from easydel.trainers.plan.program import kernels_in, product_flops
 from easydel.trainers.plan.target import Target
+from easydel.trainers.step.assembly import add_objective, new_graph
+from easydel.trainers.step.models import load_trained_model
 
 _MEDIA_KEYS = ("vision_config", "image_size", "patch_size", "num_mel_bins")
 _TOO_LARGE = re.compile(r"(?is)out of memory.{0,30}?hbm.{0,80}?([\d.]+)([KMGT])\b")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from easydel.infra.base_module.text.tokenizer import FILES as TOKENIZER_FILES
-from easydel.trainers import record
+from easydel.trainers.run import record
 
 MARK = ".easydel-export.json"
 FORMAT_VERSION = 1

@@ -12,10 +12,10 @@ from jax.experimental import multihost_utils
 
 from easydel.infra.elarge_model import resolve_config
 from easydel.modules import lora
-from easydel.trainers import record
 from easydel.trainers.data import Tokenizer, load_tokenizer
-from easydel.trainers.models import load_trained_model
+from easydel.trainers.run import record
 from easydel.trainers.shipping import export_folder
+from easydel.trainers.step.models import load_trained_model
 
 
 def export(

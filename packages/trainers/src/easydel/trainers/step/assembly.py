@@ -19,10 +19,10 @@ from easydel.modules import lora
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method
-from easydel.trainers.models import load_guide, load_trained_model
-from easydel.trainers.optimizers import build_optimizer
 from easydel.trainers.process import DETERMINISTIC_FLAGS
-from easydel.trainers.schedules import build_schedule
+from easydel.trainers.step.models import load_guide, load_trained_model
+from easydel.trainers.step.optimizers import build_optimizer
+from easydel.trainers.step.schedules import build_schedule
 
 
 def assemble(job: Job) -> HyperGraph:

@@ -12,7 +12,7 @@ from flax import nnx
 
 from easydel.infra.etils import EasyDeLOptimizers
 from easydel.kernels import current_device
-from easydel.trainers.adam_8bit import scale_by_adam_8bit
+from easydel.trainers.step.adam_8bit import scale_by_adam_8bit
 
 Transform: TypeAlias = optax.GradientTransformation
 

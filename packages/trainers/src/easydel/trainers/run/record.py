@@ -13,7 +13,7 @@ from easydel.infra.elarge_model import resolve_config, to_jsonable
 from easydel.modules import lora
 from easydel.trainers.data.cache import digest
 from easydel.trainers.job import Job
-from easydel.trainers.models import model_sections
+from easydel.trainers.step.models import model_sections
 
 FORMAT_VERSION = 1
 
