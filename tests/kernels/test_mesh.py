@@ -15,6 +15,7 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from easydel.infra.etils.axes import axis_rules
 from easydel.kernels import attention, compiling_for, grouped_matmul, linear_cross_entropy, token_logprobs
 from easydel.kernels._attention import blockwise
 from tests.kernels import oracle, stand_ins
@@ -125,8 +126,23 @@ def experts_split_over_devices(**back_end):
         assert_exact(grouped_case(40, 8, 6, [3, 0, 25, 9]), partial(grouped_matmul, **back_end), oracle.grouped_matmul)
 
 
+def kernels_follow_the_rules_they_are_given():
+    """With the batch along tp, heads and vocabulary give way to it, and no row leaves its device."""
+    rules = axis_rules({"batch": ["dp", "tp"]})
+    ruled = partial(attention, rules=rules)
+    with mesh(dp=2, tp=2):
+        assert_exact(attention_case(4, 20, 20, 4, 2), ruled, oracle.attention)
+        assert_exact(loss_case((4, 5), 8, 258), partial(token_logprobs, rules=rules), oracle.token_logprobs)
+        grouped = partial(grouped_matmul, rules=rules)
+        assert_exact(grouped_case(40, 8, 6, [3, 0, 25, 9]), grouped, oracle.grouped_matmul)
+        q = jax.device_put(np.ones((4, 20, 4, 8), np.float32), P(("dp", "tp")))
+        texts = [jax.jit(one).lower(q, q, q).compile().as_text() for one in (ruled, attention)]
+    assert [bool(re.search("all-to-all|all-gather|collective-permute", text)) for text in texts] == [False, True]
+
+
 CHECKS = {
     "jax": [
+        kernels_follow_the_rules_they_are_given,
         partial(attention_over_a_split_sequence, mechanism="blockwise"),
         ring_attention,
         ring_attention_off_the_diagonal,

@@ -6,21 +6,24 @@ import numpy as np
 from jax import Array
 from jax.lax import Precision, PrecisionLike
 from jax.typing import DTypeLike
+from jaxtyping import Float, Int, Shaped
 
 from ._device import current_device
+
+Index = Int[Array, ""]
 
 _LOW_PRECISIONS = (None, "default", "fastest", "bfloat16", Precision.DEFAULT)
 _TF32_PRECISIONS = ("high", "tensorfloat32", "bfloat16_3x", Precision.HIGH)
 
 
-def product(subscripts: str, a: Array, b: Array, precision: PrecisionLike = None) -> Array:
+def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."], precision: PrecisionLike = None) -> Array:
     """A matrix product that accumulates, and returns, at least float32."""
     if current_device().backend == "cpu":  # XLA has this product of 16-bit operands there for some layouts only.
         a, b = a.astype(wide(a)), b.astype(wide(b))
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=wide(a))
 
 
-def wide(x: Array) -> jnp.dtype:
+def wide(x: Shaped[Array, "..."]) -> jnp.dtype:
     """The type in which sums over `x` are kept."""
     return jnp.promote_types(x.dtype, jnp.float32) if x.dtype.itemsize > 1 else jnp.dtype(jnp.float32)
 
@@ -35,11 +38,11 @@ def needs_every_bit(dtype: DTypeLike, precision: PrecisionLike) -> bool:
     return needs_full_precision(dtype, precision) and precision not in _TF32_PRECISIONS
 
 
-def cap(logits: Array, softcap: float | None) -> Array:
+def cap(logits: Float[Array, "*shape"], softcap: float | None) -> Array:
     return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
 
-def cap_gradient(gradient: Array, capped: Array, softcap: float | None) -> Array:
+def cap_gradient(gradient: Float[Array, "*shape"], capped: Float[Array, "*shape"], softcap: float | None) -> Array:
     """Carry a gradient back through `cap`, given its output."""
     return gradient if softcap is None else gradient * (1 - jnp.square(capped / softcap))
 
@@ -49,12 +52,12 @@ def check_softcap(softcap: float | None) -> None:
         raise ValueError(f"softcap must be positive or None, not {softcap}.")
 
 
-def known_values(x: Array) -> np.ndarray | None:
+def known_values(x: Shaped[Array, "..."]) -> np.ndarray | None:
     """The values of `x`, if they can be checked now: it is not traced, and no other process holds a part of it."""
     return None if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True) else np.asarray(x)
 
 
-def pad_to(x: Array, multiple: int, axis: int = 0, value: float = 0) -> Array:
+def pad_to(x: Shaped[Array, "..."], multiple: int, axis: int = 0, value: float = 0) -> Array:
     """Extend an axis to the next multiple."""
     widths = [(0, 0, 0)] * x.ndim
     widths[axis] = (0, -x.shape[axis] % multiple, 0)
@@ -72,7 +75,7 @@ def dividing_block(length: int, limit: int, multiple: int) -> int:
     return next((size for size in range(limit, 0, -multiple) if length % size == 0), length)
 
 
-def add_at(total: Array, part: Array, start: tuple[Array | int, ...]) -> Array:
+def add_at(total: Float[Array, "..."], part: Float[Array, "..."], start: tuple[Array | int, ...]) -> Array:
     """Add `part` to the block of `total` at `start`; XLA does this in place."""
     start = (*start, *[0] * (total.ndim - len(start)))
     return jax.lax.dynamic_update_slice(total, jax.lax.dynamic_slice(total, start, part.shape) + part, start)

@@ -6,20 +6,18 @@ from typing import Any
 
 import jax
 
-BATCH = ("dp", "fsdp", "ep")
-SEQUENCE = ("sp",)
-TENSOR = ("tp",)
-EXPERTS = ("ep",)
+from easydel.infra.etils.axes import Rules
 
 Axes = tuple[str, ...]
 
 
-def split(size: int, candidates: Axes) -> Axes:
-    """Those of the candidate mesh axes that together divide `size`; all divide 0. Along the rest, work repeats."""
+def split(size: int, rules: Rules, *logical: str, taken: Axes = ()) -> Axes:
+    """Those mesh axes of the logical ones that together divide `size`; all divide 0. Along the rest, work repeats."""
     mesh = jax.sharding.get_abstract_mesh()
     chosen: Axes = ()
-    for name in candidates:
-        if name in mesh.auto_axes and mesh.shape[name] > 1 and size % shards((*chosen, name)) == 0:
+    for name in (name for axis in logical for name in dict(rules)[axis]):
+        free = name in mesh.auto_axes and name not in taken + chosen
+        if free and mesh.shape[name] > 1 and size % shards((*chosen, name)) == 0:
             chosen += (name,)
     return chosen
 
@@ -33,11 +31,12 @@ def shard_index(axes: Axes) -> jax.Array | int:
     return jax.lax.axis_index(axes) if axes else 0
 
 
-def token_axes(shape: tuple[int, ...]) -> tuple[Axes, ...]:
+def token_axes(shape: tuple[int, ...], rules: Rules) -> tuple[Axes, ...]:
     """The mesh axes of each dimension of a [batch, ..., sequence] or [tokens] array."""
     if len(shape) < 2:
-        return tuple(split(size, BATCH + SEQUENCE) for size in shape)
-    return (split(shape[0], BATCH), *[()] * (len(shape) - 2), split(shape[-1], SEQUENCE))
+        return tuple(split(size, rules, "batch", "sequence") for size in shape)
+    batch = split(shape[0], rules, "batch")
+    return (batch, *[()] * (len(shape) - 2), split(shape[-1], rules, "sequence", taken=batch))
 
 
 def on_shards(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ LOGICAL_AXES = {
     "vocab": ("tp",),
     "expert": ("ep",),
 }
+DEFAULT_RULES: Rules = tuple(LOGICAL_AXES.items())
 _EASYDEL_NAMES = {"head": "heads", "kv_head": "kv_heads", "hidden_state": "embed", "mlp_intermediate": "mlp"}
 
 

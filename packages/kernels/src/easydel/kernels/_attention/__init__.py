@@ -9,57 +9,72 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Float, Int
+
+from easydel.infra.etils.axes import DEFAULT_RULES, Rules
 
 from .. import _choice, _mesh
-from .._arrays import check_softcap, pad_to, wide
+from .._arrays import Index, check_softcap, pad_to, wide
 from .._device import current_device
 from .._platform import resolve_mechanism
 from . import back_ends, ring
-from .problem import UNLIMITED, Mask, Operands, Options
+from .problem import (
+    UNLIMITED,
+    Keys,
+    KeySegments,
+    Mask,
+    Operands,
+    Options,
+    Queries,
+    QuerySegments,
+    Result,
+    Values,
+)
+from .problem import Bias as Bias
+from .problem import PerQuery as PerQuery
 from .trial import AttentionTrial
 
 
 def attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads value_dim"],
     *,
     causal: bool = True,
-    segment_ids: Array | None = None,
-    kv_segment_ids: Array | None = None,
-    window: Array | int | None = None,
+    segment_ids: Int[Array, "batch queries"] | None = None,
+    kv_segment_ids: Int[Array, "batch keys"] | None = None,
+    window: Int[Array, ""] | int | None = None,
     softcap: float | None = None,
-    bias: Array | None = None,
-    sinks: Array | None = None,
+    bias: Float[Array, "*#batch_heads_queries_keys"] | None = None,
+    sinks: Float[Array, "heads"] | None = None,
     scale: float | None = None,
-    q_offset: Array | int | None = None,
+    q_offset: Int[Array, ""] | int | None = None,
     platform: str | None = None,
     mechanism: str | None = "auto",
     precision: PrecisionLike = None,
     interpret: bool = False,
-) -> Array:
+    rules: Rules = DEFAULT_RULES,
+) -> Float[Array, "batch queries heads value_dim"]:
     """softmax(softcap(q k^T * scale) + bias) v, over the keys that each query may see; zeros where it sees none.
 
+    The result has the type of `q`.
+
     Args:
-        q: [batch, queries, heads, dim].
-        k: [batch, keys, kv_heads, dim]. Consecutive query heads share a key head.
-        v: [batch, keys, kv_heads, value_dim].
+        k: Consecutive query heads share a key head.
         causal: Hide the keys after a query.
-        segment_ids: [batch, queries]. A query sees only its own segment; 0 is padding.
-        kv_segment_ids: [batch, keys]; `segment_ids` by default. Given alone, it only hides padding.
+        segment_ids: A query sees only its own segment; 0 is padding.
+        kv_segment_ids: `segment_ids` by default. Given alone, it only hides padding.
         window: Hide keys at this distance or more, so 1 leaves the query's own token. May be traced.
         softcap: Squash scores to `softcap * tanh(score / softcap)`.
-        bias: Added to the scores; broadcasts to [batch, heads, queries, keys].
-        sinks: [heads]. The score of an extra key that has no value.
+        bias: Added to the scores. Leading axes may be left out.
+        sinks: The score of an extra key that has no value.
         scale: `dim ** -0.5` by default.
         q_offset: The key index of query 0; by default the last query meets the last key. May be traced.
         platform: "jax", "pallas", "triton", or None to choose.
         mechanism: A value of `attn_mechanism`.
         precision: Of the matrix products, as in `jax.lax.dot`.
         interpret: Run Pallas kernels in their interpreter, on any device.
-
-    Returns:
-        [batch, queries, heads, value_dim], in the type of `q`.
+        rules: The mesh axes that each logical axis lies along, as a model's `runtime.rules` has them.
     """
     _check_shapes(q, k, v, bias, sinks)
     check_softcap(softcap)
@@ -74,17 +89,19 @@ def attention(
     if 0 in q.shape or 0 in k.shape:
         return jnp.zeros((*q.shape[:3], v.shape[-1]), q.dtype)
 
-    heads = _mesh.split(q.shape[2], _mesh.TENSOR)
+    batch, sequence = _mesh.token_axes(q.shape[:2], rules)
+    ring_axes = _mesh.split(0, rules, "sequence", taken=batch)
+    heads = _mesh.split(q.shape[2], rules, "heads", taken=batch + ring_axes)
     # The fewest copies of each key head that let every device hold the ones that its queries use.
     if (copies := math.lcm(k.shape[2], _mesh.shards(heads)) // k.shape[2]) > 1:
         k, v = jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)
     operands = Operands(q, k, v, bias, sinks)
-    if _mesh.split(0, _mesh.SEQUENCE):
+    if ring_axes:
         if mechanism == "ring" and bias is not None:
             raise ValueError("ring attention takes no bias. Set attn_mechanism to auto, which gathers the keys.")
         if mechanism == "ring" or (bias is None and name in (None, *back_ends.FLASH) and not back_ends.is_short(q, k)):
-            return _around_the_ring(operands, mask, options, platform, name)
-    return _with_all_keys(operands, mask, options, platform, name)
+            return _around_the_ring(operands, mask, options, platform, name, (batch, ring_axes[:1], heads))
+    return _with_all_keys(operands, mask, options, platform, name, (batch, sequence, heads))
 
 
 def _choose(
@@ -94,13 +111,19 @@ def _choose(
     return _choice.choose(AttentionTrial.of(operands, mask, options), candidates, reserves)
 
 
-def _with_all_keys(operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None) -> Array:
+def _with_all_keys(
+    operands: Operands,
+    mask: Mask,
+    options: Options,
+    platform: str | None,
+    name: str | None,
+    axes: tuple[_mesh.Axes, ...],
+) -> Result:
     """Each device takes some rows, heads and queries, with all the keys of those rows and heads."""
-    q, _, _, bias, _ = operands
-    (batch, sequence), heads = _mesh.token_axes(q.shape[:2]), _mesh.split(q.shape[2], _mesh.TENSOR)
+    bias, (batch, sequence, heads) = operands.bias, axes
     shared = mask.q_segments is mask.kv_segments and not sequence
 
-    def local(operands: Operands, q_segments: Array | None, kv_segments: Array | None) -> Array:
+    def local(operands: Operands, q_segments: QuerySegments | None, kv_segments: KeySegments | None) -> Array:
         offset = mask.offset + _mesh.shard_index(sequence) * operands.q.shape[1]
         own = Mask(q_segments, q_segments if shared else kv_segments, offset, mask.window, mask.causal)
         chosen = _choose(operands, own, options, platform, name)
@@ -115,22 +138,27 @@ def _with_all_keys(operands: Operands, mask: Mask, options: Options, platform: s
     return mapped(operands, mask.q_segments, mask.kv_segments)
 
 
-def _around_the_ring(operands: Operands, mask: Mask, options: Options, platform: str | None, name: str | None) -> Array:
+def _around_the_ring(
+    operands: Operands,
+    mask: Mask,
+    options: Options,
+    platform: str | None,
+    name: str | None,
+    axes: tuple[_mesh.Axes, ...],
+) -> Result:
     """Each device takes some rows, heads and queries, and meets the keys one device's share at a time."""
-    q, k, v, _, sinks = operands
-    batch, heads = _mesh.split(len(q), _mesh.BATCH), _mesh.split(q.shape[2], _mesh.TENSOR)
-    (axis,) = sequence = _mesh.split(0, _mesh.SEQUENCE)
+    (q, k, v, _, sinks), (batch, sequence, heads) = operands, axes
     size = _mesh.shards(sequence)
     first, last = options.band
     options = dataclasses.replace(
         options, band=(first // size, last // size) if mask.causal else (-UNLIMITED, UNLIMITED)
     )
 
-    def local(operands: Operands, q_segments: Array, kv_segments: Array) -> Array:
+    def local(operands: Operands, q_segments: QuerySegments, kv_segments: KeySegments) -> Array:
         own = Mask(q_segments, kv_segments, jnp.int32(mask.offset), mask.window, mask.causal)
         chosen = _choose(operands, own, options, platform, name, in_ring=True)
         with _choice.scope("attention", chosen), _choice.scope("attention", "ring"):
-            return ring.attend(back_ends.load(chosen), axis, operands, own, options)
+            return ring.attend(back_ends.load(chosen), sequence[0], operands, own, options)
 
     spec, ids = P(batch, sequence, heads), P(batch, sequence)
     specs: Any = (spec, spec, spec, None, P(heads))
@@ -140,7 +168,9 @@ def _around_the_ring(operands: Operands, mask: Mask, options: Options, platform:
     return mapped(padded, *mask.padded_segments(q, k, whole, whole))[:, : q.shape[1]]
 
 
-def _check_shapes(q: Array, k: Array, v: Array, bias: Array | None, sinks: Array | None) -> None:
+def _check_shapes(
+    q: Queries, k: Keys, v: Values, bias: Float[Array, "..."] | None, sinks: Float[Array, "heads"] | None
+) -> None:
     shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
     if not q.ndim == k.ndim == v.ndim == 4:
         raise ValueError(f"attention takes [batch, length, heads, dim] arrays, but {shapes}.")
@@ -163,13 +193,13 @@ def _check_shapes(q: Array, k: Array, v: Array, bias: Array | None, sinks: Array
 
 
 def _build_mask(
-    q: Array,
-    k: Array,
+    q: Queries,
+    k: Keys,
     causal: bool,
-    q_segments: Array | None,
-    kv_segments: Array | None,
-    window: Array | int | None,
-    offset: Array | int | None,
+    q_segments: QuerySegments | None,
+    kv_segments: KeySegments | None,
+    window: Index | int | None,
+    offset: Index | int | None,
 ) -> Mask:
     for name, ids, x in ("segment_ids", q_segments, q), ("kv_segment_ids", kv_segments, k):
         if ids is not None and ids.shape != x.shape[:2]:
@@ -182,7 +212,7 @@ def _build_mask(
     elif q_segments is None and kv_segments is not None:
         q_segments, kv_segments = jnp.ones(q.shape[:2], jnp.int32), (kv_segments != 0).astype(jnp.int32)
 
-    def scalar(name: str, value: Array | int) -> Array | int:
+    def scalar(name: str, value: Index | int) -> Array | int:
         if jnp.ndim(value):
             raise ValueError(f"{name} must be a scalar, but is {jnp.shape(value)}.")
         return value.astype(jnp.int32) if isinstance(value, jax.core.Tracer) else int(value)

@@ -3,11 +3,9 @@
 import importlib
 from types import ModuleType
 
-from jax import Array
-
 from .._platform import offered
 from . import flash
-from .problem import Mask, Operands, Options
+from .problem import Keys, Mask, Operands, Options, Queries, Result
 
 FLASH = ("triton", "pallas", "blockwise")
 """These have the `forward` and `backward` of `flash.Kernel`, and so can go round a ring. The others have `attend`."""
@@ -21,7 +19,7 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(".reference" if name == "vanilla" else f".{name}", __package__)
 
 
-def attend(name: str, operands: Operands, mask: Mask, options: Options) -> Array:
+def attend(name: str, operands: Operands, mask: Mask, options: Options) -> Result:
     if name in FLASH:
         return flash.attend(load(name), operands, mask, options)
     return load(name).attend(operands, mask, options)
@@ -32,7 +30,7 @@ def obstacle(name: str, operands: Operands, mask: Mask, options: Options) -> str
     return None if name in ("vanilla", "blockwise") else load(name).obstacle(operands, mask, options)
 
 
-def is_short(q: Array, k: Array) -> bool:
+def is_short(q: Queries, k: Keys) -> bool:
     """Decoding, and rows of one block, have nothing to skip and little to store."""
     return q.shape[1] <= 8 or max(q.shape[1], k.shape[1]) <= 128
 

@@ -10,10 +10,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
+from jaxtyping import Float
 
 from .. import _work
-from .._arrays import add_at, cap, cap_gradient, even_block, pad_to, product, wide
-from .problem import Mask, Operands, Options, broadcast_axes, live_span, pad_bias
+from .._arrays import Index, add_at, cap, cap_gradient, even_block, pad_to, product, wide
+from .problem import (
+    Bias,
+    Keys,
+    Mask,
+    Operands,
+    Options,
+    PerQuery,
+    Queries,
+    Result,
+    broadcast_axes,
+    live_span,
+    pad_bias,
+)
 
 CPU_BLOCK = 256  # At 128, products are too small to share between threads, which costs more than finer skipping saves.
 
@@ -21,7 +34,7 @@ CPU_BLOCK = 256  # At 128, products are too small to share between threads, whic
 class _Tiling:
     """How one call is cut into tiles, and the scores of each."""
 
-    def __init__(self, q: Array, k: Array, bias: Array | None, mask: Mask, options: Options) -> None:
+    def __init__(self, q: Queries, k: Keys, bias: Bias | None, mask: Mask, options: Options) -> None:
         (self.batch, queries, heads, _), (_, keys, self.kv_heads, _) = q.shape, k.shape
         self.mask, self.options, self.group = mask, options, heads // self.kv_heads
         # A CPU wants tiles that stay in cache, and then skips row by row. An accelerator wants few, large ones.
@@ -35,35 +48,43 @@ class _Tiling:
         self.mean_steps = options.tiles(queries, keys, self.q_block, self.k_block) / self.q_blocks
         self.bias = None if bias is None else pad_bias(bias, self.q_block, self.k_block)
 
-    def cut(self, x: Array, block: int) -> Array:
-        """[batch, length, heads, dim] -> [tiles, rows * kv_heads, group * block, dim]."""
+    def cut(self, x: Float[Array, "batch length heads _"], block: int) -> Array:
+        """To [tiles, rows * kv_heads, group * block, dim]."""
         # A CPU widens bf16 anyway: better once here than for each product.
         x = pad_to(x.astype(wide(x)) if self.options.backend == "cpu" else x, block, 1)
         _, length, heads, dim = x.shape
         x = x.reshape(-1, self.rows, length // block, block, heads, dim).transpose(0, 2, 1, 4, 3, 5)
         return x.reshape(-1, self.rows * self.kv_heads, heads // self.kv_heads * block, dim)
 
-    def join(self, x: Array, block: int, like: Array, dtype: DTypeLike | None = None) -> Array:
+    def join(
+        self,
+        x: Float[Array, "tiles h q dim"],
+        block: int,
+        like: Float[Array, "batch length heads _"],
+        dtype: DTypeLike | None = None,
+    ) -> Array:
         """The inverse of `cut`, to the length and heads of `like`, and by default to its type."""
         _, length, heads, _ = like.shape
         x = x.reshape(self.batch // self.rows, -1, self.rows, heads, block, x.shape[-1]).transpose(0, 2, 1, 4, 3, 5)
         return x.reshape(self.batch, -1, heads, x.shape[-1])[:, :length].astype(dtype or like.dtype)
 
-    def per_query(self, per_head: Array) -> Array:
-        """[heads] -> a value for each query of a tile."""
+    def per_query(self, per_head: Float[Array, "heads"]) -> Array:
+        """A value for each query of a tile."""
         return jnp.tile(jnp.repeat(per_head, self.q_block), self.rows).reshape(self.rows * self.kv_heads, -1, 1)
 
-    def key_tile(self, tile: Array, step: Array) -> Array:
+    def key_tile(self, tile: Index, step: Index) -> Array:
         return tile // self.q_blocks * self.k_blocks + step
 
-    def corner(self, tile: Array, step: Array) -> tuple[Array, int, Array, Array]:
+    def corner(self, tile: Index, step: Index) -> tuple[Array, int, Array, Array]:
         """Where a block of scores starts in [batch, heads, queries, keys]."""
         return tile // self.q_blocks * self.rows, 0, tile % self.q_blocks * self.q_block, step * self.k_block
 
-    def by_head(self, scores: Array) -> Array:
+    def by_head(self, scores: Float[Array, "_ q_block k_block"]) -> Array:
         return scores.reshape(self.rows, -1, self.q_block, self.k_block)
 
-    def scores(self, q: Array, k: Array, tile: Array, step: Array) -> tuple[Array, Array]:
+    def scores(
+        self, q: Float[Array, "h q dim"], k: Float[Array, "h k dim"], tile: Index, step: Index
+    ) -> tuple[Array, Array]:
         """A block's scores before and after the bias and the mask."""
         capped = cap(product("hqd,hkd->hqk", q, k, self.options.precision) * self.options.scale, self.options.softcap)
         scores = self.by_head(capped)
@@ -80,7 +101,7 @@ class _Tiling:
         return capped, jnp.where(visible[:, None], scores, -jnp.inf).reshape(capped.shape)
 
 
-def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Array]:
+def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Result, PerQuery]:
     q, k, v, bias, sinks = operands
     tiling = _Tiling(q, k, bias, mask, options)
     q_tiles, k_tiles, v_tiles = tiling.cut(q, tiling.q_block), *(tiling.cut(x, tiling.k_block) for x in (k, v))
@@ -94,7 +115,7 @@ def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Ar
     def attend_tile(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         q_tile, tile, first, stop = inputs
 
-        def add_keys(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def add_keys(step: Index, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             old_peak, total, out = state
             keys = tiling.key_tile(tile, step)
             _, scores = tiling.scores(q_tile, k_tiles[keys], tile, step)
@@ -112,7 +133,9 @@ def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Ar
     return tiling.join(out, tiling.q_block, q), tiling.join(lse, tiling.q_block, q, lse.dtype)[..., 0].mT
 
 
-def backward(operands: Operands, mask: Mask, options: Options, d_out: Array, lse: Array, delta: Array) -> Operands:
+def backward(
+    operands: Operands, mask: Mask, options: Options, d_out: Result, lse: PerQuery, delta: PerQuery
+) -> Operands:
     q, k, v, bias, _ = operands
     tiling = _Tiling(q, k, bias, mask, options)
     by_query = q, d_out, lse.mT[..., None], delta.mT[..., None]
@@ -120,7 +143,7 @@ def backward(operands: Operands, mask: Mask, options: Options, d_out: Array, lse
     k_tiles, v_tiles = (tiling.cut(x, tiling.k_block) for x in (k, v))
     multiply = functools.partial(product, precision=options.precision)
 
-    def zeros_like(x: Array | None) -> Array | None:
+    def zeros_like(x: Float[Array, "..."] | None) -> Array | None:
         return None if x is None else jnp.zeros(x.shape, lse.dtype)
 
     def differentiate_tile(totals: tuple, inputs: tuple[Array, ...]) -> tuple[tuple, Array]:
@@ -129,7 +152,7 @@ def backward(operands: Operands, mask: Mask, options: Options, d_out: Array, lse
         # are turned once, here, and dk and dv accumulate transposed.
         q_turned, d_out_turned = q_tile.mT, d_out_tile.mT
 
-        def add_keys(step: Array, state: tuple) -> tuple:
+        def add_keys(step: Index, state: tuple) -> tuple:
             dq, dk, dv, d_bias = state
             keys = tiling.key_tile(tile, step)
             capped, scores = tiling.scores(q_tile, k_tiles[keys], tile, step)

@@ -4,12 +4,18 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from .. import _work
 from .._device import current_device
-from .problem import SAVED, UNLIMITED, Mask, Operands, Options
+from .problem import (
+    SAVED,
+    UNLIMITED,
+    Mask,
+    Operands,
+    Options,
+    Result,
+)
 
 
 def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
@@ -42,7 +48,7 @@ def needs_dense_mask(operands: Operands, mask: Mask) -> bool:
     return not _on_diagonal(operands, mask) and (mask.causal or int(mask.window) < UNLIMITED)
 
 
-def attend(operands: Operands, mask: Mask, options: Options) -> Array:
+def attend(operands: Operands, mask: Mask, options: Options) -> Result:
     q, k, v, _, _ = operands
     causal = _on_diagonal(operands, mask)
     block = 128  # cuDNN's own is not published.

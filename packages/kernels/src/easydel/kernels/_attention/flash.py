@@ -8,17 +8,24 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from .problem import SAVED, Mask, Operands, Options
+from .problem import (
+    SAVED,
+    Mask,
+    Operands,
+    Options,
+    PerQuery,
+    Result,
+)
 
 
 class Kernel(Protocol):
-    """`lse` and `delta` are [batch, heads, queries]. A query that sees nothing has a low but finite `lse`."""
+    """A query that sees nothing has a low but finite `lse`."""
 
-    def forward(self, operands: Operands, mask: Mask, options: Options) -> tuple[Array, Array]:
+    def forward(self, operands: Operands, mask: Mask, options: Options) -> tuple[Result, PerQuery]:
         """The result and `lse`."""
 
     def backward(
-        self, operands: Operands, mask: Mask, options: Options, d_out: Array, lse: Array, delta: Array
+        self, operands: Operands, mask: Mask, options: Options, d_out: Result, lse: PerQuery, delta: PerQuery
     ) -> Operands:
         """The gradients, but for the sinks'. `lse` and `delta` may cover more keys than `operands` holds."""
 
@@ -28,7 +35,7 @@ def _forward(kernel: Any, operands: Operands, mask: Mask, options: Options) -> t
     return out, (operands, mask, out, lse)
 
 
-def _backward(kernel: Any, options: Options, saved: tuple, d_out: Array) -> tuple[Operands, None]:
+def _backward(kernel: Any, options: Options, saved: tuple, d_out: Result) -> tuple[Operands, None]:
     operands, mask, out, lse = saved
     delta = (out.astype(lse.dtype) * d_out).sum(-1).mT
     gradients = kernel.backward(operands, mask, options, d_out, lse, delta)
@@ -38,7 +45,7 @@ def _backward(kernel: Any, options: Options, saved: tuple, d_out: Array) -> tupl
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 3))
-def attend(kernel: Any, operands: Operands, mask: Mask, options: Options) -> Array:
+def attend(kernel: Any, operands: Operands, mask: Mask, options: Options) -> Result:
     return _forward(kernel, operands, mask, options)[0]
 
 

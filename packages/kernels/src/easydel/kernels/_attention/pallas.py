@@ -20,9 +20,17 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Float
 
-from .._arrays import cap, cap_gradient, even_block, needs_full_precision, pad_to
-from .problem import Mask, Operands, Options, live_span
+from .._arrays import Index, cap, cap_gradient, even_block, needs_full_precision, pad_to
+from .problem import (
+    Mask,
+    Operands,
+    Options,
+    PerQuery,
+    Result,
+    live_span,
+)
 
 BLOCK = 512
 
@@ -53,11 +61,11 @@ class _Launcher:
         self.k, self.v = (pad_to(x, self.k_block, 1).swapaxes(1, 2) for x in (k, v))
         self.kv_segments = kv_segments[:, None, :, None]
 
-    def along_lanes(self, x: Array) -> Array:
-        """[batch, queries, heads, dim] -> [batch, heads, dim, queries]."""
+    def along_lanes(self, x: Float[Array, "batch length heads _"]) -> Array:
+        """To [batch, heads, dim, length]."""
         return pad_to(x, self.q_block, 1).transpose(0, 2, 3, 1)
 
-    def dot(self, a: Array, b: Array, a_axis: int = 1, b_axis: int = 0) -> Array:
+    def dot(self, a: Float[Array, "_ _"], b: Float[Array, "_ _"], a_axis: int = 1, b_axis: int = 0) -> Array:
         dtype = self.q.dtype
         exact = needs_full_precision(dtype, self.options.precision)
         precision = "highest" if exact else None if dtype == jnp.float32 else "default"
@@ -66,14 +74,14 @@ class _Launcher:
             a.astype(dtype), b.astype(dtype), axes, precision, preferred_element_type=jnp.float32
         )
 
-    def scores(self, q: Any, rules: Any, k: Any, kv_segments: Any, key_block: Array) -> tuple[Array, Array]:
+    def scores(self, q: Any, rules: Any, k: Any, kv_segments: Any, key_block: Index) -> tuple[Array, Array]:
         """A block's scores before and after the mask."""
         capped = cap(self.dot(k[...], q[...]) * self.options.scale, self.options.softcap)
         keys = key_block * self.k_block + jax.lax.broadcasted_iota(jnp.int32, capped.shape, 0)
         visible = (rules[0:1, :] <= keys) & (keys <= rules[1:2, :]) & (rules[2:3, :] == kv_segments[...])
         return capped, jnp.where(visible, capped, -jnp.inf)
 
-    def d_scores(self, blocks: tuple, key_block: Array) -> tuple[Array, Array]:
+    def d_scores(self, blocks: tuple, key_block: Index) -> tuple[Array, Array]:
         """A block's softmax, and the gradient of its scaled products."""
         q, rules, d_out, lse, delta, k, kv_segments, v = blocks
         capped, scores = self.scores(q, rules, k, kv_segments, key_block)
@@ -98,13 +106,13 @@ class _Launcher:
         (batch, owners), others = first.shape, self.live.shape[1 if by_key else 2]
         counts, members = jnp.maximum(stop - first, 0), self.group if by_key else 1
 
-        def met(row: Array, own: Array, step: Array, first: Any, counts: Any) -> Array:
+        def met(row: Index, own: Index, step: Index, first: Any, counts: Any) -> Array:
             """Past the end of a span this stays at its last block, which is then not fetched again."""
             at = row * owners + own
             return jnp.clip(first[at] + jnp.minimum(step, counts[at] - 1), 0, others - 1)
 
         def spec(x: Any, of_queries: bool) -> pl.BlockSpec:
-            def index(row: Array, head: Array, own: Array, member: Array, step: Array, *span: Any) -> tuple:
+            def index(row: Index, head: Index, own: Index, member: Index, step: Index, *span: Any) -> tuple:
                 block = own if of_queries != by_key else met(row, own, step, *span)
                 if of_queries:
                     return row, head * members + member if x.shape[1] > 1 else 0, 0, block
@@ -148,13 +156,13 @@ class _Launcher:
         return jax.jit(call)(first.ravel(), counts.ravel(), *queries, *keys)
 
 
-def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Array]:
+def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Result, PerQuery]:
     q, _, v, _, sinks = operands
     launcher = _Launcher(operands, mask, options)
     batch, heads, _, queries = launcher.q.shape
     floor = float(jnp.finfo(jnp.float32).min)  # Being finite, it keeps a fully masked row at zero rather than NaN.
 
-    def attention_forward(blocks: tuple, key_block: Array, peak: Any, total: Any, result: Any) -> None:
+    def attention_forward(blocks: tuple, key_block: Index, peak: Any, total: Any, result: Any) -> None:
         q, rules, _, k, kv_segments, v = blocks
         _, scores = launcher.scores(q, rules, k, kv_segments, key_block)
         old_peak = jnp.where(total[...] == 0, floor, peak[...])
@@ -180,15 +188,17 @@ def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Ar
     return out.transpose(0, 3, 1, 2)[:, : q.shape[1]], lse[:, :, 0, : q.shape[1]]
 
 
-def backward(operands: Operands, mask: Mask, options: Options, d_out: Array, lse: Array, delta: Array) -> Operands:
+def backward(
+    operands: Operands, mask: Mask, options: Options, d_out: Result, lse: PerQuery, delta: PerQuery
+) -> Operands:
     q, k, v, _, _ = operands
     launcher = _Launcher(operands, mask, options)
 
-    def attention_dq(blocks: tuple, key_block: Array, dq: Any) -> None:
+    def attention_dq(blocks: tuple, key_block: Index, dq: Any) -> None:
         *_, k, _, _ = blocks
         dq[...] += launcher.dot(k[...], launcher.d_scores(blocks, key_block)[1], a_axis=0)
 
-    def attention_dk_dv(blocks: tuple, key_block: Array, dk: Any, dv: Any) -> None:
+    def attention_dk_dv(blocks: tuple, key_block: Index, dk: Any, dv: Any) -> None:
         q, _, d_out, *_ = blocks
         weights, d_scores = launcher.d_scores(blocks, key_block)
         dk[...] += launcher.dot(d_scores, q[...], b_axis=1)

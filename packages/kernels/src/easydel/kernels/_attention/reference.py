@@ -2,14 +2,19 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from .._arrays import cap, product
-from .problem import SAVED, Mask, Operands, Options
+from .problem import (
+    SAVED,
+    Mask,
+    Operands,
+    Options,
+    Result,
+)
 
 
-def attend(operands: Operands, mask: Mask, options: Options) -> Array:
+def attend(operands: Operands, mask: Mask, options: Options) -> Result:
     q, k, v, bias, sinks = operands
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
     grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, -1)

@@ -11,19 +11,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Shaped
 
-from .._arrays import wide
+from .._arrays import Index, wide
 from . import flash
-from .problem import Mask, Operands, Options
+from .problem import Mask, Operands, Options, PerQuery, Queries, Result
 
 
-def attend(kernel: Any, axis: str, operands: Operands, mask: Mask, options: Options) -> Array:
+def attend(kernel: Any, axis: str, operands: Operands, mask: Mask, options: Options) -> Result:
     """Inside `shard_map`. The arrays are this device's stretch of a row, and `mask.offset` is the whole row's."""
     if not mask.causal:
         return flash.attend(_Ring(kernel, axis), operands, mask, options)
     size = jax.lax.axis_size(axis)
 
-    def deal(x: Array) -> Array:
+    def deal(x: Shaped[Array, "batch length ..."]) -> Array:
         by_device = x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(1, 2)
         return jax.lax.all_to_all(by_device, axis, 1, 1).reshape(x.shape)
 
@@ -41,10 +42,10 @@ class _Ring:
     kernel: flash.Kernel
     axis: str
 
-    def forward(self, operands: Operands, mask: Mask, options: Options) -> tuple[Array, Array]:
+    def forward(self, operands: Operands, mask: Mask, options: Options) -> tuple[Result, PerQuery]:
         q, k, v, _, sinks = operands
 
-        def meet(turn: Array, state: tuple) -> tuple:
+        def meet(turn: Index, state: tuple) -> tuple:
             out, lse, keys = state
             part, own = self.kernel.forward(*self._problem(q, keys, mask, turn), options)
             total = jnp.logaddexp(lse, own)
@@ -58,11 +59,11 @@ class _Ring:
         return out.astype(q.dtype), lse
 
     def backward(
-        self, operands: Operands, mask: Mask, options: Options, d_out: Array, lse: Array, delta: Array
+        self, operands: Operands, mask: Mask, options: Options, d_out: Result, lse: PerQuery, delta: PerQuery
     ) -> Operands:
         q, k, v, _, _ = operands
 
-        def meet(turn: Array, state: tuple) -> tuple:
+        def meet(turn: Index, state: tuple) -> tuple:
             dq, dk, dv, keys = state
             part = self.kernel.backward(*self._problem(q, keys, mask, turn), options, d_out, lse, delta)
             # The keys' gradients travel with them, and are home again after the last turn.
@@ -76,7 +77,7 @@ class _Ring:
         size = jax.lax.axis_size(self.axis)
         return jax.lax.ppermute(arrays, self.axis, [(device, (device + 1) % size) for device in range(size)])
 
-    def _problem(self, q: Array, keys: tuple, mask: Mask, turn: Array) -> tuple[Operands, Mask]:
+    def _problem(self, q: Queries, keys: tuple, mask: Mask, turn: Index) -> tuple[Operands, Mask]:
         """Our queries with the keys that began `turn` devices back, and the mask in the indices of those two."""
         (k, v, kv_segments), size, ours = keys, jax.lax.axis_size(self.axis), jax.lax.axis_index(self.axis)
         theirs = (ours - turn) % size

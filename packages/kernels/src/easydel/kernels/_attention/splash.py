@@ -6,7 +6,14 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from .._arrays import even_block, needs_full_precision, pad_to
-from .problem import SAVED, UNLIMITED, Mask, Operands, Options
+from .problem import (
+    SAVED,
+    UNLIMITED,
+    Mask,
+    Operands,
+    Options,
+    Result,
+)
 
 
 def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
@@ -39,7 +46,7 @@ def _positions(mask: Mask, dense: bool, heads: int, queries: int, keys: int) -> 
     return splash.MultiHeadMask([head] * heads)
 
 
-def attend(operands: Operands, mask: Mask, options: Options) -> Array:
+def attend(operands: Operands, mask: Mask, options: Options) -> Result:
     q, k, v, _, sinks = operands
     q_block, k_block = even_block(q.shape[1], 512, 128), even_block(k.shape[1], 512, 128)
     q_segments, kv_segments = mask.padded_segments(q, k, q_block, k_block)

@@ -5,11 +5,21 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jaxtyping import Float, Shaped
 
 from .. import _triton, _work
 from .._arrays import pad_to
 from . import triton_kernels as kernels
-from .problem import Mask, Operands, Options, broadcast_axes, live_span, pad_bias
+from .problem import (
+    Mask,
+    Operands,
+    Options,
+    PerQuery,
+    Result,
+    broadcast_axes,
+    live_span,
+    pad_bias,
+)
 
 
 class _Blocks(NamedTuple):
@@ -40,7 +50,7 @@ def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:
     return None
 
 
-def _padded_dim(x: Array) -> int:
+def _padded_dim(x: Float[Array, "batch length heads _"]) -> int:
     return max(16, 1 << (x.shape[-1] - 1).bit_length())
 
 
@@ -77,7 +87,7 @@ class _Launcher:
             "num_stages": stages,
         }
 
-    def pad(self, x: Array) -> Array:
+    def pad(self, x: Float[Array, "batch length heads _"]) -> Array:
         return pad_to(pad_to(x, self.own, 1), _padded_dim(x), 3)
 
     def launch(
@@ -94,11 +104,11 @@ class _Launcher:
             return _triton.launch(kernel, grid, [*self.inputs, spans, *inputs], outputs, **self.settings, **settings)
 
 
-def _crop(x: Array, shape: tuple[int, ...]) -> Array:
+def _crop(x: Shaped[Array, "batch length ..."], shape: tuple[int, ...]) -> Array:
     return x[tuple(map(slice, shape))]
 
 
-def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Array]:
+def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Result, PerQuery]:
     q, _, v, _, sinks = operands
     launcher = _Launcher(operands, mask, options, backward=False)
     batch, queries, heads, _ = launcher.q.shape
@@ -111,7 +121,9 @@ def forward(operands: Operands, mask: Mask, options: Options) -> tuple[Array, Ar
     return _crop(out, (*q.shape[:3], v.shape[3])), lse[..., : q.shape[1]]
 
 
-def backward(operands: Operands, mask: Mask, options: Options, d_out: Array, lse: Array, delta: Array) -> Operands:
+def backward(
+    operands: Operands, mask: Mask, options: Options, d_out: Result, lse: PerQuery, delta: PerQuery
+) -> Operands:
     q, k, v, bias, _ = operands
     launcher = _Launcher(operands, mask, options, backward=True)
     inputs = [launcher.pad(d_out), pad_to(lse, launcher.own, 2), pad_to(delta, launcher.own, 2)]

@@ -4,38 +4,42 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Float, Int
+
+from easydel.infra.etils.axes import DEFAULT_RULES, Rules
 
 from .. import _choice, _mesh
+from .._arrays import Index as Index
 from .._arrays import known_values
 from .._device import current_device
 from .._platform import resolve_platform
 from . import back_ends
+from .problem import Products as Products
+from .problem import Rows, Sizes, Weights
 from .trial import GroupedTrial
 
 
 def grouped_matmul(
-    x: Array,
-    weights: Array,
-    group_sizes: Array,
+    x: Float[Array, "rows k"],
+    weights: Float[Array, "groups k n"],
+    group_sizes: Int[Array, "groups"],
     *,
     platform: str | None = None,
     precision: PrecisionLike = None,
     interpret: bool = False,
     float8: bool = False,
-) -> Array:
+    rules: Rules = DEFAULT_RULES,
+) -> Float[Array, "rows n"]:
     """Multiply the first `group_sizes[0]` rows of `x` by `weights[0]`, the next run by `weights[1]`, and so on.
 
     Args:
-        x: [rows, k], sorted by group.
-        weights: [groups, k, n].
-        group_sizes: [groups]. Rows past their sum give zeros.
+        x: Sorted by group. The result has its type.
+        group_sizes: Rows past their sum give zeros.
         platform: "jax", "pallas", "triton", or None to choose.
         precision: Of the matrix products, as in `jax.lax.dot`.
         interpret: Run Pallas kernels in their interpreter, on any device.
         float8: Round the operands as `float8_matmul` does.
-
-    Returns:
-        [rows, n], in the type of `x`.
+        rules: The mesh axes that each logical axis lies along, as a model's `runtime.rules` has them.
     """
     if x.ndim != 2 or group_sizes.ndim != 1 or weights.shape[:-1] != (len(group_sizes), x.shape[1]):
         raise ValueError(
@@ -52,16 +56,17 @@ def grouped_matmul(
         return jnp.zeros((len(x), weights.shape[2]), x.dtype)
 
     # Each device takes a range of the rows, and of those only the ones whose experts it holds.
-    experts, columns = _mesh.split(len(weights), _mesh.EXPERTS), _mesh.split(weights.shape[2], _mesh.TENSOR)
-    rows = _mesh.split(len(x), tuple(axis for axis in _mesh.BATCH + _mesh.SEQUENCE if axis not in experts))
+    experts = _mesh.split(len(weights), rules, "expert")
+    rows = _mesh.split(len(x), rules, "batch", "sequence", taken=experts)
+    columns = _mesh.split(weights.shape[2], rules, "mlp", taken=experts + rows)
 
-    def multiply(x: Array, weights: Array, sizes: Array) -> Array:
+    def multiply(x: Rows, weights: Weights, sizes: Sizes) -> Array:
         trial = GroupedTrial(len(x), weights.shape, x.dtype, precision, interpret, float8)
         name = _choice.choose(trial, back_ends.candidates(weights.shape, trial.options, platform))
         with _choice.scope(trial.operation, name):
             return back_ends.multiply(name, x, weights, sizes, trial.options)
 
-    def local(x: Array, weights: Array, starts: Array, ends: Array) -> Array:
+    def local(x: Rows, weights: Weights, starts: Sizes, ends: Sizes) -> Array:
         starts, ends = (jnp.clip(edge - _mesh.shard_index(rows) * len(x), 0, len(x)) for edge in (starts, ends))
         if not experts:
             return multiply(x, weights, ends - starts)[None]

@@ -9,12 +9,13 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from .. import _float8
 from .._arrays import needs_full_precision
 from .._device import current_device
 from .._platform import offered
-from .problem import Kernel, Options, zero_spare_rows
+from .problem import Kernel, Options, Products, Rows, Sizes, Weights, zero_spare_rows
 
 _PLAIN = {"cpu": ["tiled"], "gpu": ["batched"]}  # Where `ragged_dot` multiplies every row by every group's matrix
 
@@ -44,7 +45,7 @@ def candidates(shape: tuple[int, ...], options: Options, platform: str | None) -
     )
 
 
-def _operand(x: Array, dtype: type, sizes: Array | None, options: Options) -> tuple[Array, Array | None]:
+def _operand(x: Float[Array, "..."], dtype: type, sizes: Sizes | None, options: Options) -> tuple[Array, Array | None]:
     """`x` as the kernel takes it, and its scale. With `sizes`, it has spare rows, which must not set that scale."""
     if not options.float8:
         return x, None
@@ -55,7 +56,7 @@ def _operand(x: Array, dtype: type, sizes: Array | None, options: Options) -> tu
 
 
 def _product(
-    kernel: Callable[..., Array], first: tuple, second: tuple, sizes: Array, options: Options, *flags: bool
+    kernel: Callable[..., Array], first: tuple, second: tuple, sizes: Sizes, options: Options, *flags: bool
 ) -> Array:
     """Of two operands, each with its scale."""
     if not options.float8:
@@ -64,12 +65,12 @@ def _product(
     return _float8.rescale(kernel(first[0], second[0], sizes, unscaled, *flags), first[1], second[1], options.dtype)
 
 
-def _forward(name: str, x: Array, weights: Array, sizes: Array, options: Options) -> tuple[Array, tuple]:
+def _forward(name: str, x: Rows, weights: Weights, sizes: Sizes, options: Options) -> tuple[Array, tuple]:
     operands = _operand(x, _float8.VALUES, sizes, options), _operand(weights, _float8.VALUES, None, options)
     return _product(load(name).by_row, *operands, sizes, options, False), (*operands, sizes)
 
 
-def _backward(name: str, options: Options, saved: tuple, d_out: Array) -> tuple[Array, Array, None]:
+def _backward(name: str, options: Options, saved: tuple, d_out: Products) -> tuple[Array, Array, None]:
     x, weights, sizes = saved
     gradient = _operand(d_out, _float8.GRADIENTS, sizes, options)
     # Two calls, so that the second is dead code when the weights are frozen.
@@ -78,7 +79,7 @@ def _backward(name: str, options: Options, saved: tuple, d_out: Array) -> tuple[
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 4))
-def multiply(name: str, x: Array, weights: Array, sizes: Array, options: Options) -> Array:
+def multiply(name: str, x: Rows, weights: Weights, sizes: Sizes, options: Options) -> Array:
     return _forward(name, x, weights, sizes, options)[0]
 
 

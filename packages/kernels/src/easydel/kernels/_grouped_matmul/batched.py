@@ -5,16 +5,17 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float, Int
 
 from .. import _work
-from .._arrays import product, wide
-from .problem import Options, cut, expected_tiles, most_tiles, tile_rows
+from .._arrays import Index, product, wide
+from .problem import Options, Products, Rows, Sizes, Weights, cut, expected_tiles, most_tiles, tile_rows
 
 GATHERED = 2**27  # The most elements that one round gathers
 
 
 def _sweep(
-    visit: Callable[[Array, Array, Array], Array], rows: int, k: int, n: int, sizes: Array, state: Array
+    visit: Callable[[Array, Array, Array], Array], rows: int, k: int, n: int, sizes: Sizes, state: Float[Array, "..."]
 ) -> Array:
     """Fold `visit(state, groups [tiles], indices [tiles, size])` over the tiles. A spare index is out of bounds."""
     size = tile_rows(rows, len(sizes), 8, 1024)
@@ -23,7 +24,7 @@ def _sweep(
     count = -(-most // rounds)
     group, start, stop = (column.reshape(rounds, count) for column in cut(sizes, size, rounds * count))
 
-    def step(turn: Array, state: Array) -> Array:
+    def step(turn: Index, state: Float[Array, "..."]) -> Array:
         indices = start[turn, :, None] + jnp.arange(size)
         spare = rows + jnp.arange(count * size).reshape(count, size)
         return visit(state, group[turn], jnp.where(indices < stop[turn, :, None], indices, spare))
@@ -34,12 +35,12 @@ def _sweep(
         return jax.lax.fori_loop(0, (start[:, 0] < stop[:, 0]).sum(), step, state)
 
 
-def _take(x: Array, indices: Array) -> Array:
+def _take(x: Float[Array, "rows _"], indices: Int[Array, "tiles size"]) -> Array:
     return x.at[indices].get(mode="fill", fill_value=0)
 
 
-def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed: bool) -> Array:
-    def visit(out: Array, groups: Array, indices: Array) -> Array:
+def by_row(x: Rows, weights: Weights, sizes: Sizes, options: Options, transposed: bool) -> Products:
+    def visit(out: Products, groups: Int[Array, "tiles"], indices: Int[Array, "tiles size"]) -> Array:
         subscripts = "tmk,tnk->tmn" if transposed else "tmk,tkn->tmn"
         part = product(subscripts, _take(x, indices), weights[groups], options.precision).astype(out.dtype)
         return out.at[indices].set(part, mode="drop", unique_indices=True)
@@ -48,8 +49,8 @@ def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed:
     return _sweep(visit, len(x), x.shape[1], n, sizes, jnp.zeros((len(x), n), options.dtype))
 
 
-def by_group(x: Array, d_out: Array, sizes: Array, options: Options) -> Array:
-    def visit(total: Array, groups: Array, indices: Array) -> Array:
+def by_group(x: Rows, d_out: Products, sizes: Sizes, options: Options) -> Weights:
+    def visit(total: Weights, groups: Int[Array, "tiles"], indices: Int[Array, "tiles size"]) -> Array:
         part = product("tmk,tmn->tkn", _take(x, indices), _take(d_out, indices), options.precision)
         return total.at[groups].add(part, indices_are_sorted=True)
 

@@ -7,6 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+Rows = Float[Array, "rows k"]
+Weights = Float[Array, "groups _ _"]
+Products = Float[Array, "rows n"]
+Sizes = Int[Array, "groups"]
 
 
 @dataclass(frozen=True)
@@ -22,14 +28,14 @@ class Options:
 class Kernel(Protocol):
     """Rows past the sum of `sizes` may hold anything, and count for nothing."""
 
-    def by_row(self, x: Array, weights: Array, sizes: Array, options: Options, transposed: bool) -> Array:
-        """[rows, k] by [groups, k, n], or by [groups, n, k] if `transposed`, to [rows, n]. Spare rows give zeros."""
+    def by_row(self, x: Rows, weights: Weights, sizes: Sizes, options: Options, transposed: bool) -> Products:
+        """`weights` are [groups, k, n], or [groups, n, k] if `transposed`. Spare rows give zeros."""
 
-    def by_group(self, x: Array, d_out: Array, sizes: Array, options: Options) -> Array:
-        """[rows, k] and [rows, n] to [groups, k, n]: the sum of the outer products of each group's rows."""
+    def by_group(self, x: Rows, d_out: Products, sizes: Sizes, options: Options) -> Weights:
+        """The sum of the outer products of each group's rows."""
 
 
-def zero_spare_rows(x: Array, sizes: Array) -> Array:
+def zero_spare_rows(x: Float[Array, "rows _"], sizes: Sizes) -> Array:
     """JAX's kernels leave them unwritten."""
     return jnp.where(jnp.arange(len(x))[:, None] < sizes.sum(), x, 0)
 
@@ -37,9 +43,9 @@ def zero_spare_rows(x: Array, sizes: Array) -> Array:
 class Tiles(NamedTuple):
     """Runs of rows, each within one group. Those that the sizes don't need come last, and are empty."""
 
-    group: Array
-    start: Array
-    stop: Array
+    group: Int[Array, "tiles"]
+    start: Int[Array, "tiles"]
+    stop: Int[Array, "tiles"]
 
 
 def tile_rows(rows: int, groups: int, least: int, most: int) -> int:
@@ -56,7 +62,7 @@ def expected_tiles(rows: int, groups: int, size: int) -> float:
     return min(rows, (rows + groups * (size - 1) / 2) / size)
 
 
-def cut(sizes: Array, size: int, count: int) -> Tiles:
+def cut(sizes: Sizes, size: int, count: int) -> Tiles:
     """The first `count` tiles of at most `size` rows."""
     per_group, index = -(-sizes // size), jnp.arange(count, dtype=jnp.int32)
     ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(per_group)

@@ -8,7 +8,7 @@ import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
 from .. import _triton, _work
-from .problem import Options, cut, expected_tiles, most_tiles, tile_rows
+from .problem import Options, Products, Rows, Sizes, Weights, cut, expected_tiles, most_tiles, tile_rows
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def _launch(
         )[0]
 
 
-def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed: bool) -> Array:
+def by_row(x: Rows, weights: Weights, sizes: Sizes, options: Options, transposed: bool) -> Products:
     (rows, k), groups, n = x.shape, len(weights), weights.shape[1 if transposed else 2]
     size = tile_rows(rows, groups, 16, 128)
     tiles = cut(jnp.append(sizes, rows - sizes.sum()), size, most_tiles(rows, groups + 1, size))
@@ -106,7 +106,7 @@ def by_row(x: Array, weights: Array, sizes: Array, options: Options, transposed:
     )
 
 
-def by_group(x: Array, d_out: Array, sizes: Array, options: Options) -> Array:
+def by_group(x: Rows, d_out: Products, sizes: Sizes, options: Options) -> Weights:
     k, n = x.shape[1], d_out.shape[1]
     blocks = {"BLOCK_M": min(128 // x.dtype.itemsize, 64), "BLOCK_K": _block(k, 128), "BLOCK_N": _block(n, 128)}
     grid = triton.cdiv(n, blocks["BLOCK_N"]), triton.cdiv(k, blocks["BLOCK_K"]), len(sizes)

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jaxtyping import Float
 
 from .. import _work
-from .._arrays import even_block, pad_to, wide
+from .._arrays import Index, even_block, pad_to, wide
 from .._mesh import shard_index
-from .problem import IGNORED, Options, Softmax
+from .problem import IGNORED, Hidden, Labels, Options, PerToken, Softmax, Weight
 
 
 def _sweep(
     visit: Callable[..., tuple[Any, Any]],
-    hidden: Array,
-    weight: Array,
-    labels: Array,
+    hidden: Hidden,
+    weight: Weight,
+    labels: Labels,
     extras: tuple[Array, ...],
     results: Any,
     carry: Any,
@@ -36,7 +37,7 @@ def _sweep(
     labels = labels - shard_index(options.vocabulary_axes) * len(weight)
     weight = weight.astype(hidden.dtype)
 
-    def step(index: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(index: Index, state: tuple[Any, Any]) -> tuple[Any, Any]:
         results, carry = state
         rows = order[index]
         chunk, *rest = (x.at[rows].get(mode="fill", fill_value=0) for x in (hidden, labels, *extras))
@@ -52,11 +53,15 @@ def _zero_gradient(weight: CustomVJPPrimal) -> Array | None:
     return jnp.zeros(weight.value.shape, wide(weight.value)) if weight.perturbed else None
 
 
-def _total(hidden: Array, weight: Array, labels: Array, options: Options, gradients: tuple | None) -> tuple[Array, Any]:
+def _total(
+    hidden: Hidden, weight: Weight, labels: Labels, options: Options, gradients: tuple | None
+) -> tuple[Array, Any]:
     """This device's share of the summed loss, and of its gradients if zeros for them are given."""
     axes = options.vocabulary_axes
 
-    def visit(d_weight: Array | None, hidden: Array, weight: Array, labels: Array, real: Array) -> tuple[Any, Any]:
+    def visit(
+        d_weight: Weight | None, hidden: Hidden, weight: Weight, labels: Labels, real: PerToken
+    ) -> tuple[Any, Any]:
         lse, picked, logits = options.head.forward(hidden, weight, labels, options)
         if axes:
             lse = jax.nn.logsumexp(jax.lax.all_gather(lse, axes), 0)
@@ -77,7 +82,7 @@ def _total(hidden: Array, weight: Array, labels: Array, options: Options, gradie
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def total_loss(hidden: Array, weight: Array, labels: Array, options: Options) -> Array:
+def total_loss(hidden: Hidden, weight: Weight, labels: Labels, options: Options) -> Array:
     """Summed cross-entropy. Over a split vocabulary, only the sum of all devices' results may be used."""
     return _total(hidden, weight, labels, options, None)[0]
 
@@ -91,7 +96,7 @@ def _total_forward(
     return total, (gradients, (hidden.value[:0], weight.value[:0]))
 
 
-def _total_backward(options: Options, saved: tuple, factor: Array) -> tuple:
+def _total_backward(options: Options, saved: tuple, factor: Float[Array, ""]) -> tuple:
     scaled = (None if x is None else (factor * x).astype(like.dtype) for x, like in zip(*saved, strict=True))
     return *scaled, None
 
@@ -100,10 +105,10 @@ total_loss.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def statistics(hidden: Array, weight: Array, labels: Array, options: Options) -> tuple[Array, Array]:
+def statistics(hidden: Hidden, weight: Weight, labels: Labels, options: Options) -> tuple[PerToken, PerToken]:
     """Each token's log-sum-exp and its label's logit, over this device's vocabulary; zeros where it is ignored."""
 
-    def visit(_: None, hidden: Array, weight: Array, labels: Array) -> tuple[Any, None]:
+    def visit(_: None, hidden: Hidden, weight: Weight, labels: Labels) -> tuple[Any, None]:
         return options.head.forward(hidden, weight, labels, options)[:2], None
 
     zeros = jnp.zeros(len(labels), wide(hidden))
@@ -122,7 +127,7 @@ def _statistics_backward(options: Options, saved: tuple, cotangents: tuple) -> t
     cotangents = tuple(jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents)
 
     def visit(
-        d_weight: Array | None, hidden: Array, weight: Array, labels: Array, *cotangents: Array
+        d_weight: Weight | None, hidden: Hidden, weight: Weight, labels: Labels, *cotangents: PerToken
     ) -> tuple[Any, Any]:
         lse, _, logits = options.head.forward(hidden, weight, labels, options)
         return options.head.backward(hidden, weight, Softmax(labels, logits, lse, *cotangents), d_weight, options)

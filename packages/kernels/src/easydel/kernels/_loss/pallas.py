@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Float
 
-from .._arrays import cap, cap_gradient, dividing_block, even_block, needs_full_precision
-from .problem import Gradients, Options, Softmax
+from .._arrays import Index, cap, cap_gradient, dividing_block, even_block, needs_full_precision
+from .problem import Gradients, Hidden, Labels, Options, PerToken, Softmax, Weight
 
 
 class _Grid:
     """Blocks along t (tokens), v (vocabulary) and w (width), visited in `order`: its last letter changes fastest."""
 
-    def __init__(self, order: str, hidden: Array, weight: Array, options: Options) -> None:
+    def __init__(self, order: str, hidden: Hidden, weight: Weight, options: Options) -> None:
         (tokens, width), self.vocabulary = hidden.shape, len(weight)
         self.order, self.options = order, options
         self.precision = jax.lax.Precision.HIGHEST if needs_full_precision(hidden.dtype, options.precision) else None
@@ -36,7 +37,7 @@ class _Grid:
         """`layouts` names the two axes of each array as einsum does, with 1 for a single column."""
 
         def spec(axes: str) -> pl.BlockSpec:
-            def index(*steps: Array) -> tuple[Array | int, ...]:
+            def index(*steps: Index) -> tuple[Array | int, ...]:
                 return tuple(0 if axis == "1" else steps[self.order.index(axis)] for axis in axes)
 
             return pl.BlockSpec(tuple(self.block[axis] for axis in axes), index)
@@ -61,7 +62,7 @@ class _Grid:
         """The vocabulary id of each element of the current block."""
         return self.step("v") * self.block["v"] + jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
-    def dot(self, a: Array, b: Array, b_axis: int = 0) -> Array:
+    def dot(self, a: Float[Array, "_ _"], b: Float[Array, "_ _"], b_axis: int = 0) -> Array:
         axes = ((1,), (b_axis,)), ((), ())
         return jax.lax.dot_general(a.astype(b.dtype), b, axes, self.precision, preferred_element_type=jnp.float32)
 
@@ -71,7 +72,7 @@ class _Grid:
         return jnp.where(ids < self.vocabulary, cap_gradient(gradient, logits[...], self.options.softcap), 0)
 
 
-def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tuple[Array, Array, Array]:
+def forward(hidden: Hidden, weight: Weight, labels: Labels, options: Options) -> tuple[PerToken, PerToken, Array]:
     grid = _Grid("tvw", hidden, weight, options)
 
     def loss_statistics(hidden: Any, weight: Any, labels: Any, peak: Any, total: Any, picked: Any, logits: Any) -> None:
@@ -101,7 +102,7 @@ def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tu
     return (peak + jnp.log(total))[:, 0], picked[:, 0], logits
 
 
-def backward(hidden: Array, weight: Array, softmax: Softmax, d_weight: Array | None, options: Options) -> Gradients:
+def backward(hidden: Hidden, weight: Weight, softmax: Softmax, d_weight: Weight | None, options: Options) -> Gradients:
     by_token, by_id = _Grid("twv", hidden, weight, options), _Grid("vwt", hidden, weight, options)
 
     def loss_d_hidden(weight: Any, *refs: Any) -> None:

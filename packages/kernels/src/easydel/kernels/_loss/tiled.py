@@ -4,26 +4,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._arrays import add_at, cap, cap_gradient, even_block, product, wide
-from .problem import Gradients, Options, Softmax
+from .._arrays import Index, add_at, cap, cap_gradient, even_block, product, wide
+from .problem import Gradients, Hidden, Labels, Options, PerToken, Softmax, Weight
 
 CPU_TILE = 1024
 
 
-def _tile_size(weight: Array, options: Options) -> int:
+def _tile_size(weight: Weight, options: Options) -> int:
     return even_block(len(weight), CPU_TILE) if options.backend == "cpu" else len(weight)
 
 
-def _tile(weight: Array, index: Array, size: int) -> tuple[Array, Array]:
+def _tile(weight: Weight, index: Index, size: int) -> tuple[Array, Array]:
     """A tile's first id and its rows. The last tile overlaps the one before, so the weight is never padded."""
     start = jnp.minimum(index * size, len(weight) - size)
     return start, jax.lax.dynamic_slice_in_dim(weight, start, size)
 
 
-def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tuple[Array, Array, Array]:
+def forward(hidden: Hidden, weight: Weight, labels: Labels, options: Options) -> tuple[PerToken, PerToken, Array]:
     size = _tile_size(weight, options)
 
-    def project(index: Array) -> tuple[Array, Array]:
+    def project(index: Index) -> tuple[Array, Array]:
         start, rows = _tile(weight, index, size)
         logits = cap(product("vw,tw->vt", rows, hidden, options.precision), options.softcap)
         if len(weight) % size:
@@ -36,11 +36,11 @@ def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tu
     return jax.nn.logsumexp(lse, 0), jnp.where((labels >= 0) & (labels < len(weight)), picked, 0), logits
 
 
-def backward(hidden: Array, weight: Array, softmax: Softmax, d_weight: Array | None, options: Options) -> Gradients:
+def backward(hidden: Hidden, weight: Weight, softmax: Softmax, d_weight: Weight | None, options: Options) -> Gradients:
     labels, logits, lse, d_lse, d_picked = softmax
     size = _tile_size(weight, options)
 
-    def add_tile(index: Array, totals: Gradients) -> Gradients:
+    def add_tile(index: Index, totals: Gradients) -> Gradients:
         d_hidden, d_weight = totals
         start, rows = _tile(weight, index, size)
         ids = (start + jnp.arange(size))[:, None]

@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from .. import _triton
 from .._arrays import product
 from .._triton import cap, cap_gradient
-from .problem import Gradients, Options, Softmax
+from .problem import Gradients, Hidden, Labels, Options, PerToken, Softmax, Weight
 
 BLOCK = 4096
 
@@ -44,11 +44,11 @@ def loss_gradient(
     tl.store(d_logits + token * VOCABULARY + ids, cap_gradient(gradient, block, SOFTCAP), ids < VOCABULARY)
 
 
-def _settings(weight: Array, options: Options) -> dict:
+def _settings(weight: Weight, options: Options) -> dict:
     return {"VOCABULARY": len(weight), "BLOCK": BLOCK, "SOFTCAP": options.softcap, "num_warps": 8}
 
 
-def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tuple[Array, Array, Array]:
+def forward(hidden: Hidden, weight: Weight, labels: Labels, options: Options) -> tuple[PerToken, PerToken, Array]:
     logits = product("tw,vw->tv", hidden, weight, options.precision)
     result = ShapeDtypeStruct(labels.shape, jnp.float32)
     settings = _settings(weight, options)
@@ -56,7 +56,7 @@ def forward(hidden: Array, weight: Array, labels: Array, options: Options) -> tu
     return lse, picked, logits
 
 
-def backward(hidden: Array, weight: Array, softmax: Softmax, d_weight: Array | None, options: Options) -> Gradients:
+def backward(hidden: Hidden, weight: Weight, softmax: Softmax, d_weight: Weight | None, options: Options) -> Gradients:
     grid = len(hidden), triton.cdiv(len(weight), BLOCK)
     result = ShapeDtypeStruct(softmax.logits.shape, hidden.dtype)
     (d_logits,) = _triton.launch(loss_gradient, grid, [*softmax], [result], **_settings(weight, options))

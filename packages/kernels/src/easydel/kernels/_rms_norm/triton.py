@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
+from jaxtyping import Float
 
 from .. import _triton
 
@@ -48,17 +49,17 @@ def rms_norm_backward(
     tl.store(d_gain + strip * WIDTH + columns, total, inside)
 
 
-def _settings(gain: Array, eps: float) -> dict:
+def _settings(gain: Float[Array, "width"], eps: float) -> dict:
     block = triton.next_power_of_2(len(gain))
     return {"WIDTH": len(gain), "BLOCK": block, "EPS": float(eps), "num_warps": min(max(block // 512, 1), 16)}
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+def rms_norm(x: Float[Array, "*tokens width"], gain: Float[Array, "width"], eps: float) -> Array:
     return _triton.launch(rms_norm_forward, (x.size // len(gain),), [x, gain], [x], **_settings(gain, eps))[0]
 
 
-def _backward(eps: float, saved: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
+def _backward(eps: float, saved: tuple[Array, Array], d_out: Float[Array, "*tokens width"]) -> tuple[Array, Array]:
     x, gain = saved
     rows = x.size // len(gain)
     strips = min(rows, STRIPS)
