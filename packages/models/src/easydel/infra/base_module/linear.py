@@ -93,7 +93,13 @@ def multiply(
     """`x @ matrix`; with `group_sizes`, each run of rows by its own expert's matrix."""
     if group_sizes is not None:
         return kernels.grouped_matmul(
-            x, matrix, group_sizes, platform=runtime.platform, precision=runtime.precision, float8=float8
+            x,
+            matrix,
+            group_sizes,
+            platform=runtime.platform,
+            precision=runtime.precision,
+            float8=float8,
+            rules=runtime.rules,
         )
     # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
     product = kernels.float8_matmul if float8 else functools.partial(jnp.matmul, precision=runtime.precision)

@@ -49,7 +49,7 @@ class EasyDeLBaseModule(nnx.Module):
     @property
     def kernel_options(self) -> dict[str, Any]:
         """Keyword arguments that make a loss kernel run as the model's own kernels do."""
-        return {"platform": self.runtime.platform, "precision": self.runtime.precision}
+        return {"platform": self.runtime.platform, "precision": self.runtime.precision, "rules": self.runtime.rules}
 
     @property
     def aux_loss_coef(self) -> float:

@@ -30,7 +30,14 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         spec = self.spec
-        return kernels.rms_norm(x, self.weight[...], eps=spec.eps, offset=spec.offset, platform=self.runtime.platform)
+        return kernels.rms_norm(
+            x,
+            self.weight[...],
+            eps=spec.eps,
+            offset=spec.offset,
+            platform=self.runtime.platform,
+            rules=self.runtime.rules,
+        )
 
 
 class LayerNorm(nnx.Module):
