@@ -4,16 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from easydel.infra.factory import ModuleRegistration, TaskType, registry
+from easydel.infra.factory.hub import Json, read_hf_config
+from easydel.infra.factory.inference import infer_task
 
-from .hub import read_hf_config, task_of
 from .normalizer import materialize_base_config
 from .rules import MODEL_SECTIONS, Config
 from .validation import inspect_config
 
-_BARE_TASKS = (TaskType.BASE_MODULE, TaskType.BASE_VISION)
 
-
-def find_model(cfg: Any, section: str = "model") -> tuple[TaskType, ModuleRegistration, dict[str, Any]]:
+def find_model(cfg: Any, section: str = "model") -> tuple[TaskType, ModuleRegistration, Json]:
     """A model's task, its classes and its config.json with `extra_kwargs` applied. No weights are read.
 
     Raises:
@@ -48,31 +47,25 @@ def build_model(cfg: Any, section: str = "model", **kwargs: Any) -> Any:
     return registration.module.from_pretrained(model["name_or_path"], **options | model["extra_kwargs"] | kwargs)
 
 
-def hf_config_of(config: Config, section: str) -> dict[str, Any]:
+def hf_config_of(config: Config, section: str) -> Json:
     model, loader = config[section], config["loader"]
     access = {"revision": model["revision"], "token": loader["token"], "cache_dir": loader["cache_dir"]}
     return read_hf_config(model["name_or_path"], **access) | model["extra_kwargs"]
 
 
-def registration_of(model: Mapping[str, Any], hf_config: Mapping[str, Any]) -> tuple[TaskType, ModuleRegistration]:
+def registration_of(model: Mapping[str, Any], hf_config: Json) -> tuple[TaskType, ModuleRegistration]:
     _require_models()
     name, model_type = model["name_or_path"], hf_config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError(f"The config.json of {name} has no model_type")
-    task = TaskType(model["task"]) if model["task"] else task_of(hf_config)
+    task = TaskType(model["task"]) if model["task"] else infer_task(hf_config, registry)
     try:
-        if task is None:
-            registry.load(model_type)
-            heads = [
-                one for one, types in registry.task_registry.items() if model_type in types and one not in _BARE_TASKS
-            ]
-            task = heads[0] if len(heads) == 1 else TaskType.CAUSAL_LM
         return task, registry.get_module_registration(task, model_type)
     except AssertionError as error:
         raise ValueError(f"Can't load {name}. {error}") from None
 
 
-def _find(config: Config, section: str) -> tuple[TaskType, ModuleRegistration, dict[str, Any]]:
+def _find(config: Config, section: str) -> tuple[TaskType, ModuleRegistration, Json]:
     _require_models()
     hf_config = hf_config_of(config, section)
     return *registration_of(config[section], hf_config), hf_config

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from easydel.infra.factory.inference import task_of
+
 from .builders import hf_config_of, registration_of
-from .hub import task_of
 from .rules import MODEL_SECTIONS, lookup, task_mismatch, trains
 from .validation import Inspection
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, cast
 
 from easydel.infra.base_config import EasyDeLBaseConfigDict
 from easydel.infra.factory import TaskType
+from easydel.infra.factory.inference import infer_task_from_hf_config
 
 from .defaults import DEFAULTS
 from .document import unwrap
-from .hub import infer_task_from_hf_config
 from .methods import schema_for
 from .problems import ConfigError, Problem
 from .rules import lookup

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from easydel.infra.factory.inference import infer_task_from_hf_config
+
 from . import storage, writing
 from .document import read
-from .hub import infer_task_from_hf_config
 from .normalizer import normalize
 from .problems import ConfigError
 from .types import ELMConfig

@@ -40,6 +40,11 @@ class Registry:
         """Every `model_type` that is registered or installed. Imports none of them."""
         return sorted({point.name for point in self._entry_points}.union(*self._modules.values()))
 
+    def classes(self, model_type: str) -> dict[TaskType, type[Any]]:
+        """The model class for each task that a `model_type` can do."""
+        self.load(model_type)
+        return {task: modules[model_type].module for task, modules in self._modules.items() if model_type in modules}
+
     def register_config(
         self, config_type: str, config_field: ConfigType = ConfigType.MODULE_CONFIG
     ) -> Callable[[Class], Class]:
@@ -92,7 +97,7 @@ class Registry:
             self.load(model_type)
         if model_type in self._modules[task]:
             return self._modules[task][model_type]
-        others = [other.value for other, modules in self._modules.items() if model_type in modules]
+        others = [other.value for other in self.classes(model_type)]
         advice = f"Its tasks are: {', '.join(others)}." if others else self._advice(model_type)
         raise AssertionError(f"No {task.value} model is registered as {model_type!r}. {advice}")
 

@@ -36,7 +36,7 @@ class AdapterSource(Source):
     def _weight_files(self) -> Iterator[Path]:
         if path := self.find(WEIGHTS):
             yield path
-        elif self._has("adapter_model.bin"):
+        elif self.has("adapter_model.bin"):
             raise ValueError(
                 "its weights are pickled, and could run code when read. "
                 "If you trust them, load them with PEFT and call save_pretrained to get safetensors."
