@@ -31,6 +31,14 @@ def test_splits_and_slices(bench, repository, streaming):
     assert documents(data.eval.batches(0, 2)) == [plain("held")]
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_encoding_reaches_the_library(bench, repository, streaming):
+    bench.write("tables/train.csv", b"text\na \xe4\xe0\n")
+    assert bench.read(({"type": "./tables", "encoding": "cp1251"},), mixture={"streaming": streaming}) == [
+        plain("a да")
+    ]
+
+
 def test_a_missing_split(bench, repository):
     with pytest.raises(ValueError, match=r"repo can't be loaded.*dev.*train"):
         bench.prepare(({"type": repository, "split": "dev"},))

@@ -13,6 +13,7 @@ import pytest
 import zstandard
 
 from easydel.infra.etils.notices import warn_once
+from easydel.infra.etils.text import SAMPLE_BYTES
 from easydel.trainers.data import check_sources
 from easydel.trainers.data.sources.text_files import MAX_ROW_CHARACTERS
 from tests.trainers.data.bench import chat, documents, exchange, plain
@@ -58,9 +59,11 @@ SAVINGS = {
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "windows-1252": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "zstd frames": lambda text: zstandard.compress(text[:30].encode()) + zstandard.compress(text[30:].encode()),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\x04\0\0\0" + bytes(4) + zstandard.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
@@ -104,7 +107,8 @@ def test_a_tsv_that_quotes_nothing(bench):
 def test_columnar_files(bench, write):
     name = "rows.parquet" if write is pyarrow.parquet.ParquetWriter else "rows.arrow"
     assert bench.read(bench.write(name, arrow(write))) == EXPECTED
-    assert bench.read(bench.write(name + ".gz", gzip.compress(arrow(write)))) == EXPECTED
+    for compressed in (name + ".gz", name):
+        assert bench.read(bench.write(compressed, gzip.compress(arrow(write)))) == EXPECTED
     assert bench.read(bench.write("nameless", arrow(write, [{"messages": chat("a", "b")}]))) == [exchange("a", "b")]
 
 
@@ -134,9 +138,72 @@ def test_an_array_larger_than_the_read_buffer(bench):
         bench.prepare(bench.write("a.json", text.replace('"row 99"', "row 99")))
 
 
-def test_an_accent_long_after_the_start(bench):
-    text = json.dumps({"id": "x" * 2**18, "text": "a"}) + '\n{"text": "café"}\n'
-    assert bench.read(bench.write("a.jsonl", text.encode("cp1252"))) == [plain("a"), plain("café")]
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    ("name", "frame"),
+    [
+        ("a.jsonl", '{"id": "%s", "text": "a"}\n\n{"text": "café"}\n'),
+        ("a.json", '[{"id": "%s", "text": "a"},\n{\n"text": "café"}]'),
+        ("a.csv", "id,text\n%s,a\n,café\n"),
+    ],
+)
+def test_an_accent_long_after_the_start(bench, name, frame, streaming):
+    text, expected, mixture = frame % ("x" * SAMPLE_BYTES), [plain("a"), plain("café")], {"streaming": streaming}
+    assert bench.read(bench.write(name, text), mixture=mixture) == expected
+    with pytest.raises(ValueError, match=rf"{name}, line 3: .*not utf-8; set mixture\.informs\[\]\.encoding"):
+        bench.read(bench.write(name, text.encode("cp1252")), mixture=mixture)
+    assert bench.read(name, inform={"encoding": "cp1252"}, mixture=mixture) == expected
+
+
+@pytest.mark.parametrize("before", range(5))
+@pytest.mark.parametrize("filler", ["x", "\f"])
+def test_utf_8_that_starts_where_the_sample_ends(bench, caplog, before, filler):
+    start = f"id,text\n{filler}".ljust(SAMPLE_BYTES - before - 2, "x") + ",a"
+    assert bench.read(bench.write("a.csv", start + "日本\n")) == [plain("a日本")]
+    assert not caplog.messages
+
+
+def test_an_undecodable_document_names_its_line(bench):
+    name = bench.write("a.txt", "one\ntwo\ncafé\n".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"a\.txt, line 3: .*encoding"):
+        bench.read(name, inform={"type": "documents", "encoding": "utf-8"})
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ("a\ncafé au lait\n".encode("cp1252"), "café au lait"),
+        (b"a\n" + "Здравствуйте".encode("cp1251"), "Çäðàâñòâóéòå"),
+        ("a\nééé\n".encode() + b"\xff\n", "Ã©Ã©Ã©"),
+    ],
+)
+def test_a_guessed_encoding_is_announced_with_a_line_as_read(bench, caplog, content, shown):
+    bench.prepare(bench.write("a.txt", content))
+    [warning] = caplog.messages
+    assert all(part in warning for part in ("a.txt", "line 2", shown, "mixture.informs[].encoding"))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_encoding_key_decides_and_is_part_of_the_data(bench, caplog, streaming):
+    name, fingerprints = bench.write("a.txt", b"a \xe4\xe0\n"), []
+    for encoding, text in (("cp1251", "a да"), ("cp1252", "a äà")):
+        data = bench.prepare(name, inform={"encoding": encoding}, mixture={"streaming": streaming})
+        assert documents(data.train.batches(0, 1)) == [plain(text)]
+        fingerprints.append(data.fingerprint)
+    assert fingerprints[0] != fingerprints[1]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "array.json", "rows.csv"])
+def test_a_byte_order_mark_under_a_named_encoding(bench, name):
+    for encoding in ("utf-8", "utf-16-le"):
+        content = ("\ufeff" + TEXTS[name]).encode(encoding)
+        assert bench.read(bench.write(name, content), inform={"encoding": encoding}) == EXPECTED
+
+
+def test_compression_goes_by_content_not_by_name(bench):
+    for content in (LINES, lzma.compress(LINES.encode(), preset=0)):
+        assert bench.read(bench.write("rows.jsonl.gz", content)) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -147,8 +214,8 @@ def test_an_accent_long_after_the_start(bench):
         ("a.csv", "question,answer\n", "is empty"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n' + "[" * 10**5, "line 2: .*nested too deeply"),
-        ("a.jsonl", '{"text": "ééé"}\n'.encode() + b'{"text": "\xff"}', "line 2: .*not utf-8"),
-        ("a.jsonl", '{"text": "Здравствуйте"}'.encode("cp1251"), "save it as UTF-8"),
+        ("a.jsonl", '{"text": "ééé"}'.ljust(2**18).encode() + b'\n{"text": "\xff"}', "line 2: .*not utf-8"),
+        ("a.jsonl", LINES.encode("utf-16")[:-1], "cut short"),
         ("a.json", '[\n{"text": "a"},\n', "line 3: the file ends before"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "more text after"),
         ("a.csv", 'question,answer\n"a\nb",c\nd,e,f\n', "line 4: 3 cells under a header of 2"),
@@ -159,6 +226,9 @@ def test_an_accent_long_after_the_start(bench):
         ("a.xlsx", b"PK\x03\x04" + bytes(40), "save a workbook as CSV"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cut short"),
         ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-5], "cut short"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:10] + b"\xff" * 99, "damaged"),
+        ("a.jsonl.bz2", bz2.compress(LINES.encode())[:10] + bytes(99), "damaged"),
+        ("a.jsonl.xz", lzma.compress(LINES.encode(), preset=0)[:-20], "cut short"),
         ("a.parquet", arrow(pyarrow.parquet.ParquetWriter)[:-9], "not a whole Parquet file"),
     ],
     ids=lambda value: str(value)[:20],

@@ -1,7 +1,8 @@
 """From a resolved config to data that is ready to batch."""
 
-import importlib
+import inspect
 import logging
+import pkgutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,27 +14,29 @@ from typing import Any
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.etils.text import detect_encoding
 from easydel.infra.factory import TaskType
 from easydel.trainers.data.batching.convert import convert
 from easydel.trainers.data.batching.packing import generator
 from easydel.trainers.data.batching.split import Corpus, Layout, Split, StoredSplit
 from easydel.trainers.data.batching.store import Store, is_current, write_store
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
-from easydel.trainers.data.kinds.base import Kind, Limits
-from easydel.trainers.data.sources.informs import Source, open_source
+from easydel.trainers.data.kinds.base import ConfigJson, Kind, Limits
+from easydel.trainers.data.sources.informs import open_source
+from easydel.trainers.data.sources.source import Source
 
 logger = logging.getLogger(__name__)
 
 # Imported on demand, so that text never loads an image library.
 _KINDS = {
-    "tokens": "kinds.text.Tokens",
-    "pairs": "kinds.text.Pairs",
-    "unpaired": "kinds.text.Unpaired",
-    "prompts": "kinds.text.Prompts",
-    "labelled": "kinds.tasks.Labelled",
-    "seq2seq": "kinds.tasks.Seq2Seq",
-    "image_text": "kinds.tasks.ImageText",
-    "vision_chat": "kinds.vision_chat.VisionChat",
+    "tokens": "text:Tokens",
+    "pairs": "text:Pairs",
+    "unpaired": "text:Unpaired",
+    "prompts": "text:Prompts",
+    "labelled": "tasks:Labelled",
+    "seq2seq": "tasks:Seq2Seq",
+    "image_text": "tasks:ImageText",
+    "vision_chat": "vision_chat:VisionChat",
 }
 _METHOD_KINDS = {"dpo": "pairs", "orpo": "pairs", "reward": "pairs", "kto": "unpaired", "grpo": "prompts"}
 _TASK_KINDS = {
@@ -82,7 +85,7 @@ def open_sources(cfg: Mapping[str, Any], evaluation: bool = False) -> list[Sourc
     return [source for source in sources if source]
 
 
-def make_kind(cfg: Mapping[str, Any], tokenizer: Tokenizer, name: str, hf_config: Mapping[str, Any]) -> Kind:
+def make_kind(cfg: Mapping[str, Any], tokenizer: Tokenizer, name: str, hf_config: ConfigJson) -> Kind:
     if name not in _KINDS:
         raise ValueError(f"{name!r} is not a kind of batch; the kinds are {', '.join(_KINDS)}")
     trainer = cfg["trainer"]
@@ -92,15 +95,15 @@ def make_kind(cfg: Mapping[str, Any], tokenizer: Tokenizer, name: str, hf_config
         trainer["max_completion_length"],
         trainer["assistant_only_loss"],
     )
-    module, _, attribute = _KINDS[name].rpartition(".")
-    kind = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
-    return kind(tokenizer, limits, hf_config)
+    return pkgutil.resolve_name(f"{__package__}.kinds.{_KINDS[name]}")(tokenizer, limits, hf_config)
 
 
 @cache
 def _code_digest() -> str:
     """No cache outlives the code that wrote it."""
-    return digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
+    folders = Path(__file__).parent, Path(inspect.getfile(Tokenizer)).parent
+    paths = [Path(inspect.getfile(detect_encoding)), *(path for one in folders for path in sorted(one.rglob("*.py")))]
+    return digest([file_digest(path) for path in paths])
 
 
 def _cache_root(cfg: Mapping[str, Any]) -> Path:
@@ -181,7 +184,7 @@ def _notes(stores: Sequence[Store]) -> dict[str, set[Any]]:
     return {name: {value for store in stores for value in store.notes.get(name, ())} for name in names}
 
 
-def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_config: Mapping[str, Any]) -> Data:
+def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_config: ConfigJson) -> Data:
     """Read, check and tokenize the config's data for batches of `kind`. `hf_config` is the model's config.json."""
     mixture, streaming = cfg["mixture"], cfg["mixture"]["streaming"]
     layout = _layout(cfg, make_kind(cfg, tokenizer, kind, hf_config))

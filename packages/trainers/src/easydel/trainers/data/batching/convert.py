@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.trainers.data.chat.rows import columns_of, is_blank, unknown_columns
-from easydel.trainers.data.kinds.base import TARGET, Draft, Example, Kind, Passage, ids_of
-from easydel.trainers.data.sources.informs import Source
+from easydel.trainers.data.chat.passages import Passage
+from easydel.trainers.data.kinds.base import TARGET, Draft, Example, Kind, ids_of
+from easydel.trainers.data.sources.columns import columns_of, is_blank, unknown_columns
 from easydel.trainers.data.sources.readers import Row
+from easydel.trainers.data.sources.source import Source
 from easydel.trainers.data.sources.text_files import MAX_ROW_CHARACTERS, TOO_LONG
 
 # What is tokenized at once: enough to keep the tokenizer's threads busy, little enough to bound memory.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from easydel.trainers.data.kinds.base import round_up
+from easydel.trainers.data.kinds.arrays import round_up
 
 _PACKING_WINDOW = 2**14  # examples
 _MOST_BUCKETS = 4
@@ -20,11 +20,8 @@ class Plan(NamedTuple):
 
     def row(self, index: int) -> list[int]:
         """Empty past the end."""
-        return (
-            self.examples[slice(*self.row_starts[index : index + 2])].tolist()
-            if index + 1 < len(self.row_starts)
-            else []
-        )
+        bounds = self.row_starts[index : index + 2]
+        return self.examples[slice(*bounds)].tolist() if len(bounds) == 2 else []
 
 
 def best_fit_decreasing(lengths: np.ndarray, width: int) -> np.ndarray:

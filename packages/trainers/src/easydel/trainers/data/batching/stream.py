@@ -16,8 +16,8 @@ from easydel.trainers.data.batching.packing import generator, stream_buckets
 from easydel.trainers.data.batching.split import Layout, MicroBatches, Split
 from easydel.trainers.data.batching.store import tally
 from easydel.trainers.data.kinds.base import Batch, Example
-from easydel.trainers.data.sources.informs import Source
 from easydel.trainers.data.sources.readers import Row
+from easydel.trainers.data.sources.source import Source
 
 logger = logging.getLogger(__name__)
 

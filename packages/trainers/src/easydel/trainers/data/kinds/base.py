@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.infra.base_module.text.template import Span
-from easydel.trainers.data.chat.rows import Columns
+from easydel.trainers.data.chat.passages import Passage
+from easydel.trainers.data.sources.columns import Columns
 from easydel.trainers.data.sources.readers import Row
 
 # Tokens are uint32, with the top bit set on those that are targets.
@@ -20,6 +20,7 @@ IGNORED = -100
 NO_TOKENS = np.zeros(0, np.uint32)
 
 Batch = dict[str, Any]
+ConfigJson = Mapping[str, Any]  # a model's config.json, parsed
 
 
 def ids_of(tokens: np.ndarray) -> np.ndarray:
@@ -28,15 +29,6 @@ def ids_of(tokens: np.ndarray) -> np.ndarray:
 
 def is_target(tokens: np.ndarray) -> np.ndarray:
     return tokens >= TARGET
-
-
-class Passage(NamedTuple):
-    """Text to tokenize, with ids to put around it. The tokens that touch `spans` are targets; with None, all are."""
-
-    text: str
-    spans: Sequence[Span] | None = ()
-    before: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()  # targets, if anything is
 
 
 class Example(NamedTuple):
@@ -65,16 +57,20 @@ class Limits:
     assistant_only_loss: bool = True
 
 
+@dataclass(eq=False)
 class Kind(ABC):
+    tokenizer: Tokenizer
+    limits: Limits
+    hf_config: ConfigJson
+
     packs: ClassVar[bool] = False
     bucketed: ClassVar[bool] = True  # if not, every batch has one width
     streams: ClassVar[bool] = True
     dropped_because = "none has a target within {} tokens; raise trainer.max_length, and check that they have replies"
     reads_files = False  # whether rows may name images or audio by relative paths
 
-    def __init__(self, tokenizer: Tokenizer, limits: Limits, hf_config: Mapping[str, Any]):
-        self.tokenizer, self.limits, self.hf_config = tokenizer, limits, hf_config
-        self.max_length = limits.max_length
+    def __post_init__(self) -> None:
+        self.max_length = self.limits.max_length
         self.label_names: list[str] | None = None
 
     @cached_property
@@ -108,14 +104,3 @@ class Kind(ABC):
     def couple(self, rows: list[list[int]]) -> list[list[int]]:
         """Relate the rows (of example numbers) of a global micro-batch, before each process takes its share."""
         return rows
-
-
-def pad(sequences: Sequence[np.ndarray], width: int, filler: int, left: bool = False) -> np.ndarray:
-    padded = np.full((len(sequences), width), filler, np.int32)
-    for row, sequence in zip(padded, sequences, strict=True):
-        row[slice(width - len(sequence), None) if left else slice(len(sequence))] = sequence
-    return padded
-
-
-def round_up(length: int, multiple: int) -> int:
-    return -(-int(length) // multiple) * multiple

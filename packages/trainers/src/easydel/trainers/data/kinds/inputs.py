@@ -1,7 +1,6 @@
 """What an encoder reads, whatever it is trained to give: text, an image or a recording."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,15 +8,10 @@ import numpy as np
 from PIL import Image
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.trainers.data.chat import rows as shapes
-from easydel.trainers.data.chat.rows import Columns, as_text, find, is_blank
-from easydel.trainers.data.kinds.base import NO_TOKENS, Batch, Draft, Example, Passage
+from easydel.trainers.data.kinds.base import NO_TOKENS, Batch, ConfigJson, Draft, Example
 from easydel.trainers.data.kinds.media import decode_audio, decode_image, load_processor, read_media
+from easydel.trainers.data.sources.columns import AUDIO, IMAGE, Columns, as_text, filled, find
 from easydel.trainers.data.sources.readers import Row
-
-
-def text_passage(tokenizer: Tokenizer, text: str, target: bool = False) -> Passage:
-    return Passage(text, None if target else (), *tokenizer.affixes)
 
 
 def cut(tokenizer: Tokenizer, tokens: np.ndarray, limit: int) -> np.ndarray:
@@ -27,9 +21,7 @@ def cut(tokenizer: Tokenizer, tokens: np.ndarray, limit: int) -> np.ndarray:
 
 
 def filled_text(columns: Columns, name: str) -> str:
-    if is_blank(columns[name]):
-        raise ValueError(f"{name!r} is empty")
-    return as_text(columns[name], name)
+    return as_text(filled(columns, name), name)
 
 
 class MediaInput(ABC):
@@ -57,7 +49,7 @@ class MediaInput(ABC):
 
 
 class ImageInput(MediaInput):
-    columns = shapes.IMAGE
+    columns = IMAGE
 
     def _check(self, data: bytes) -> bool:
         decode_image(data)
@@ -69,7 +61,7 @@ class ImageInput(MediaInput):
 
 
 class AudioInput(MediaInput):
-    columns = shapes.AUDIO
+    columns = AUDIO
 
     def _check(self, data: bytes) -> bool:
         return decode_audio(data, self.processor.chunk_length)[1]
@@ -81,7 +73,7 @@ class AudioInput(MediaInput):
         return {"input_features": np.asarray(features, np.float32)}
 
 
-def media_input(tokenizer: Tokenizer, hf_config: Mapping[str, Any]) -> MediaInput | None:
+def media_input(tokenizer: Tokenizer, hf_config: ConfigJson) -> MediaInput | None:
     """None for a model that reads text."""
     if "num_mel_bins" in hf_config:
         return AudioInput(tokenizer)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.trainers.data.chat.rows import is_blank
+from easydel.trainers.data.sources.columns import is_blank
 
 MAX_MEDIA_BYTES = 64 * 2**20
 

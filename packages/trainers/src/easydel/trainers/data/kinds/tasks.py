@@ -8,22 +8,13 @@ from typing import Any
 import numpy as np
 
 from easydel.infra.etils.notices import warn_once
-from easydel.trainers.data.chat import rows as shapes
-from easydel.trainers.data.chat.rows import Columns, find, unknown_columns
-from easydel.trainers.data.kinds.base import (
-    IGNORED,
-    NO_TOKENS,
-    Batch,
-    Draft,
-    Example,
-    Kind,
-    Passage,
-    ids_of,
-    pad,
-    round_up,
-)
-from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, cut, filled_text, media_input, text_passage
-from easydel.trainers.data.kinds.text import as_text_chat, joined, padded_text, validity
+from easydel.trainers.data.chat.conversations import chat_of
+from easydel.trainers.data.chat.messages import holds_messages
+from easydel.trainers.data.chat.passages import Passage, as_text_chat, joined, text_passage
+from easydel.trainers.data.kinds.arrays import pad, padded_text, round_up, validity
+from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, Batch, Draft, Example, Kind, ids_of
+from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, cut, filled_text, media_input
+from easydel.trainers.data.sources.columns import LABEL, PROMPT, REPLY, TEXT, Columns, as_text, find, unknown_columns
 from easydel.trainers.data.sources.readers import Row
 
 # Integer labels are class numbers unless they are too large for that, like years or postcodes.
@@ -35,8 +26,8 @@ class _Encoded(Kind):
 
     media: MediaInput | None
 
-    def __init__(self, *args: Any):
-        super().__init__(*args)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.media = media_input(self.tokenizer, self.hf_config)
         self.reads_files = self.media is not None
         positions = self.hf_config.get("max_position_embeddings")
@@ -77,7 +68,7 @@ def _label(columns: Columns, name: str, row: Row) -> str:
 
 class Labelled(_Encoded):
     def draft(self, columns: Columns, row: Row) -> Draft:
-        name = find(columns, shapes.LABEL)
+        name = find(columns, LABEL)
         draft = self.media.draft(columns, row) if self.media else self._text(columns)
         if not name or not draft:
             raise unknown_columns(columns, f"{self.media.columns[0] if self.media else 'text'} and label")
@@ -88,12 +79,12 @@ class Labelled(_Encoded):
         return replace(draft, example=example, notes={"label": label, "classes": row.classes})
 
     def _text(self, columns: Columns) -> Draft | None:
-        name = find(columns, shapes.TEXT)
-        if not name and (chat := shapes.chat_of(columns)):
+        name = find(columns, TEXT)
+        if not name and (chat := chat_of(columns)):
             if self.tokenizer.has_template:
                 return Draft([Passage(self.tokenizer.template().render(as_text_chat(chat).messages, chat.tools))])
             return Draft([text_passage(self.tokenizer, joined(as_text_chat(chat)))])
-        name = name or find(columns, shapes.PROMPT)
+        name = name or find(columns, PROMPT)
         return Draft([text_passage(self.tokenizer, filled_text(columns, name))]) if name else None
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
@@ -144,31 +135,28 @@ class Seq2Seq(_Encoded):
 
     dropped_because = "every recording is longer than the model can hear; cut them into pieces"
 
-    def __init__(self, *args: Any):
-        super().__init__(*args)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         limit = self.limits.max_completion_length or self.limits.max_length
         self._label_width = min(limit, self.hf_config.get("max_target_positions") or limit)
 
     def select(self, columns: Columns, content_field: str) -> Columns:
         value = columns[content_field]
-        return columns | {"text" if self.media else "messages" if shapes.holds_messages(value) else "prompt": value}
+        return columns | {"text" if self.media else "messages" if holds_messages(value) else "prompt": value}
 
     def draft(self, columns: Columns, row: Row) -> Draft:
         if self.media:
-            name, draft = find(columns, (*shapes.TEXT, *shapes.REPLY)), self.media.draft(columns, row)
+            name, draft = find(columns, (*TEXT, *REPLY)), self.media.draft(columns, row)
             if not name or not draft:
                 raise unknown_columns(columns, "audio and text")
-            return replace(draft, passages=[self._transcript(shapes.as_text(columns[name], name), columns)])
-        if "summary" in columns and not find(columns, shapes.REPLY):
+            return replace(draft, passages=[self._transcript(as_text(columns[name], name), columns)])
+        if "summary" in columns and not find(columns, REPLY):
             columns = columns | {"target": columns["summary"]}
-        chat = shapes.chat_of(columns)
+        chat = chat_of(columns)
         if chat and len(chat.messages) > 1 and as_text_chat(chat).messages[-1]["role"] == "assistant":
             source, target = joined(chat._replace(messages=chat.messages[:-1])), chat.messages[-1]["content"] or ""
         else:
-            names = (
-                find(columns, (*shapes.TEXT, "source", "document", "article")),
-                find(columns, shapes.REPLY),
-            )
+            names = find(columns, (*TEXT, "source", "document", "article")), find(columns, REPLY)
             if not names[0] or not names[1]:
                 raise unknown_columns(columns, "prompt and completion, question and answer, or source and target")
             source, target = filled_text(columns, names[0]), filled_text(columns, names[1])
@@ -213,8 +201,8 @@ class ImageText(_Encoded):
     bucketed = False
     media: ImageInput
 
-    def __init__(self, *args: Any):
-        super().__init__(*args)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.media, self.reads_files = ImageInput(self.tokenizer), True
         # SigLIP reads its text at the last position and was trained with no mask, so padding is part of its input.
         self._fixed = self.hf_config.get("model_type") == "siglip"
@@ -222,10 +210,10 @@ class ImageText(_Encoded):
         self.max_length = positions if self._fixed else min(self.max_length, positions)
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        name, draft = find(columns, (*shapes.TEXT, *shapes.LABEL)), self.media.draft(columns, row)
+        name, draft = find(columns, (*TEXT, *LABEL)), self.media.draft(columns, row)
         if not name or not draft:
             raise unknown_columns(columns, "image, and text or label")
-        text = f"a photo of a {_label(columns, name, row)}." if name in shapes.LABEL else filled_text(columns, name)
+        text = f"a photo of a {_label(columns, name, row)}." if name in LABEL else filled_text(columns, name)
         return replace(draft, passages=[text_passage(self.tokenizer, text)])
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:

@@ -1,77 +1,35 @@
 """The kinds of batch that a decoder learns from: documents, preference pairs, judged replies and bare prompts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.trainers.data.chat import rows as shapes
-from easydel.trainers.data.chat.rows import Chat, Columns, as_text, find, is_blank, unknown_columns
-from easydel.trainers.data.kinds.base import (
-    IGNORED,
-    NO_TOKENS,
-    TARGET,
-    Batch,
-    Draft,
-    Example,
-    Kind,
-    Passage,
-    ids_of,
-    is_target,
-    pad,
+from easydel.trainers.data.chat.conversations import bare_pair_of, chat_of, pair_of, prompt_of
+from easydel.trainers.data.chat.messages import holds_messages, is_message
+from easydel.trainers.data.chat.passages import Passage, as_text_chat, chat_passage, completion_passage, joined
+from easydel.trainers.data.kinds.arrays import padded_text, token_rows, validity
+from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, TARGET, Batch, Draft, Example, Kind, ids_of, is_target
+from easydel.trainers.data.sources.columns import (
+    CHAT,
+    LABEL,
+    MASK,
+    PROMPT,
+    REPLY,
+    TEXT,
+    Columns,
+    as_text,
+    find,
+    is_blank,
+    structured,
+    unknown_columns,
 )
 from easydel.trainers.data.sources.readers import Row
 
 _PAIRS = "chosen and rejected (texts or lists of messages, with or without prompt)"
 _VERDICTS = {"true": 1, "1": 1, "1.0": 1, "yes": 1, "false": 0, "0": 0, "0.0": 0, "no": 0}
-
-
-def as_text_chat(chat: Chat) -> Chat:
-    for message in chat.messages:
-        if isinstance(message["content"], list):
-            as_text(message["content"], "content")  # Raises for the image that made it a list.
-    return chat
-
-
-def joined(chat: Chat) -> str:
-    """A chat for a model with no template."""
-    return (chat.joint or "\n").join(message["content"] for message in chat.messages)
-
-
-def completion_passage(tokenizer: Tokenizer, prompt: str, completion: str) -> Passage:
-    span = len(prompt), len(prompt) + len(completion)
-    return Passage(prompt + completion, [span], tokenizer.affixes[0], tokenizer.eos)
-
-
-def chat_passage(tokenizer: Tokenizer, chat: Chat, replies_only: bool = True) -> Passage:
-    if not tokenizer.has_template and chat.joint is not None and len(chat.messages) == chat.context + 1:
-        prompt = joined(chat._replace(messages=chat.messages[:-1])) + chat.joint
-        passage = completion_passage(tokenizer, prompt, as_text(chat.messages[-1]["content"], "completion"))
-        return passage if replies_only else passage._replace(spans=None)
-    template = tokenizer.template(chat.tools)
-    if replies_only:
-        return Passage(*template.render_replies(chat.messages, chat.tools, chat.context))
-    return Passage(template.render(chat.messages, chat.tools), None)
-
-
-def token_rows(rows: Sequence[Sequence[np.ndarray]], width: int, pad_id: int) -> Batch:
-    """Lay each row's documents end to end. A document's last position has no target, so none crosses a boundary."""
-    input_ids = np.full((len(rows), width), pad_id, np.int32)
-    segment_ids, targets = np.zeros_like(input_ids), np.full_like(input_ids, IGNORED)
-    for row, documents in enumerate(rows):
-        start = 0
-        for segment, tokens in enumerate(documents, 1):
-            ids, end = ids_of(tokens), start + len(tokens)
-            input_ids[row, start:end], segment_ids[row, start:end] = ids, segment
-            targets[row, start : end - 1] = np.where(is_target(tokens[1:]), ids[1:], IGNORED)
-            start = end
-    return {"input_ids": input_ids, "segment_ids": segment_ids, "targets": targets}
-
-
-def validity(rows: list[list[Example]]) -> np.ndarray:
-    return np.array([bool(row) for row in rows], np.float32)
 
 
 def _has_target(tokens: np.ndarray) -> bool:
@@ -87,7 +45,7 @@ def _keep_end(tokenizer: Tokenizer, tokens: np.ndarray, excess: int) -> np.ndarr
 
 
 def _integers(columns: Columns, name: str, length: int | None = None) -> np.ndarray:
-    values = np.asarray(shapes.structured(columns[name], name))
+    values = np.asarray(structured(columns[name], name))
     if values.ndim != 1 or (values.size and values.dtype.kind not in "iub"):
         raise ValueError(f"{name!r} must be a list of integers")
     if length is not None and len(values) != length:
@@ -102,25 +60,25 @@ class Tokens(Kind):
 
     def select(self, columns: Columns, content_field: str) -> Columns:
         value = columns[content_field]
-        if shapes.holds_messages(value):
+        if holds_messages(value):
             kept = {name: columns[name] for name in ("system", "tools") if name in columns}
-            opened = shapes.chat_of(kept | {"messages": value})
+            opened = chat_of(kept | {"messages": value})
             if opened and opened.messages[0]["role"] == "assistant" and "prompt" in columns:
                 return kept | {"prompt": columns["prompt"], "completion": value}
             return kept | {"messages": value}
-        if content_field in ("chosen", "rejected") and (name := find(columns, shapes.PROMPT)):
+        if content_field in ("chosen", "rejected") and (name := find(columns, PROMPT)):
             return {name: columns[name], "completion": value}
         return {"input_ids" if isinstance(value, list) and value and isinstance(value[0], int) else "text": value}
 
     def draft(self, columns: Columns, row: Row) -> Draft:
         if not is_blank(columns.get("input_ids")):
             return Draft(example=Example(self._given_tokens(columns)))
-        if chat := shapes.chat_of(columns):
+        if chat := chat_of(columns):
             return Draft([chat_passage(self.tokenizer, as_text_chat(chat), self.limits.assistant_only_loss)])
-        if name := find(columns, shapes.TEXT):
+        if name := find(columns, TEXT):
             if is_blank(columns[name]):
                 return Draft()
-            if name == "content" and shapes.is_message(columns):
+            if name == "content" and is_message(columns):
                 raise ValueError('the row is one message; give each chat a row of its own, as {"messages": [...]}')
             passage = Passage(as_text(columns[name], name), None, self.tokenizer.affixes[0], self.tokenizer.eos)
             return Draft([passage], notes={"plain": True})
@@ -134,7 +92,7 @@ class Tokens(Kind):
         ids = _integers(columns, "input_ids")
         if (outside := ids[(ids < 0) | (ids >= self.vocabulary)]).size:
             raise ValueError(f"the id {outside[0]} is outside the model's vocabulary of {self.vocabulary}")
-        names = [name for name in ("labels", "attention_mask", *shapes.MASK) if not is_blank(columns.get(name))]
+        names = [name for name in ("labels", "attention_mask", *MASK) if not is_blank(columns.get(name))]
         masks = {name: _integers(columns, name, len(ids)) for name in names}
         if "labels" in masks:
             if ((masks["labels"] != IGNORED) & (masks["labels"] != ids)).any():
@@ -162,9 +120,9 @@ class Pairs(Kind):
         raise ValueError("content_field names one column, but this training reads several; use format_fields")
 
     def _pair(self, columns: Columns) -> list[Passage]:
-        if pair := shapes.pair_of(columns):
+        if pair := pair_of(columns):
             return [chat_passage(self.tokenizer, as_text_chat(chat)) for chat in pair]
-        if texts := shapes.bare_pair_of(columns):
+        if texts := bare_pair_of(columns):
             return [completion_passage(self.tokenizer, texts[0], text) for text in texts[1:]]
         return []
 
@@ -207,7 +165,7 @@ class Unpaired(Pairs):
     def draft(self, columns: Columns, row: Row) -> Draft:
         if passages := self._pair(columns):
             return Draft(passages, Example(extra={"labels": [1, 0]}))
-        name, chat = find(columns, shapes.LABEL), shapes.chat_of(columns)
+        name, chat = find(columns, LABEL), chat_of(columns)
         if not name or not chat:
             raise unknown_columns(columns, f"prompt, completion and label (true or false), or {_PAIRS}")
         if (verdict := _VERDICTS.get(str(columns[name]).strip().lower())) is None:
@@ -249,22 +207,20 @@ class Prompts(Kind):
 
     bucketed = False
 
-    def __init__(self, *args: Any):
-        super().__init__(*args)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         room = self.max_length - (self.limits.max_completion_length or (self.max_length + 1) // 2)
         self.max_length = self.limits.max_prompt_length or room
         if self.max_length < 1:
             raise ValueError("trainer.max_completion_length leaves no room for a prompt within trainer.max_length")
 
     def select(self, columns: Columns, content_field: str) -> Columns:
-        return {name: value for name, value in columns.items() if name not in shapes.CHAT} | {
-            "prompt": columns[content_field]
-        }
+        return {name: value for name, value in columns.items() if name not in CHAT} | {"prompt": columns[content_field]}
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        answer = columns.get(find(columns, ("answer", *shapes.REPLY)) or "answer")
-        chat = None if find(columns, shapes.CHAT) else shapes.prompt_of(columns)
-        if not chat and (whole := (shapes.pair_of(columns) or [shapes.chat_of(columns)])[0]):
+        answer = columns.get(find(columns, ("answer", *REPLY)) or "answer")
+        chat = None if find(columns, CHAT) else prompt_of(columns)
+        if not chat and (whole := (pair_of(columns) or [chat_of(columns)])[0]):
             answered = whole.messages[-1]["role"] == "assistant"
             end = whole.context or len(whole.messages) - answered
             chat = whole._replace(messages=whole.messages[:end])
@@ -293,10 +249,3 @@ class Prompts(Kind):
             "valid": validity(rows),
             "rows": [dict(row[0].extra) if row else {} for row in rows],
         }
-
-
-def padded_text(sequences: Sequence[np.ndarray], width: int, pad_id: int, left: bool = False) -> Batch:
-    return {
-        "input_ids": pad([ids_of(tokens) for tokens in sequences], width, pad_id, left),
-        "attention_mask": pad([np.ones_like(tokens) for tokens in sequences], width, 0, left),
-    }

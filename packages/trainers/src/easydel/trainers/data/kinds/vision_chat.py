@@ -9,11 +9,12 @@ import numpy as np
 from PIL import Image
 
 from easydel.infra.base_module.text.template import Message, as_parts
-from easydel.trainers.data.chat import rows as shapes
-from easydel.trainers.data.chat.rows import Chat, Columns, as_text, find, is_blank, unknown_columns
-from easydel.trainers.data.kinds.base import Batch, Draft, Example, Passage, ids_of
+from easydel.trainers.data.chat.conversations import Chat, chat_of
+from easydel.trainers.data.chat.passages import Passage, chat_passage
+from easydel.trainers.data.kinds.base import Batch, ConfigJson, Draft, Example, ids_of
 from easydel.trainers.data.kinds.media import decode_image, load_processor, read_media
-from easydel.trainers.data.kinds.text import Tokens, chat_passage
+from easydel.trainers.data.kinds.text import Tokens
+from easydel.trainers.data.sources.columns import IMAGE, TEXT, Columns, as_text, find, is_blank, unknown_columns
 from easydel.trainers.data.sources.readers import Row
 
 # From an image processor, an image, config.json and the image token: the arrays for that image, whose first axis
@@ -21,7 +22,7 @@ from easydel.trainers.data.sources.readers import Row
 _Expansion = tuple[dict[str, np.ndarray], str]
 
 
-def _llava(processor: Any, image: Image.Image, config: Mapping[str, Any], token: str) -> _Expansion:
+def _llava(processor: Any, image: Image.Image, config: ConfigJson, token: str) -> _Expansion:
     pixels = processor([image], return_tensors="np")["pixel_values"]
     vision = config.get("vision_config") or {}
     patch = vision.get("patch_size", 14)
@@ -31,7 +32,7 @@ def _llava(processor: Any, image: Image.Image, config: Mapping[str, Any], token:
     return {"pixel_values": pixels}, token * count
 
 
-def _idefics3(processor: Any, image: Image.Image, config: Mapping[str, Any], token: str) -> _Expansion:
+def _idefics3(processor: Any, image: Image.Image, config: ConfigJson, token: str) -> _Expansion:
     output = processor([[image]], return_row_col_info=True, return_tensors="np")
     pixels, rows, columns = output["pixel_values"][0], int(output["rows"][0][0]), int(output["cols"][0][0])
     side = pixels.shape[-1] // config["vision_config"].get("patch_size", 32) // config.get("scale_factor", 2)
@@ -44,7 +45,7 @@ def _idefics3(processor: Any, image: Image.Image, config: Mapping[str, Any], tok
     return arrays, (grid and grid + "\n") + f"{fence}<global-img>{tile}{fence}"
 
 
-def _qwen2_vl(processor: Any, image: Image.Image, config: Mapping[str, Any], token: str) -> _Expansion:
+def _qwen2_vl(processor: Any, image: Image.Image, config: ConfigJson, token: str) -> _Expansion:
     output = processor([image], return_tensors="np")
     arrays = {"pixel_values": output["pixel_values"], "image_grid_thw": output["image_grid_thw"].astype(np.int32)}
     return arrays, token * (len(output["pixel_values"]) // processor.merge_size**2)
@@ -96,8 +97,8 @@ class VisionChat(Tokens):
     )
     reads_files = True
 
-    def __init__(self, *args: Any):
-        super().__init__(*args)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         family = self.hf_config.get("model_type")
         if family not in _EXPANSIONS:
             raise ValueError(f"chats with images work for {', '.join(_EXPANSIONS)}, but not for {family}")
@@ -115,12 +116,12 @@ class VisionChat(Tokens):
         return self._expansion(self._processor, image, self.hf_config, self._token)
 
     def select(self, columns: Columns, content_field: str) -> Columns:
-        return super().select(columns, content_field) | {n: columns[n] for n in shapes.IMAGE if n in columns}
+        return super().select(columns, content_field) | {n: columns[n] for n in IMAGE if n in columns}
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        value = columns.get(find(columns, shapes.IMAGE) or "image")
+        value = columns.get(find(columns, IMAGE) or "image")
         listed = [] if is_blank(value) else list(value) if isinstance(value, list | tuple) else [value]
-        chat, caption = shapes.chat_of(columns), find(columns, shapes.TEXT)
+        chat, caption = chat_of(columns), find(columns, TEXT)
         if not chat and listed and caption:
             answer = as_text(columns[caption], caption)
             chat = Chat([{"role": "user", "content": ""}, {"role": "assistant", "content": answer}])
