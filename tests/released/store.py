@@ -89,12 +89,11 @@ def store_runs():
 
 
 def make_portable():
-    """Drops the chart and TensorBoard's files, which a run writes anew, and this folder's own path."""
+    """Drops the chart and TensorBoard's files, which a run writes anew, and makes the models' paths relative."""
     for run in Path().glob("run-*"):
         shutil.rmtree(run / "tensorboard")
         (run / "loss.png").unlink()
-        for path in (run / "config.json", *run.rglob("commit_success.txt")):
-            path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+        (run / "config.json").write_text((run / "config.json").read_text().replace(f"{Path.cwd()}/", ""))
 
 
 def stop_soon(metrics):
