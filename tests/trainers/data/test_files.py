@@ -214,7 +214,7 @@ def test_compression_goes_by_content_not_by_name(bench):
         ("a.csv", "question,answer\n", "is empty"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n' + "[" * 10**5, "line 2: .*nested too deeply"),
-        ("a.jsonl", '{"text": "ééé"}'.ljust(2**18).encode() + b'\n{"text": "\xff"}', "line 2: .*not utf-8"),
+        ("a.jsonl", '{"text": "ééé"}'.ljust(SAMPLE_BYTES).encode() + b'\n{"text": "\xff"}', "line 2: .*not utf-8"),
         ("a.jsonl", LINES.encode("utf-16")[:-1], "cut short"),
         ("a.json", '[\n{"text": "a"},\n', "line 3: the file ends before"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "more text after"),

@@ -45,7 +45,8 @@ class TextFile:
             self.path, self._encoding = path, encoding or detect_encoding(start, path, _CURE, warn_once)
         except ValueError as error:
             raise ValueError(f"{error}. Otherwise unpack an archive, or save a workbook as CSV") from None
-        self.sample = io.StringIO(start.decode(self._encoding, "replace"), None).read().removeprefix(BYTE_ORDER_MARK)
+        sample = start[: 2**18].decode(self._encoding, "replace").removeprefix(BYTE_ORDER_MARK)
+        self.sample = sample.replace("\r\n", "\n").replace("\r", "\n")
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
