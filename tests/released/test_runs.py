@@ -10,14 +10,13 @@ from easydel.trainers import train
 from tests.trainers import tiny
 
 pytestmark = pytest.mark.usefixtures("working_copy")
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("experts-lora",)]
 
 
 def expected(part, name):
     return json.loads(Path("expected.json").read_text())[part][name]
 
 
-@pytest.mark.parametrize("name", ["full", "lora", "experts", "dpo", "plugin-method", "plugin-model", *SLOW])
+@pytest.mark.parametrize("name", ["full", "lora", "experts", "experts-lora", "dpo", "plugin-method", "plugin-model"])
 def test_a_stopped_run_goes_on_to_the_same_losses(name):
     before = tiny.metrics(f"run-{name}")
     train(f"{name}.json")
