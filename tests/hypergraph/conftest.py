@@ -1,7 +1,8 @@
 import jax
 import pytest
 
-from easydel.core.hypergraph import global_shared_events, reporting
+from easydel.core.hypergraph import global_shared_events
+from easydel.core.hypergraph.tracking.trackers import LossPlot
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +15,7 @@ def _clear_events():
 @pytest.fixture
 def no_plot(monkeypatch):
     """Drawing loss.png takes longer than the tiny runs that it would show."""
-    monkeypatch.setattr(reporting, "_plot", lambda lines, path: None)
+    monkeypatch.setattr(LossPlot, "finish", lambda self: None)
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import optax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from easydel.core.hypergraph import HyperGraph, MetricNode, Task, reporting
+from easydel.core.hypergraph import HyperGraph, MetricNode, Task
+from easydel.core.hypergraph.tracking.trackers import LossPlot
 from tests.hypergraph.toys import Linear, Noisy, descend, metrics, regression, rows, weight
 
 
@@ -66,7 +67,7 @@ def state_follows_the_weights_and_resumes_on_another_mesh(folder):
 
 
 if __name__ == "__main__":
-    reporting._plot = lambda lines, path: None
+    LossPlot.finish = lambda self: None
     devices_auto_is_data_parallel()
     batch_statistics_and_dropout_ignore_the_mesh()
     state_follows_the_weights_and_resumes_on_another_mesh(Path(sys.argv[1]))

@@ -21,8 +21,8 @@ from easydel.core.hypergraph import (
     Node,
     SaveCheckpointTask,
     Task,
-    checkpoint,
 )
+from easydel.core.hypergraph.checkpoint import storage
 from tests.hypergraph.toys import W0, Linear, descend, loss_and_gradient, metrics, regression, rows, saved_steps, weight
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -122,7 +122,7 @@ def test_saving_replaces_a_checkpoint_but_never_other_files(tmp_path):
     for value in (1.0, 2.0, 3.0):
         weights_only(net=Linear(value)).save_checkpoint(tmp_path / "best")
     (graph := weights_only(net=Linear(0.0))).load_checkpoint(tmp_path / "best", strict=True)
-    assert weight(graph) == 3 and len(list((tmp_path / "best").iterdir())) == 2
+    assert weight(graph) == 3 and len(list((tmp_path / "best").glob("arrays*"))) == 1
     with pytest.raises(ValueError, match="not a checkpoint"):
         graph.save_checkpoint(tmp_path)
 
@@ -193,7 +193,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(run, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "_sync", full)
+        patch.setattr(storage, "sync", full)
         with pytest.raises(OSError, match=r"checkpoints/5.*earlier checkpoints are whole.*No space"):
             regression().run(Task(steps=6), out_dir=run, save_steps=1, save_total_limit=1)
     assert saved_steps(run) == [3, 4]
@@ -238,9 +238,11 @@ def test_a_checkpoint_is_versioned_json_and_plain_orbax(run):
     as_numpy = dict.fromkeys(["net.module.w", "net.optimizer.updates"], ocp.RestoreArgs(restore_type=np.ndarray))
     arrays = ocp.PyTreeCheckpointer().restore(run / "checkpoints" / "4" / "arrays", restore_args=as_numpy)
     np.testing.assert_allclose(arrays["net.module.w"], descend(BATCHES[:4])[0], rtol=1e-5)
-    assert {path.name for path in (run / "checkpoints" / "4").iterdir()} == {"arrays", "graph.json"}
+    orbaxs_own = {"_CHECKPOINT_METADATA", "commit_success.txt"}
+    assert {path.name for path in (run / "checkpoints" / "4").iterdir()} - orbaxs_own == {"arrays", "graph.json"}
+    assert ocp.CheckpointManager(run / "checkpoints").all_steps() == [3, 4]
     index = run / "checkpoints" / "4" / "graph.json"
-    assert json.loads(index.read_text())["format"] == 1
+    assert json.loads(index.read_text())["format"] == 2
     index.write_text(json.dumps({"format": 99}))
     with pytest.raises(ValueError, match=r"format 99.*upgrade"):
         regression().run(Task(steps=5), out_dir=run)

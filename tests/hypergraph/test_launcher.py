@@ -21,9 +21,9 @@ from easydel.core.hypergraph import (
     MetricNode,
     Node,
     Task,
-    checkpoint,
     global_shared_events,
 )
+from easydel.core.hypergraph.checkpoint import storage
 from tests.hypergraph.toys import Noisy, descend, metrics, regression, rows, saved_steps, state_bytes, weight
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -69,7 +69,9 @@ def test_options_are_refused_with_the_reason(options, message):
 )
 def test_schedulers_are_detected_only_from_their_variables(variables, method, monkeypatch):
     calls = []
-    monkeypatch.setattr("easydel.core.hypergraph.cluster.initialize", lambda **arguments: calls.append(arguments))
+    monkeypatch.setattr(
+        "easydel.core.hypergraph.launch.cluster.initialize", lambda **arguments: calls.append(arguments)
+    )
     monkeypatch.setattr(os, "environ", variables)
     launcher = ElasticLauncher(nnodes="1:2")
     launcher.join()
@@ -159,7 +161,7 @@ def test_workers_killed_in_a_step_and_in_a_save_end_like_an_unbroken_run(tmp_pat
         if node.step == 5 and jax.process_index() == 1:
             die_once("in a step")
         if node.step == 6 and jax.process_index() == 0 and not (tmp_path / "in a save").exists():
-            checkpoint._sync = lambda folder: die_once("in a save")
+            storage.sync = lambda *paths: die_once("in a save")
 
     whole, broken = noisy_graph(), noisy_graph()
     broken.add("accidents", Node(accidents))

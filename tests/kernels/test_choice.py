@@ -223,9 +223,9 @@ def unused_port():
 
 if __name__ == "__main__":
     rank, address = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}"
-    from easydel.core.hypergraph import cluster
+    from easydel.core.hypergraph.launch import cluster
 
-    cluster._keep_gloo_on_loopback()
+    cluster.keep_gloo_on_loopback()
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, 2, rank, **options)
     _trial.check = lambda trial, name: None

@@ -101,7 +101,7 @@ def test_a_schedulers_process_joins_its_peers_before_it_builds_anything(tmp_path
         raise OSError(f"joining through {arguments['cluster_detection_method']}")
 
     config = runs.write_config(tmp_path, models("dense"))
-    monkeypatch.setattr("easydel.core.hypergraph.cluster.initialize", initialize)
+    monkeypatch.setattr("easydel.core.hypergraph.launch.cluster.initialize", initialize)
     for name, value in {"STEP_NODELIST": "localhost", "NTASKS": "4", "STEP_NUM_NODES": "2"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert main(["train", config, "--nnodes", "2:4"]) == main(["train", config, "--nnodes", "3:4"]) == 1

@@ -8,10 +8,11 @@ from pathlib import Path
 
 
 def instrument(rank, notes, accident):
-    from easydel.core.hypergraph import checkpoint, executable
+    from easydel.core.hypergraph.checkpoint import storage
+    from easydel.core.hypergraph.step import bound
     from easydel.trainers.data.batching import split
 
-    read, step, save = split.MicroBatches.__getitem__, executable.BoundGraph.run_step, checkpoint._start_writing
+    read, step, save = split.MicroBatches.__getitem__, bound.BoundGraph.run_step, storage.start_saving
 
     def is_due(place, number):
         return accident[:3] == [place, number, rank] and not (notes / "accident").exists()
@@ -32,14 +33,13 @@ def instrument(rank, notes, accident):
             strike()
         return result
 
-    def risky_save(folder, *arguments, **options):
-        writer = save(folder, *arguments, **options)
-        if is_due("save", folder.parent.name):
+    def risky_save(manager, number, *arguments):
+        save(manager, number, *arguments)
+        if is_due("save", f".{number}.partial"):
             strike()
-        return writer
 
-    split.MicroBatches.__getitem__, executable.BoundGraph.run_step = noting_read, risky_step
-    checkpoint._start_writing = risky_save
+    split.MicroBatches.__getitem__, bound.BoundGraph.run_step = noting_read, risky_step
+    storage.start_saving = risky_save
 
 
 if "EASYDEL_WORKER" in os.environ:

@@ -2,17 +2,19 @@
 
 from typing import TYPE_CHECKING as TYPE_CHECKING
 
-from .dataset import DatasetNode
-from .executable import ExecutableGraph
-from .graph import HyperGraph
-from .launcher import ElasticLauncher
-from .module import ModuleNode
-from .nodes import LossNode, MetricNode, Node
-from .precision import GradScaler
+from .checkpoint.run_folder import check_resume, read_fingerprint
+from .graph.dataset import DatasetNode
+from .graph.executable import ExecutableGraph
+from .graph.module import ModuleNode
+from .graph.nodes import LossNode, MetricNode, Node
+from .graph.precision import GradScaler
+from .graph.tasks import Counter, GlobalCounters, LoadCheckpointTask, Repeat, ResumeTaskFailed, SaveCheckpointTask, Task
+from .hypergraph import HyperGraph
+from .launch.launcher import ElasticLauncher
+from .launch.lock import lock_run_folder
 from .rounding import rounding_noise
-from .run_folder import check_resume, lock_run_folder, read_fingerprint
 from .signals import global_shared_events
-from .tasks import Counter, GlobalCounters, LoadCheckpointTask, Repeat, ResumeTaskFailed, SaveCheckpointTask, Task
+from .tracking.trackers import Tracker
 
 __all__ = [
     "Counter",
@@ -31,6 +33,7 @@ __all__ = [
     "ResumeTaskFailed",
     "SaveCheckpointTask",
     "Task",
+    "Tracker",
     "check_resume",
     "global_shared_events",
     "lock_run_folder",

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+PathLike = str | os.PathLike[str]
 Tags = str | Iterable[str]
 EVERY = ("*",)
 

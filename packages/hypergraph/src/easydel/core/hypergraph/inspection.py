@@ -1,4 +1,8 @@
-"""What a callable refers to, found without calling it."""
+"""The one place that reads bytecode and opens closures, for two things that nothing else tells.
+
+A step is compiled before the host nodes after it have run, so only their code shows what it must return. And Optax
+keeps an optimizer's settings in closures.
+"""
 
 import contextlib
 import functools
@@ -7,9 +11,28 @@ from collections.abc import Iterator
 from typing import Any
 
 _LARGEST_CONTAINER = 256
+# Step counts are left out, as a longer run stretches its schedule.
+_OPTIMIZER_SETTINGS = frozenset(
+    ("step_size", "init_value", "end_value", "b1", "b2", "eps", "decay", "weight_decay", "max_norm", "max_delta")
+)
 
 
-def constants(root: Any) -> Iterator[tuple[str, str | float]]:
+def mentions(node: object) -> set[str]:
+    """Every name in a node's own code and attributes: the nodes that it may read, known before it runs."""
+    code = [vars(cls) for cls in type(node).__mro__ if not cls.__module__.startswith(__package__ or "")]
+    found = _constants([vars(node), *(list(namespace.values()) for namespace in code)])
+    return {value.rpartition("/")[2] for _, value in found if isinstance(value, str)}
+
+
+def optimizer_settings(update: object) -> dict[str, list[float]]:
+    settings: dict[str, list[float]] = {}
+    for name, value in _constants(update):
+        if isinstance(value, float) and name in _OPTIMIZER_SETTINGS:
+            settings.setdefault(name, []).append(value)
+    return settings
+
+
+def _constants(root: Any) -> Iterator[tuple[str, str | float]]:
     """The strings and floats in the code, defaults and closure of `root`, each with its variable's name.
 
     Global functions are followed only within the module that defines their caller, which keeps libraries out.

@@ -1,35 +1,32 @@
 """One run: resume, go through the tasks, and between steps report, save, pause or stop."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from . import run_folder, snapshot
-from .arguments import whole_number
-from .checkpoint import Writer
-from .cluster import is_restart
-from .dataset import DatasetNode
-from .executable import BoundGraph, StepResult
-from .module import ModuleNode
-from .nodes import LossNode, MetricNode, current_scope
-from .placement import exchange
-from .reporting import MetricsLog, Progress, start_wandb
+from .arguments import Tags, whole_number
+from .checkpoint import description, run_folder, snapshot
+from .checkpoint.index import Content
+from .checkpoint.writer import Writer
+from .graph.dataset import DatasetNode
+from .graph.graph import Graph
+from .graph.module import ModuleNode
+from .graph.nodes import LossNode, MetricNode, current_scope
+from .graph.tasks import Action, Repeat, SaveCheckpointTask, Task
+from .launch.cluster import exchange, is_restart
 from .signals import catching_signals, global_shared_events
-from .tasks import Action, Repeat, Task
-
-if TYPE_CHECKING:
-    from .graph import HyperGraph
+from .step.bound import BoundGraph, StepResult
+from .tracking.progress import Progress
+from .tracking.trackers import Line, LossPlot, MetricsFile, TensorBoard, Tracker, WeightsAndBiases
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +44,7 @@ class RunOptions:
     log_steps: int = 1
     fingerprint: Mapping[str, Any] | None = None
     wandb: bool | Mapping[str, Any] | None = None
+    trackers: Sequence[Tracker] = ()
 
     def __post_init__(self) -> None:
         if whole_number("seed", self.seed, minimum=0) >= 2**32:
@@ -55,7 +53,9 @@ class RunOptions:
         for name in ("save_steps", "save_total_limit"):
             if getattr(self, name) is not None and whole_number(name, getattr(self, name)) and not self.out_dir:
                 raise ValueError(f"{name} needs an out_dir to save in")
-        self.fingerprint = run_folder.as_json(self.fingerprint)
+        if not isinstance(self.trackers, Sequence) or not all(isinstance(one, Tracker) for one in self.trackers):
+            raise ValueError(f"trackers must be a list of objects with start, log and finish, not {self.trackers!r}")
+        self.fingerprint = description.as_json(self.fingerprint)
 
 
 class _Unread(NamedTuple):
@@ -72,12 +72,12 @@ class _Unread(NamedTuple):
 class Runner:
     """The host stays one step ahead of the device: it reads a step's numbers only once the next one is running."""
 
-    def __init__(self, graph: HyperGraph, tasks: Repeat, options: RunOptions) -> None:
+    def __init__(self, graph: Graph, tasks: Repeat, options: RunOptions) -> None:
         self.graph, self.tasks, self.options = graph, tasks, options
         self.leads, self.alone = jax.process_index() == 0, jax.process_count() == 1
-        self.writer = Writer()
-        self._log: MetricsLog | None = None
-        self._wandb: Any = None
+        self.writer = Writer(options.save_total_limit)
+        self._log: MetricsFile | None = None
+        self._trackers: list[Tracker] = []
         self._unread: _Unread | None = None
         self._owned: set[int] = set()
         self._signal = 0
@@ -90,24 +90,21 @@ class Runner:
     def step(self) -> int:
         return self.graph.global_counters.steps.train
 
-    def run(self) -> None:
+    def run(self, on_start: Callable[[], None]) -> dict[str, Any]:
+        """Calls `on_start` once the run has resumed, and gives its progress at the end."""
         graph, out_dir = self.graph, self.options.out_dir
         with contextlib.ExitStack() as stack:
             stack.callback(self._release)
-            for node in graph.nodes.values():
-                if isinstance(node, ModuleNode):
-                    graph._place(node)
-            self._description = snapshot.describe(graph, thorough=self.options.fingerprint is None)
-            self._setup = snapshot.setup(graph)
-            self.tasks._reset()
+            graph.place_weights(graph.nodes)
+            self._description = description.describe(graph, thorough=self.options.fingerprint is None)
+            self._setup = description.setup(graph)
+            self.tasks.rewind()
             log_bytes = self._resume()
             if out_dir and self.leads:
                 run_folder.tidy(out_dir, self.step if log_bytes is not None else -1)
-                self._log = stack.enter_context(_closing(MetricsLog(out_dir, log_bytes or 0)))
-                graph._back_up_sources()
-            if self.options.wandb and self.leads:
-                self._wandb = start_wandb(self.options.wandb, out_dir)
-                stack.callback(self._wandb.finish)
+            on_start()
+            if self.leads:
+                self._start_tracking(stack, log_bytes or 0)
             stack.callback(self.writer.wait)
             stack.enter_context(catching_signals(self._on_signal))
             self._run_tasks(self.tasks, nested=False)
@@ -115,33 +112,45 @@ class Runner:
                 self.save()
             self.writer.wait()
             self._confer()  # Also, no process goes on before the checkpoint is whole.
-            graph._last_run = self._progress()
             if self._stop:
                 self._announce_stop()
+            return self._progress()
 
-    def save(self, folder: Path | None = None, tags: Any = "*") -> None:
+    def save(self, folder: Path | None = None, tags: Tags = "*") -> None:
         """Starts to write a checkpoint: by default the numbered one, which makes older ones dispensable."""
         if self.graph.dry_run:
             return
         self._read()
-        content, arrays = snapshot.capture(self.graph, tags)
         # Within a step, the weights and the data are ahead of the counts.
-        content["run"] = None if current_scope.get() else self._progress()
+        content, arrays = snapshot.capture(self.graph, tags, None if current_scope.get() else self._progress())
         if folder:
             return self.writer.write(folder, content, arrays)
-        out_dir, limit = self.options.out_dir, self.options.save_total_limit
-        assert out_dir is not None
-        self.writer.write(
-            out_dir / "checkpoints" / str(self.step), content, arrays, lambda: run_folder.prune(out_dir, limit)
-        )
+        assert self.options.out_dir is not None
+        self.writer.write(self.options.out_dir / "checkpoints" / str(self.step), content, arrays, numbered=True)
         self._unsaved = False
+
+    def run_nested(self, tasks: Repeat) -> None:
+        tasks.rewind()
+        self._run_tasks(tasks, nested=True)
+
+    def _start_tracking(self, stack: contextlib.ExitStack, log_bytes: int) -> None:
+        out_dir, history = self.options.out_dir, []
+        if out_dir:
+            self._log = MetricsFile(out_dir)
+            history = self._log.rewind(log_bytes)
+            self._trackers += [self._log, LossPlot(out_dir), TensorBoard(out_dir)]
+        if self.options.wandb:
+            self._trackers.append(WeightsAndBiases(self.options.wandb, out_dir))
+        self._trackers += self.options.trackers
+        for tracker in self._trackers:
+            stack.enter_context(_tracking(tracker, history))
 
     def _progress(self) -> dict[str, Any]:
         return {
             "tasks": self.tasks.state_dict(),
             "skips": self._skips,
             "accumulation": self.graph.gradient_accumulation,
-            "unsaved_changes": list(run_folder.differences(self._setup, snapshot.setup(self.graph), "")),
+            "unsaved_changes": list(description.differences(self._setup, description.setup(self.graph), "")),
             "log_bytes": self._log.sync() if self._log else 0,
             "description": self._description,
             "fingerprint": self.options.fingerprint,
@@ -157,26 +166,30 @@ class Runner:
             source = out_dir  # Whatever the run first started from, its own checkpoints come later.
         if source is None:
             return None
-        folder, content = run_folder.open_checkpoint(source)
-        if not own and self.graph.resume_tags != "*":  # Part of a graph is a starting point, with no progress.
-            snapshot.restore_nodes(self.graph, folder, content, self.graph.resume_tags, self.graph.strict)
+        # Part of a graph is a starting point, with no progress.
+        tags = "*" if own else self.graph.resume_tags
+
+        def restore(folder: Path, content: Content) -> None:
+            if tags == "*" and (run := content.get("run")):
+                description.refuse_changes(folder, run["fingerprint"], self.options.fingerprint)
+                self.tasks.load_state_dict(run["tasks"], dry_run=True)
+                description.refuse_changes(folder, *description.comparable(run["description"], self._description))
+            snapshot.restore_nodes(self.graph, folder, content, tags, self.graph.strict)
+
+        folder, content = run_folder.load(source, restore)
+        if tags != "*":
             return None
-        if run := content.get("run"):
-            run_folder.refuse_changes(folder, run["fingerprint"], self.options.fingerprint)
-            self.tasks.load_state_dict(run["tasks"], dry_run=True)
-            run_folder.refuse_changes(folder, *snapshot.comparable(run["description"], self._description))
-        snapshot.restore_nodes(self.graph, folder, content, "*", strict=self.graph.strict)
         snapshot.restore_counters(self.graph, content)
-        if run:
+        if run := content.get("run"):
             self.tasks.load_state_dict(run["tasks"])
-            self.tasks._reopen()
+            self.tasks.reopen()
             self._skips = run["skips"]
             self.graph.gradient_accumulation = run.get("accumulation", self.graph.gradient_accumulation)
             if (lost := run.get("unsaved_changes")) and self.leads:
                 logger.warning(
                     "the run had changed its graph, and resuming doesn't repeat that: %s. Give each phase its own "
                     "tagged nodes, or its own run folder.",
-                    snapshot.listed(lost),
+                    description.listed(lost),
                 )
         if self.leads:
             logger.info("resuming from step %d, in %s", self.step, folder)
@@ -184,7 +197,7 @@ class Runner:
 
     def _run_tasks(self, tasks: Repeat, nested: bool) -> None:
         """Tasks nested in a step always finish, as its checkpoint comes after them."""
-        for task in tasks._remaining():
+        for task in tasks.remaining():
             self._unsaved = True
             if isinstance(task, Action):
                 task(self.graph)
@@ -194,10 +207,10 @@ class Runner:
     def _run_task(self, task: Task, nested: bool) -> bool:
         """False if the run must stop first."""
         graph = self.graph
-        egraph = graph._select_for(task)
+        egraph = graph.select_for(task)
         progress = Progress(task, shown=graph.verbose and self.leads)
         results = None
-        with graph._running(task), contextlib.ExitStack() as stack:
+        with graph.running(task), contextlib.ExitStack() as stack:
             stack.callback(lambda: progress.close(results))
             stack.callback(self._read)
             for node in egraph.nodes.values():
@@ -208,7 +221,7 @@ class Runner:
                 if state:
                     node.load_state_dict(state)
             bound = None
-            while task._has_work():
+            while task.has_work():
                 if not nested and self._attend():
                     return False
                 if bound is None:
@@ -220,8 +233,7 @@ class Runner:
                     self._read()
                     progress.flush()
                     for hooks in due:
-                        hooks._reset()
-                        self._run_tasks(hooks, nested=True)
+                        self.run_nested(hooks)
                     bound = None
                 every = self.options.save_steps
                 if task.train and not nested and every and self.step % every == 0:
@@ -233,7 +245,7 @@ class Runner:
 
     def _run_step(self, bound: BoundGraph, progress: Progress) -> None:
         task, counters, pacer = bound.task, self.graph.global_counters, bound.pacer
-        if pacer and pacer._starts_epoch(task.mode):
+        if pacer and pacer.starts_epoch(task.mode):
             for node in bound.nodes.values():
                 node.epoch_start()
         number = counters.steps[task.mode] + 1
@@ -242,8 +254,8 @@ class Runner:
         counters.steps[task.mode] = number
         task.steps_done += 1
         self._unsaved = True
-        if pacer and pacer._epoch_batches:
-            task.epoch_size = math.ceil(pacer._epoch_batches / bound.accumulation)
+        if pacer and pacer.batches_per_epoch:
+            task.epoch_size = math.ceil(pacer.batches_per_epoch / bound.accumulation)
         self._read(next_began=began)
         # Other processes hear of a request with the step's numbers, so agreeing never stalls the device.
         shared = None if self.alone else exchange([result.size, *self._requests()])
@@ -275,7 +287,7 @@ class Runner:
         if task.train and number % self.options.log_steps == 0:
             line = {"step": number, **_means(losses | metrics, result.weights, bound.nodes), **scalars}
             now = next_began if next_began and was_ready else time.perf_counter()
-            if unit := next((node.size[0] for node in bound.egraph._datasets.values() if node.size), None):
+            if unit := next((node.size[0] for node in bound.egraph.datasets.values() if node.size), None):
                 line[f"{unit}_per_second"] = self._size / (now - self._since)
             self._size, self._since = 0.0, now
             self._record(line)
@@ -310,17 +322,13 @@ class Runner:
                 node.result = means.get(name)
         task.results = {"step": self.step, **{k if task.train else f"eval_{k}": v for k, v in means.items()}}
         if means and not task.train:
-            self._record(task.results)
+            self._record(dict(task.results))
 
-    def _record(self, line: dict[str, Any]) -> None:
-        if self._log:
-            self._log.write(line)
-        if self._wandb:
-            self._wandb.log(dict(line))
+    def _record(self, line: Line) -> None:
+        for tracker in self._trackers:
+            tracker.log(line)
 
     def _on_signal(self, number: int) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt  # The second Ctrl-C doesn't wait.
         self._signal = number
 
     def _requests(self) -> list[float]:
@@ -350,7 +358,7 @@ class Runner:
                 if self.options.out_dir:
                     self.save()
                 elif self.graph.save_to:
-                    self.graph.save_checkpoint()
+                    SaveCheckpointTask()(self.graph)
                 else:
                     logger.warning("asked to save, but the run has no out_dir and the graph no save_to")
             if self._stop or not self._pause:
@@ -374,19 +382,20 @@ class Runner:
     def _release(self) -> None:
         for node in self.graph.nodes.values():
             if isinstance(node, DatasetNode):
-                node._close()
+                node.stop_reading()
 
 
 @contextlib.contextmanager
-def _closing(log: MetricsLog) -> Iterator[MetricsLog]:
-    """Closes the log without letting a second failure, as on a full disk, hide the first."""
+def _tracking(tracker: Tracker, history: Sequence[Line]) -> Iterator[None]:
+    """Finishes the tracker without letting a second failure, as on a full disk, hide the first."""
+    tracker.start(history)
     try:
-        yield log
+        yield
     except BaseException:
         with contextlib.suppress(OSError):
-            log.close()
+            tracker.finish()
         raise
-    log.close()
+    tracker.finish()
 
 
 def _sum_and_weight(name: str, metric: Any) -> tuple[float, float]:
@@ -409,5 +418,12 @@ def _means(sums: Mapping[str, Any], weights: Mapping[str, float], nodes: Mapping
     means = {name: total / (count or 1) for name, (total, count) in sums.items() if count or name in weights}
     losses = {name: means.pop(name) for name in weights if name in means}
     total = {"loss": sum(weights[name] * loss for name, loss in losses.items())} if losses else {}
-    metrics = {name: nodes[name]._finish(mean) for name, mean in means.items() if name in nodes}
+    metrics = {name: _transformed(nodes[name], mean) for name, mean in means.items() if name in nodes}
     return total | (losses if len(losses) > 1 else {}) | total | metrics
+
+
+def _transformed(metric: MetricNode, mean: float) -> float:
+    try:
+        return float(metric.transform(mean)) if metric.transform else mean
+    except OverflowError:
+        return math.inf

@@ -4,7 +4,6 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 global_shared_events: dict[str, threading.Event] = {
     name: threading.Event() for name in ("pause", "resume", "save", "stop")
@@ -14,9 +13,13 @@ global_shared_events: dict[str, threading.Event] = {
 @contextlib.contextmanager
 def catching_signals(handler: Callable[[int], None]) -> Iterator[None]:
     """Sends SIGINT and SIGTERM to `handler`. Only the main thread can; elsewhere this does nothing."""
+    last = 0
 
-    def handle(number: int, frame: Any) -> None:
-        handler(number)
+    def handle(number: int, frame: object) -> None:
+        nonlocal last
+        if last == number == signal.SIGINT:
+            raise KeyboardInterrupt  # The second Ctrl-C doesn't wait.
+        handler(last := number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}

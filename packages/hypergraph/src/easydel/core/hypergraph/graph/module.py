@@ -1,7 +1,5 @@
 """A Flax module as a node, with its optimizer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +8,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from .inspection import constants
+from ..rounding import round_stochastically, rounding_noise
 from .nodes import Forward, Node, Outputs
-from .rounding import round_stochastically, rounding_noise
 
 
 def is_variable(leaf: Any) -> bool:
@@ -92,7 +89,7 @@ class ModuleNode(Node):
         self.clip_grad, self.dropout, self.save_frozen = clip_grad, dropout, save_frozen
         self.stochastic_rounding = stochastic_rounding
         # The leaves of `_new_slots`, made when training first needs them. A flat list is cheap to pass to each step.
-        self._slots: list[jax.Array] | None = None
+        self.optimizer_slots: list[jax.Array] | None = None
         self._slot_layout: tuple[Any, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,34 +100,34 @@ class ModuleNode(Node):
         return self._forward(self, x) if self._forward else self.module
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"module": self._weights(self.save_frozen)}
-        if self._slots is not None:
-            state["optimizer"] = dict(zip(named_leaves(self._abstract_slots()), self._slots, strict=True))
+        state = {"module": self.named_weights(self.save_frozen)}
+        if self.optimizer_slots is not None:
+            state["optimizer"] = dict(zip(named_leaves(self.abstract_slots()), self.optimizer_slots, strict=True))
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, variable in self._variables(frozen=True).items():
+        for name, variable in self.named_variables(frozen=True).items():
             parts = named_leaves({name: value_of(variable)})
             if parts.keys() & state["module"].keys():
                 leaves = [state["module"].get(key, leaf) for key, leaf in parts.items()]
                 variable.set_raw_value(jax.tree.unflatten(jax.tree.structure(value_of(variable)), leaves))
         slots = state.get("optimizer")
-        self._slots = [slots[key] for key in named_leaves(self._abstract_slots())] if slots else None
+        self.optimizer_slots = [slots[key] for key in named_leaves(self.abstract_slots())] if slots else None
 
-    def _params(self) -> nnx.State:
+    def trained_params(self) -> nnx.State:
         params = nnx.state(self.module, nnx.All(nnx.Variable, self.trainable))
         if not jax.tree.leaves(params):
-            raise ValueError(f"node {self._uid!r} has an optimizer, but its `trainable` filter selects no variable")
+            raise ValueError(f"node {self.uid!r} has an optimizer, but its `trainable` filter selects no variable")
         return params
 
-    def _variables(self, frozen: bool) -> dict[str, nnx.Variable]:
+    def named_variables(self, frozen: bool) -> dict[str, nnx.Variable]:
         """Random streams are left out: every step seeds them anew."""
         changing = nnx.Any(nnx.Not(nnx.Param), self.trainable if self.optimizer else False)
         wanted = nnx.All(nnx.Variable, nnx.Not(nnx.RngState), True if frozen else changing)
         return named_leaves(nnx.state(self.module, wanted), is_variable)
 
-    def _weights(self, frozen: bool) -> dict[str, Any]:
-        return named_leaves({name: value_of(variable) for name, variable in self._variables(frozen).items()})
+    def named_weights(self, frozen: bool) -> dict[str, Any]:
+        return named_leaves({name: value_of(variable) for name, variable in self.named_variables(frozen).items()})
 
     def _new_slots(self, params: nnx.State) -> dict[str, Any]:
         """The optimizer's state, the number of updates, and what rounding has taken from 16-bit weights."""
@@ -146,9 +143,9 @@ class ModuleNode(Node):
             },
         }
 
-    def _abstract_slots(self) -> dict[str, Any]:
+    def abstract_slots(self) -> dict[str, Any]:
         """The slots' shapes, each sharded like the weight that it belongs to."""
-        params = self._params()
+        params = self.trained_params()
         weights = named_leaves(params)
         signature = (
             self.optimizer,
@@ -170,18 +167,20 @@ class ModuleNode(Node):
             self._slot_layout = signature, jax.tree.map_with_path(place, jax.eval_shape(self._new_slots, params))
         return self._slot_layout[1]
 
-    def _ensure_slots(self) -> None:
-        abstract = jax.tree.leaves(self._abstract_slots())
+    def ensure_slots(self) -> None:
+        abstract = jax.tree.leaves(self.abstract_slots())
         shardings = [slot.sharding for slot in abstract]
-        if self._slots is None:
+        if self.optimizer_slots is None:
             create = jax.jit(lambda params: jax.tree.leaves(self._new_slots(params)), out_shardings=shardings)
-            self._slots = create(self._params())
-        elif [slot.shape for slot in self._slots] != [slot.shape for slot in abstract]:
-            raise ValueError(f"{self._uid!r} has another optimizer or other weights now; give it a new ModuleNode")
-        elif [slot.sharding for slot in self._slots] != shardings:
-            self._slots = jax.device_put(self._slots, shardings)
+            self.optimizer_slots = create(self.trained_params())
+        elif [slot.shape for slot in self.optimizer_slots] != [slot.shape for slot in abstract]:
+            raise ValueError(f"{self.uid!r} has another optimizer or other weights now; give it a new ModuleNode")
+        elif [slot.sharding for slot in self.optimizer_slots] != shardings:
+            self.optimizer_slots = jax.device_put(self.optimizer_slots, shardings)
 
-    def _apply(self, params: nnx.State, grads: nnx.State, slots: Any, norm: jax.Array) -> tuple[nnx.State, Any]:
+    def apply_gradients(
+        self, params: nnx.State, grads: nnx.State, slots: Any, norm: jax.Array
+    ) -> tuple[nnx.State, Any]:
         """One update, in float32 whatever the weights' type, so that steps below their precision still add up."""
         assert self.optimizer is not None
         grads = jax.tree.map(widen, grads)
@@ -209,31 +208,19 @@ class ModuleNode(Node):
         params = jax.tree.map_with_path(rounded, params, optax.apply_updates(wide, updates))
         return params, {"state": state, "updates": slots["updates"] + 1, "remainder": remainder}
 
-    def _describe(self, thorough: bool) -> dict[str, Any]:
-        def shapes(arrays: dict[str, Any]) -> dict[str, str]:
-            return {name: f"{jnp.result_type(array)}{list(jnp.shape(array))}" for name, array in arrays.items()}
+    def state_template(self) -> dict[str, Any]:
+        """A state shaped like the one to load, whose arrays say where the loaded ones go."""
+        slots = named_leaves(self.abstract_slots()) if self.optimizer else {}
+        return {"module": self.named_weights(frozen=True), "optimizer": slots}
 
-        description: dict[str, Any] = {"module": shapes(self._weights(self.save_frozen))}
-        if self.optimizer:
-            description["optimizer"] = shapes(named_leaves(self._abstract_slots()["state"]))
-            description["clip_grad"] = self.clip_grad or None
-        if self.optimizer and thorough:
-            # Optax keeps its settings in closures. Step counts are left out, as a longer run stretches its schedule.
-            settings: dict[str, list[float]] = description.setdefault("settings", {})
-            for name, value in constants(self.optimizer.update):
-                if isinstance(value, float) and name in _OPTIMIZER_SETTINGS:
-                    settings.setdefault(name, []).append(value)
-        return description
-
-    def _template(self) -> dict[str, Any]:
-        slots = named_leaves(self._abstract_slots()) if self.optimizer else {}
-        return {"module": self._weights(frozen=True), "optimizer": slots}
-
-    def _reconcile(self, saved: Any) -> tuple[Any, list[str]]:
+    def reconcile_state(self, saved: Any) -> tuple[Any, list[str]]:
+        """The part of a saved state that this node can take, and what doesn't match."""
         if not isinstance(saved, dict) or "module" not in saved:
             return self.state_dict(), ["the saved node is not a module"]
-        template, problems = self._template(), []
-        problems += [f"{key} is not saved" for key in self._weights(self.save_frozen) if key not in saved["module"]]
+        template, problems = self.state_template(), []
+        problems += [
+            f"{key} is not saved" for key in self.named_weights(self.save_frozen) if key not in saved["module"]
+        ]
         module = {}
         for key, array in saved["module"].items():
             if key not in template["module"]:
@@ -247,8 +234,3 @@ class ModuleNode(Node):
             problems.append("the saved state is another optimizer's")
             slots = None
         return {**saved, "module": module, "optimizer": slots}, problems
-
-
-_OPTIMIZER_SETTINGS = frozenset(
-    ("step_size", "init_value", "end_value", "b1", "b2", "eps", "decay", "weight_decay", "max_norm", "max_delta")
-)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .arguments import whole_number
+from ..arguments import whole_number
 from .nodes import Node
 from .placement import Placement, is_array
 
@@ -58,20 +58,20 @@ class DatasetNode(Node):
         # Training and evaluation each have their own place, so evaluating on the same node disturbs nothing.
         self._positions: dict[str, dict[str, Any]] = {mode: {"epoch": 0, "index": 0} for mode in ("train", "eval")}
         self._readers: dict[str, _Prefetcher] = {}
-        self._epoch_batches: int | None = None
+        self.batches_per_epoch: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"positions": dict(self._positions), "source": self._describe(thorough=False)}
+        return {"positions": dict(self._positions), "source": self.describe_source(thorough=False)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["source"] == self._describe(thorough=False):  # A place in other data means nothing here.
-            self._close()
+        if state["source"] == self.describe_source(thorough=False):  # A place in other data means nothing here.
+            self.stop_reading()
             self._positions = dict(state["positions"])
 
-    def _starts_epoch(self, mode: str) -> bool:
+    def starts_epoch(self, mode: str) -> bool:
         return self._positions[mode]["index"] == 0
 
-    def _next(self, mode: str, seed: int, placement: Placement, accumulation: int) -> Batch:
+    def next_batch(self, mode: str, seed: int, placement: Placement, accumulation: int) -> Batch:
         if mode not in self._readers:
             batches = self._read(self._positions[mode], seed, placement)
             self._readers[mode] = _Prefetcher(batches, _PREFETCHED_STEPS * accumulation)
@@ -81,7 +81,7 @@ class DatasetNode(Node):
             del self._readers[mode]
         return batch
 
-    def _close(self) -> None:
+    def stop_reading(self) -> None:
         while self._readers:
             self._readers.popitem()[1].close()
 
@@ -102,15 +102,15 @@ class DatasetNode(Node):
                 yield previous
             raise
         if previous is None:
-            raise ValueError(f"dataset {self._uid!r} has no rows in epoch {epoch}")
+            raise ValueError(f"dataset {self.uid!r} has no rows in epoch {epoch}")
         yield previous._replace(position={"epoch": epoch + 1, "index": 0}, ends_epoch=True)
 
     def _read_indexed(self, source: Any, start: dict[str, Any], seed: int, placement: Placement) -> Iterator[Any]:
         length, width = len(source), self.batch_size or 1
         endless = length == sys.maxsize  # Grain's length for a dataset that repeats for ever.
         if endless and self.shuffle:
-            raise ValueError(f"dataset {self._uid!r} is endless, so it can't be shuffled; shuffle it before repeating")
-        self._epoch_batches = None if endless else -(-length // width)
+            raise ValueError(f"dataset {self.uid!r} is endless, so it can't be shuffled; shuffle it before repeating")
+        self.batches_per_epoch = None if endless else -(-length // width)
         order = np.random.default_rng([seed, start["epoch"]]).permutation(length) if self.shuffle else range(length)
         for first in range(start["index"], length, width):
             indices, whole = self._share(order[first : first + width], placement)
@@ -122,7 +122,7 @@ class DatasetNode(Node):
 
     def _read_stream(self, source: Any, start: dict[str, Any], seed: int, placement: Placement) -> Iterator[Any]:
         if self.shuffle:
-            raise ValueError(f"dataset {self._uid!r} is a stream, so it can't be shuffled here; shuffle it upstream")
+            raise ValueError(f"dataset {self.uid!r} is a stream, so it can't be shuffled here; shuffle it upstream")
         iterator, index = iter(source), start["index"]
         if "stream" in start:
             iterator.set_state(start["stream"])
@@ -145,7 +145,8 @@ class DatasetNode(Node):
             return rows, True
         return rows[index * len(rows) // count : (index + 1) * len(rows) // count], False
 
-    def _describe(self, thorough: bool) -> dict[str, Any]:
+    def describe_source(self, thorough: bool) -> dict[str, Any]:
+        """What must not change between a checkpoint and its resume. `thorough` adds a guess about content."""
         description: dict[str, Any] = {"batch_size": self.batch_size, "shuffle": bool(self.shuffle)}
         if not _is_factory(self.source) and _is_indexable(rows := _as_rows(self.source)):
             description["rows"] = len(rows)

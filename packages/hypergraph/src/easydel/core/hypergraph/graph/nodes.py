@@ -4,26 +4,17 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-import math
 import zlib
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 
-from .inspection import constants
-
-if TYPE_CHECKING:
-    from .graph import HyperGraph
-    from .tasks import Task
+from .tasks import Owner, Task
 
 Forward = Callable[[Any, "Outputs"], Any]
 T = TypeVar("T")
 NOTHING: Any = object()
-
-
-def fold_in_name(key: jax.Array, name: str) -> jax.Array:
-    return jax.random.fold_in(key, zlib.crc32(name.encode()) >> 1)
 
 
 @dataclasses.dataclass
@@ -60,7 +51,7 @@ class Scope:
     def key(self, name: str) -> jax.Array:
         seed, mode, step = self.clock
         key = jax.random.fold_in(jax.random.key(seed), 2 * step + mode)
-        return fold_in_name(jax.random.fold_in(key, self.micro_batch), name)
+        return jax.random.fold_in(jax.random.fold_in(key, self.micro_batch), zlib.crc32(name.encode()) >> 1)
 
 
 current_scope: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
@@ -89,6 +80,15 @@ class provided(Generic[T]):
         return self._getter(node) if node is not None else self  # type: ignore[return-value]
 
 
+@dataclasses.dataclass
+class GraphLink:
+    """What the engine keeps on a node, under one name, which leaves all others to subclasses."""
+
+    graph: Owner = None
+    uid: str = "*/unnamed"
+    output: Any = NOTHING
+
+
 class Node:
     """A value computed once per step from other nodes' outputs.
 
@@ -99,10 +99,8 @@ class Node:
     # Defaults live on the class, so a subclass need not call `__init__`.
     traced = False
     keep = False
+    graph_link = GraphLink()
     _forward: Forward | None = None
-    _graph: HyperGraph | None = None
-    _uid = "*/unnamed"
-    _last: Any = NOTHING
 
     def __init__(self, forward: Forward | None = None, *, traced: bool | None = None, keep: bool = False) -> None:
         if forward is not None and not callable(forward):
@@ -113,31 +111,31 @@ class Node:
 
     @provided
     def uid(self) -> str:
-        return self._uid
+        return self.graph_link.uid
 
     @provided
     def name(self) -> str:
-        return self._uid.split("/")[1]
+        return self.graph_link.uid.split("/")[1]
 
     @provided
-    def graph(self) -> HyperGraph:
-        if self._graph is None:
+    def graph(self) -> Owner:
+        if self.graph_link.graph is None:
             raise ValueError(f"this {type(self).__name__} is in no graph; add it with graph.add(name, node)")
-        return self._graph
+        return self.graph_link.graph
 
     @provided
     def task(self) -> Task | None:
         """The running task."""
-        return self._graph._task if self._graph else None
+        return self._running_task()
 
     @provided
     def training(self) -> bool:
-        return bool(self._graph and self._graph._task and self._graph._task.train)
+        return bool((task := self._running_task()) and task.train)
 
     @provided
     def config(self) -> dict[str, Any]:
         """The running task's `config`."""
-        return self._graph._task.config if self._graph and self._graph._task else {}
+        return task.config if (task := self._running_task()) else {}
 
     @provided
     def step(self) -> Any:
@@ -147,17 +145,17 @@ class Node:
     @provided
     def key(self) -> jax.Array:
         """A random key that depends on the seed, the step, the micro-batch and this node's name alone."""
-        return self._scope().key(self._uid.split("/")[1])
+        return self._scope().key(self.graph_link.uid.split("/")[1])
 
     def forward(self) -> Any:
         """This node's output: of this step during one, else of the last."""
         scope = current_scope.get()
         if scope and (name := next((name for name, node in scope.nodes.items() if node is self), None)):
             return scope[name]
-        if self._last is NOTHING:
+        if self.graph_link.output is NOTHING:
             reason = "is traced, so its output needs keep=True" if self.traced and not self.keep else "has not run yet"
-            raise ValueError(f"node {self._uid!r} {reason}")
-        return self._last
+            raise ValueError(f"node {self.graph_link.uid!r} {reason}")
+        return self.graph_link.output
 
     def forward_impl(self, x: Outputs) -> Any:
         return self._forward(self, x) if self._forward else None
@@ -189,26 +187,11 @@ class Node:
 
     def _scope(self) -> Scope:
         if (scope := current_scope.get()) is None:
-            raise ValueError(f"node {self._uid!r} has a step and a key only while a step runs")
+            raise ValueError(f"node {self.graph_link.uid!r} has a step and a key only while a step runs")
         return scope
 
-    def _mentions(self) -> set[str]:
-        """Every name in this node's own code and attributes: the nodes that it may read, known before it runs."""
-        code = [vars(cls) for cls in type(self).__mro__ if not cls.__module__.startswith(__package__ or "")]
-        found = constants([vars(self), *(list(namespace.values()) for namespace in code)])
-        return {value.rpartition("/")[2] for _, value in found if isinstance(value, str)}
-
-    def _describe(self, thorough: bool) -> dict[str, Any]:
-        """What must not change between a checkpoint and its resume. `thorough` adds guesses about content."""
-        return {}
-
-    def _template(self) -> Any:
-        """A state shaped like the one to load, whose arrays say where the loaded ones go."""
-        return self.state_dict()
-
-    def _reconcile(self, saved: Any) -> tuple[Any, list[str]]:
-        """The part of a saved state that this node can take, and what doesn't match."""
-        return saved, []
+    def _running_task(self) -> Task | None:
+        return self.graph_link.graph and self.graph_link.graph.running_task
 
 
 class LossNode(Node):
@@ -218,20 +201,17 @@ class LossNode(Node):
     """
 
     traced = keep = True
-    weight = _first_weight = 1.0
+    weight = initial_weight = 1.0
 
     def __init__(self, forward: Forward | None = None, *, weight: float = 1.0) -> None:
         super().__init__(forward)
-        self.weight = self._first_weight = float(weight)
+        self.weight = self.initial_weight = float(weight)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"weight": float(self.weight)} if self.weight != self._first_weight else {}
+        return {"weight": float(self.weight)} if self.weight != self.initial_weight else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.weight = state.get("weight", self._first_weight)
-
-    def _describe(self, thorough: bool) -> dict[str, Any]:
-        return {"weight": self._first_weight}
+        self.weight = state.get("weight", self.initial_weight)
 
 
 class MetricNode(Node):
@@ -246,12 +226,6 @@ class MetricNode(Node):
     def __init__(self, forward: Forward | None = None, *, transform: Callable[[float], float] | None = None) -> None:
         super().__init__(forward)
         self.transform = transform
-
-    def _finish(self, mean: float) -> float:
-        try:
-            return float(self.transform(mean)) if self.transform else mean
-        except OverflowError:
-            return math.inf
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self.result is None else {"result": self.result}

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from .module import ModuleNode, is_variable, named_leaves, path_name, value_of, widen
-from .nodes import LossNode, Node, Outputs, Scope
-from .placement import Placement
-from .precision import GradScaler, cast_floats
-from .rounding import round_stochastically, rounding_noise
+from ..graph.executable import ExecutableGraph
+from ..graph.graph import Graph
+from ..graph.module import ModuleNode, is_variable, named_leaves, path_name, value_of, widen
+from ..graph.nodes import LossNode, Node, Outputs, Scope
+from ..graph.precision import cast_floats
+from ..rounding import round_stochastically, rounding_noise
 
 # Returning an output this small costs less than compiling again for a read that the code didn't show.
 _SMALL_OUTPUT_BYTES = 1 << 20
@@ -95,33 +96,22 @@ class Step:
     results back, so a module is live between any two steps.
     """
 
-    def __init__(
-        self,
-        nodes: dict[str, Node],
-        *,
-        train: bool,
-        returned: frozenset[str],
-        return_small: bool,
-        placement: Placement,
-        dtype: np.dtype | None,
-        scaler: GradScaler | None,
-        edges: set[tuple[str, str]],
-        compiler_options: dict[str, Any],
-    ) -> None:
-        self.nodes, self.returned, self.return_small = nodes, returned, return_small
-        self.placement, self.dtype, self.edges = placement, dtype, edges
-        self.compiler_options = dict(compiler_options)
-        self.modules = {name: node for name, node in nodes.items() if isinstance(node, ModuleNode)}
-        self.losses = {name: node for name, node in nodes.items() if isinstance(node, LossNode)}
+    def __init__(self, egraph: ExecutableGraph, *, train: bool, returned: frozenset[str], return_small: bool) -> None:
+        graph: Graph = egraph.graph
+        self.nodes, self.edges, self.returned, self.return_small = egraph.nodes, egraph.edges, returned, return_small
+        self.placement, self.compiler_options = graph.placement, dict(graph.compiler_options)
+        self.dtype = graph.autocast_dtype if graph.is_autocast_enabled() else None
+        self.modules = {name: node for name, node in self.nodes.items() if isinstance(node, ModuleNode)}
+        self.losses = {name: node for name, node in self.nodes.items() if isinstance(node, LossNode)}
         self.learning = {name: node for name, node in self.modules.items() if train and node.optimizer}
         self.optimized = self.learning if self.losses else {}
-        self.scaler = scaler if self.optimized else None
+        self.scaler = graph.grad_scaler if self.optimized and graph.is_grad_scaler_enabled() else None
 
         # One split for all modules, so that a variable which several of them share is one argument.
         self.graphdef, state = nnx.split({name: node.module for name, node in self.modules.items()})
         self.variables = named_leaves(state, is_variable)
         self.structure = jax.tree.structure(state, is_variable)
-        self.params = {name: node._params() for name, node in self.optimized.items()}
+        self.params = {name: node.trained_params() for name, node in self.optimized.items()}
         names = {id(variable): name for name, variable in self.variables.items()}
         self.owned = {
             name: [names[id(variable)] for variable in jax.tree.leaves(params, is_variable)]
@@ -150,7 +140,7 @@ class Step:
         return [self.graphdef, self.owned, self.narrow, _signature(values), shardings, self.compiler_options, *settings]
 
     def __call__(self, batches: list[dict[str, Any]], clock: tuple[int, int, int]) -> tuple[Report, dict[str, Any]]:
-        slots = {name: node._slots for name, node in self.optimized.items()}
+        slots = {name: node.optimizer_slots for name, node in self.optimized.items()}
         arguments = self._arguments(slots, batches, clock)
         if (program := self.programs.get(signature := _signature(batches))) is None:
             program = self.programs[signature] = self._lower(arguments).compile()
@@ -160,13 +150,13 @@ class Step:
         for name, value in (trained | changed).items():
             self.variables[name].set_raw_value(value)
         for name, node in self.optimized.items():
-            node._slots = slots[name]
+            node.optimizer_slots = slots[name]
         if self.scaler:
-            self.scaler._state = scale
+            self.scaler.state = scale
         return report, outputs
 
     def lower(self, batches: list[dict[str, Any]]) -> jax.stages.Lowered:
-        slots = {name: jax.tree.leaves(node._abstract_slots()) for name, node in self.optimized.items()}
+        slots = {name: jax.tree.leaves(node.abstract_slots()) for name, node in self.optimized.items()}
         return self._lower(self._arguments(slots, batches, (0, 0, 0)))
 
     def _arguments(self, slots: Any, batches: list[dict[str, Any]], clock: tuple[int, int, int]) -> tuple[Any, ...]:
@@ -174,7 +164,7 @@ class Step:
             {name: variable.get_raw_value() for name, variable in self.trained.items()},
             slots,
             {name: value_of(variable) for name, variable in self.fixed.items()},
-            self.scaler._state if self.scaler else None,
+            self.scaler.state if self.scaler else None,
             batches,
             np.array(clock, np.uint32),
             np.array([node.weight for node in self.losses.values()], np.float32),
@@ -208,7 +198,7 @@ class Step:
             trained, slots, finite, scalars = self._update(trained, slots, grads)
             changed = jax.tree.map(functools.partial(jnp.where, finite), changed, {n: fixed[n] for n in changed})
             if self.scaler:
-                scalars["loss_scale"], scale = scale[0], self.scaler._advance(scale, finite)
+                scalars["loss_scale"], scale = scale[0], self.scaler.advance(scale, finite)
         return trained, slots, changed, scale, Report.pack(losses, scalars), outputs
 
     def _differentiate(self, forward: Callable[[Any], _Pass], trained: Any, factors: Any, counts: Any) -> Any:
@@ -280,7 +270,7 @@ class Step:
         squares = {name: _sum_of_squares([grads[key] for key in owned]) for name, owned in self.owned.items()}
         scalars = {"grad_norm": jnp.sqrt(sum(squares.values()))}
         finite = jnp.isfinite(scalars["grad_norm"])
-        structured = {name: _refill(node._abstract_slots(), slots[name]) for name, node in self.optimized.items()}
+        structured = {name: _refill(node.abstract_slots(), slots[name]) for name, node in self.optimized.items()}
         for name, node in self.optimized.items():
             if (rate := node.learning_rate) is not None:
                 rate = rate(structured[name]["updates"]) if callable(rate) else rate
@@ -290,10 +280,9 @@ class Step:
             trained, slots = dict(trained), dict(slots)
             for name, node in self.optimized.items():
                 owned, old = self.owned[name], slots[name]
-                params, gradient = (
-                    _refill(self.params[name], [tree[key] for key in owned]) for tree in (trained, grads)
-                )
-                params, new = node._apply(params, gradient, _refill(structured[name], old), jnp.sqrt(squares[name]))
+                params, gradient = (_refill(self.params[name], [t[key] for key in owned]) for t in (trained, grads))
+                norm = jnp.sqrt(squares[name])
+                params, new = node.apply_gradients(params, gradient, _refill(structured[name], old), norm)
                 trained.update(zip(owned, map(value_of, jax.tree.leaves(params, is_variable)), strict=True))
                 slots[name] = [jnp.asarray(a, b.dtype) for a, b in zip(jax.tree.leaves(new), old, strict=True)]
             return trained, slots

@@ -1,30 +1,22 @@
-"""Which devices and processes a run uses."""
-
-from __future__ import annotations
+"""A launcher's arguments, checked, and the nodes, processes and devices that they come to."""
 
 import dataclasses
-import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from ..arguments import whole_number
 from . import cluster
-from .arguments import local_path, whole_number
-from .supervisor import Supervisor
 
 _DEVICES = re.compile(r"(auto|cpu|gpu|cuda|tpu)(?::(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*))?")
+_STREAMS = ("0", "1", "2", "3")
 _BACKENDS = {"gloo": "cpu", "nccl": "gpu"}
 
 
 @dataclasses.dataclass(eq=False)
-class ElasticLauncher:
-    """Runs in this process, or in fresh workers joined by `jax.distributed` and restarted together when one fails.
-
-    Workers are used when there are several nodes, several processes per node, or restarts. `docs/hypergraph.md`
-    describes each argument.
-    """
+class LaunchOptions:
+    """`docs/hypergraph.md` describes each argument."""
 
     devices: Any = "auto"
     run_id: str = "none"
@@ -59,53 +51,21 @@ class ElasticLauncher:
             (self.dist_backend not in ("auto", *_BACKENDS), "dist_backend", "use 'auto', 'gloo' (CPU) or 'nccl' (GPU)"),
             (not self.monitor_interval > 0, "monitor_interval", "it is a time in seconds, above 0"),
             (not re.fullmatch(r"[\w.-]+", self.role), "role", "it names log files, so use letters and digits"),
-            *(
-                (
-                    str(getattr(self, name)) not in ("0", "1", "2", "3"),
-                    name,
-                    "use 0 (none), 1 (stdout), 2 (stderr) or 3",
-                )
-                for name in ("redirects", "tee")
-            ),
+            (str(self.redirects) not in _STREAMS, "redirects", "use 0 (none), 1 (stdout), 2 (stderr) or 3"),
+            (str(self.tee) not in _STREAMS, "tee", "use 0 (none), 1 (stdout), 2 (stderr) or 3"),
         ]
         for refused, name, reason in refusals:
             if refused:
                 raise ValueError(f"{name}={getattr(self, name)!r} is not supported: {reason}")
-        self._nodes = self._count_nodes()
-        if self.node_rank >= self._nodes:
-            raise ValueError(f"node_rank={self.node_rank} needs more nodes than the {self._nodes} of nnodes")
-        if self._nodes > 1 and self.standalone:
-            raise ValueError(f"standalone means one node, but nnodes={self.nnodes!r} gives {self._nodes}")
-        if self._nodes > 1 and self.master_port is None and not self._scheduler() and not cluster.this_worker():
+        self.node_count = self._count_nodes()
+        if self.node_rank >= self.node_count:
+            raise ValueError(f"node_rank={self.node_rank} needs more nodes than the {self.node_count} of nnodes")
+        if self.node_count > 1 and self.standalone:
+            raise ValueError(f"standalone means one node, but nnodes={self.nnodes!r} gives {self.node_count}")
+        if self.node_count > 1 and self.master_port is None and not self.scheduler() and not cluster.this_worker():
             raise ValueError("several nodes need master_addr and master_port, or rdzv_endpoint, to find each other")
-        if self.max_restarts and self._scheduler():
+        if self.max_restarts and self.scheduler():
             raise ValueError("the scheduler started these processes, so only it can restart them; drop max_restarts")
-
-    @property
-    def needs_workers(self) -> bool:
-        """Whether this process should `launch` workers, rather than `join` and do the work."""
-        if cluster.this_worker() or jax.distributed.is_initialized() or self._scheduler():
-            return False
-        return self._nodes > 1 or self.max_restarts > 0 or self._processes() > 1
-
-    def launch(self, command: Sequence[str], out_dir: str | os.PathLike[str] | None = None) -> int:
-        """Runs `command` as each of this node's workers, with `out_dir` locked and their logs in its `logs/`.
-
-        Returns 0, or 128 plus the number of the signal that stopped them. Raises `ChildProcessError` if a worker fails
-        with no restart left. The command must call `join` before it uses JAX.
-        """
-        return Supervisor(self, command, None if out_dir is None else local_path("a run folder", out_dir)).run()
-
-    def join(self) -> None:
-        """Connects this process to its peers, if a launcher or a scheduler started it. Call it before using JAX."""
-        if worker := cluster.this_worker():
-            cluster.join_launcher(worker)
-        elif (name := self._scheduler()) and not jax.distributed.is_initialized():
-            cluster.initialize(
-                cluster_detection_method=name,
-                initialization_timeout=self._timeouts["timeout"],
-                heartbeat_timeout_seconds=self._timeouts["heartbeat_timeout"],
-            )
 
     def select_devices(self) -> list[Any]:
         """The run's devices, over all processes."""
@@ -128,19 +88,19 @@ class ElasticLauncher:
             raise ValueError(f"devices={self.devices!r}, but JAX has only {found}")
         return [found[index] for index in self._indices]
 
-    def _scheduler(self) -> str | None:
+    def scheduler(self) -> str | None:
         """Devices, a process count or an address of one's own mean that the scheduler only starts launchers."""
         by_hand = self._indices is not None or self.nproc_per_node or self.master_port or self.standalone
         return None if by_hand or cluster.this_worker() else cluster.scheduler()
 
-    def _processes(self) -> int:
+    def process_count(self) -> int:
         if self.nproc_per_node is None and self._platform == "cpu" and self._indices:
             return len(self._indices) if len(self._indices) > len(jax.devices("cpu")) else 1
         return self.nproc_per_node or 1
 
-    def _device_ids(self, local_rank: int) -> list[int] | None:
+    def device_ids(self, local_rank: int) -> list[int] | None:
         """A worker's GPUs. Other platforms ignore this."""
-        count = self._processes()
+        count = self.process_count()
         if self._indices is None:
             return [local_rank] if count > 1 else None
         if len(self._indices) % count:
@@ -158,19 +118,19 @@ class ElasticLauncher:
             self.master_addr, self.master_port = host, int(port)
         if self.master_port is not None and not (str(self.master_port).isdecimal() and int(self.master_port) < 65536):
             raise ValueError(f"master_port must be a port number, not {self.master_port!r}")
-        self._timeouts = {"timeout": 300, "heartbeat_timeout": 20}
+        self.timeouts = {"timeout": 300, "heartbeat_timeout": 20}
         for setting in filter(None, self.rdzv_configs.split(",")):
             key, _, seconds = (part.strip() for part in setting.partition("="))
-            if key not in self._timeouts or not seconds.isdecimal():
+            if key not in self.timeouts or not seconds.isdecimal():
                 raise ValueError(f"rdzv_configs takes timeout=SECONDS and heartbeat_timeout=SECONDS, not {setting!r}")
-            self._timeouts[key] = int(seconds)
+            self.timeouts[key] = int(seconds)
 
     def _count_nodes(self) -> int:
         match = re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?", str(self.nnodes))
         if not match or (least := int(match[1])) > (most := int(match[2] or match[1])):
             raise ValueError(f"nnodes must be a number or a range such as '2:4', not {self.nnodes!r}")
         given = cluster.scheduled_nodes()
-        if given is None or self.nnodes == "1:1" or (least == most and not self._scheduler()):
+        if given is None or self.nnodes == "1:1" or (least == most and not self.scheduler()):
             return least
         if not least <= given <= most:
             raise ValueError(f"the scheduler gave this job {given} nodes, outside nnodes={self.nnodes!r}")

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ class Stored:
 
     key: str
     shape: tuple[int, ...]
+    saved_dtype: np.dtype
     dtype: np.dtype
     sharding: jax.sharding.Sharding | None
 
@@ -70,8 +72,8 @@ def decode(encoded: Any, like: Any = None) -> Any:
         case "array":
             key, dtype, shape = body
             if isinstance(like, jax.Array | jax.ShapeDtypeStruct) and like.shape == tuple(shape):
-                return Stored(key, like.shape, like.dtype, like.sharding)
-            return Stored(key, tuple(shape), jnp.dtype(dtype), None)
+                return Stored(key, like.shape, jnp.dtype(dtype), like.dtype, like.sharding)
+            return Stored(key, tuple(shape), jnp.dtype(dtype), jnp.dtype(dtype), None)
         case "numpy" | "scalar":
             array = np.frombuffer(base64.b64decode(body[0]), jnp.dtype(body[1])).reshape(body[2]).copy()
             return array if kind == "numpy" else array[()]
@@ -93,3 +95,14 @@ def decode(encoded: Any, like: Any = None) -> Any:
                 raise ValueError("a saved object can be rebuilt only if the node's state_dict already has one like it")
             return jax.tree.unflatten(structure, decode(body, leaves))
     raise ValueError(f"a checkpoint holds a value of the unknown kind {kind!r}")
+
+
+def map_stored(function: Callable[[Stored], Any], tree: Any) -> Any:
+    """Unlike `jax.tree.map`, this keeps a dict's order and takes keys that can't be sorted."""
+    if isinstance(tree, dict):
+        return {key: map_stored(function, value) for key, value in tree.items()}
+    if isinstance(tree, Stored):
+        return function(tree)
+    if jax.tree_util.all_leaves([tree]):
+        return tree
+    return jax.tree.map(lambda child: map_stored(function, child), tree, is_leaf=lambda child: child is not tree)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arguments import whole_number
+from ..arguments import whole_number
 
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 
@@ -53,15 +53,15 @@ class GradScaler:
         self.load_state_dict({"scale": init_scale, "good_steps": 0})
 
     def get_scale(self) -> float:
-        return float(self._state[0]) if self.enabled else 1.0
+        return float(self.state[0]) if self.enabled else 1.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": float(self._state[0]), "good_steps": int(self._state[1])}
+        return {"scale": float(self.state[0]), "good_steps": int(self.state[1])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state: tuple[Any, Any] = np.float32(state["scale"]), np.int32(state["good_steps"])
+        self.state: tuple[Any, Any] = np.float32(state["scale"]), np.int32(state["good_steps"])
 
-    def _advance(self, state: tuple[jax.Array, jax.Array], finite: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def advance(self, state: tuple[jax.Array, jax.Array], finite: jax.Array) -> tuple[jax.Array, jax.Array]:
         scale, good_steps = state[0], jnp.where(finite, state[1] + 1, 0)
         due, grown = good_steps >= self.growth_interval, scale * self.growth_factor
         scale = jnp.where(finite, jnp.where(due & jnp.isfinite(grown), grown, scale), scale * self.backoff_factor)

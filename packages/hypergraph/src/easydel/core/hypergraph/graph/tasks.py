@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .arguments import Tags, parse_tags, whole_number
-from .signals import global_shared_events
+from ..arguments import PathLike, Tags, parse_tags, whole_number
+from ..launch.launcher import ElasticLauncher
+from ..signals import global_shared_events
 
-if TYPE_CHECKING:
-    from .executable import ExecutableGraph
-    from .graph import HyperGraph
-    from .launcher import ElasticLauncher
-    from .nodes import Node
+Owner = Any  # The HyperGraph that holds a node or runs a task. Its class is built on theirs.
 
 
 class ResumeTaskFailed(ValueError):
@@ -62,7 +58,7 @@ def _either(**spellings: Any) -> Any:
 
 
 class _Runnable:
-    hypergraph: HyperGraph | None = None
+    hypergraph: Owner = None
     events = global_shared_events
 
     @property
@@ -85,7 +81,7 @@ class Task(_Runnable):
 
     def __init__(
         self,
-        node: Node | ExecutableGraph | str | None = None,
+        node: Any = None,
         name: str | None = None,
         *,
         train: bool = True,
@@ -108,7 +104,7 @@ class Task(_Runnable):
         self.every = [(whole_number("the interval in every", n), Repeat(tasks, 1)) for n, tasks in every]
         self.epoch_size: int | None = None
         self.results: dict[str, float] = {}
-        self._reset()
+        self.rewind()
 
     def __repr__(self) -> str:
         return f"Task({f'name={self.name!r}, ' if self.name else ''}train={self.train}, tags={','.join(self.tags)!r})"
@@ -128,26 +124,31 @@ class Task(_Runnable):
         return self.hypergraph.global_counters.epochs[self.mode] if self.hypergraph else 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"structure": self._structure(), **{key: copy.deepcopy(getattr(self, key)) for key in _TASK_STATE}}
+        return {"structure": self.structure(), **{key: copy.deepcopy(getattr(self, key)) for key in _TASK_STATE}}
 
     def load_state_dict(self, _state_dict: Mapping[str, Any], dry_run: bool = False) -> None:
         """Takes a saved progress, or raises `ResumeTaskFailed`. With `dry_run` it only checks."""
-        _check_structure(self._structure(), _state_dict)
+        _check_structure(self.structure(), _state_dict)
         if not dry_run:
             for key in _TASK_STATE:
                 setattr(self, key, copy.deepcopy(_state_dict[key]))
 
-    def _structure(self) -> str:
-        node = self.node if isinstance(self.node, str) else getattr(self.node, "_uid", None)
-        narrowed = f" narrowed to {node.rpartition('/')[2]}" if node else ""
+    @property
+    def narrowed_to(self) -> str | None:
+        """The name of `node`, unless that is a whole selection."""
+        uid = self.node.graph_link.uid if hasattr(self.node, "graph_link") else self.node
+        return uid.rpartition("/")[2] if isinstance(uid, str) else None
+
+    def structure(self) -> str:
+        narrowed = f" narrowed to {self.narrowed_to}" if self.narrowed_to else ""
         return f"{'a training' if self.train else 'an evaluation'} task on {','.join(sorted(self.tags))}{narrowed}"
 
-    def _reset(self) -> None:
+    def rewind(self) -> None:
         self.steps_done = self.epochs_done = 0
         self.ended_early = False
         self.sums: dict[str, list[float]] = {}  # name: [sum, count]
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         limits = (self.steps_done, self.total_steps), (self.epochs_done, self.total_epochs)
         return not self.ended_early and all(limit is None or done < limit for done, limit in limits)
 
@@ -158,23 +159,23 @@ _TASK_STATE = ("steps_done", "epochs_done", "ended_early", "sums", "results")
 class Action(Task):
     """A task that calls one function with the graph."""
 
-    def __init__(self, name: str, function: Callable[[HyperGraph], Any]) -> None:
+    def __init__(self, name: str, function: Callable[[Owner], Any]) -> None:
         super().__init__(name=name, train=False, steps=0)
         self._function = function
 
-    def __call__(self, graph: HyperGraph) -> Any:
+    def __call__(self, graph: Owner) -> Any:
         return self._function(graph)
 
-    def _structure(self) -> str:
+    def structure(self) -> str:
         return "a callable"
 
 
-def SaveCheckpointTask(save_to: str | os.PathLike[str] | None = None, tags: Tags = "*") -> Task:
+def SaveCheckpointTask(save_to: PathLike | None = None, tags: Tags = "*") -> Action:
     """A task that calls `HyperGraph.save_checkpoint`."""
     return Action("save", lambda graph: graph.save_checkpoint(save_to, tags))
 
 
-def LoadCheckpointTask(resume_from: str | os.PathLike[str] | None, strict: bool = False, tags: Tags = "*") -> Task:
+def LoadCheckpointTask(resume_from: PathLike | None, strict: bool = False, tags: Tags = "*") -> Action:
     """A task that calls `HyperGraph.load_checkpoint`."""
     return Action("load", lambda graph: graph.load_checkpoint(resume_from, strict, tags))
 
@@ -214,11 +215,11 @@ class Repeat(_Runnable):
 
     def state_dict(self) -> dict[str, Any]:
         tasks = [item.state_dict() for item in self._items]
-        return {"structure": self._structure(), "round": self._round, "index": self._index, "tasks": tasks}
+        return {"structure": self.structure(), "round": self._round, "index": self._index, "tasks": tasks}
 
     def load_state_dict(self, _state_dict: Mapping[str, Any], dry_run: bool = False) -> None:
         """Takes a saved progress, or raises `ResumeTaskFailed`. With `dry_run` it only checks."""
-        _check_structure(self._structure(), _state_dict)
+        _check_structure(self.structure(), _state_dict)
         if not dry_run:
             self._round, self._index = _state_dict["round"], _state_dict["index"]
             for item, state in zip(self._items, _state_dict["tasks"], strict=True):
@@ -228,19 +229,19 @@ class Repeat(_Runnable):
         known = [count for count in counts if count is not None]
         return self.repeat * sum(known) if known else None
 
-    def _structure(self) -> str:
-        return f"[{'; '.join(item._structure() for item in self._items)}]"
+    def structure(self) -> str:
+        return f"[{'; '.join(item.structure() for item in self._items)}]"
 
-    def _reset(self) -> None:
+    def rewind(self) -> None:
         self._round = 0
         self._move_to(0)
 
     def _move_to(self, index: int) -> None:
         self._index = index
         if index < len(self._items):
-            self._items[index]._reset()
+            self._items[index].rewind()
 
-    def _remaining(self) -> Iterator[Task]:
+    def remaining(self) -> Iterator[Task]:
         """The tasks still to run. Asking for the next one records that the last is done."""
         while self._round < self.repeat:
             while self._index < len(self._items):
@@ -249,36 +250,36 @@ class Repeat(_Runnable):
                     self._move_to(self._index + 1)
                     yield item
                 else:
-                    yield from item._remaining() if isinstance(item, Repeat) else [item]
+                    yield from item.remaining() if isinstance(item, Repeat) else [item]
                     self._move_to(self._index + 1)
             if self._round + 1 == self.repeat:
                 return  # The last round keeps its progress, in case a later run is longer.
             self._round += 1
             self._move_to(0)
 
-    def _reopen(self) -> bool | None:
+    def reopen(self) -> bool | None:
         """Goes back to the latest training if it has been made longer. None: no training has run in here."""
         for index in reversed(range(min(self._index + 1, len(self._items)))):
             item = self._items[index]
             if isinstance(item, Repeat):
-                longer = item._reopen()
+                longer = item.reopen()
             else:
-                longer = item._has_work() if item.train and item.steps_done else None
+                longer = item.has_work() if item.train and item.steps_done else None
             if longer:
                 self._index = index
             if longer is not None:
                 return longer or self._round + 1 < self.repeat
-        return False if self._round and any(isinstance(item, Task) and item.train for item in self._walk()) else None
+        return False if self._round and any(isinstance(item, Task) and item.train for item in self.walk()) else None
 
-    def _walk(self) -> Iterator[Task | Repeat]:
+    def walk(self) -> Iterator[Task | Repeat]:
         yield self
         for item in self._items:
             if isinstance(item, Repeat):
-                yield from item._walk()
+                yield from item.walk()
             else:
                 yield item
                 for _, hooks in item.every:
-                    yield from hooks._walk()
+                    yield from hooks.walk()
 
 
 def _as_list(tasks: Any) -> list[Any]:

@@ -1,10 +1,7 @@
 """Where weights and batches live: on one device, on a mesh, or on a mesh that spans processes."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -103,21 +100,3 @@ class Placement:
             host = np.asarray(array)  # Every process has the same value, so nothing needs to travel.
             return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
         return jax.device_put(array, sharding)
-
-
-def exchange(values: list[float]) -> Callable[[], np.ndarray]:
-    """Starts to gather `values` from every process. The result, called, waits and gives a row per process."""
-    if jax.process_count() == 1:
-        return lambda: np.array([values])
-    rows, gather, first_devices = _gatherer()
-    local = np.tile(np.asarray(values, np.float32), (jax.local_device_count(), 1))
-    gathered = gather(jax.make_array_from_process_local_data(rows, local))
-    return lambda: np.asarray(gathered)[first_devices]
-
-
-@functools.cache
-def _gatherer() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array], np.ndarray]:
-    mesh = Mesh(np.array(jax.devices()), ("devices",))
-    _, first_devices = np.unique([device.process_index for device in jax.devices()], return_index=True)
-    gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
-    return NamedSharding(mesh, PartitionSpec("devices")), gather, first_devices

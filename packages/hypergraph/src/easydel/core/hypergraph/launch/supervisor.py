@@ -1,7 +1,5 @@
 """Starts a node's workers, passes on signals and events, and restarts them all when one fails."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import io
@@ -17,14 +15,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
+from ..signals import catching_signals, global_shared_events
 from .cluster import WORKER_VARIABLE, Worker
-from .run_folder import lock_run_folder
-from .signals import catching_signals, global_shared_events
-
-if TYPE_CHECKING:
-    from .launcher import ElasticLauncher
+from .lock import lock_run_folder
+from .options import LaunchOptions
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +32,7 @@ class Supervisor:
     """With a `payload`, each worker reads it from standard input and the node's first sends back a `result`."""
 
     def __init__(
-        self, launcher: ElasticLauncher, command: Sequence[str], out_dir: Path | None, payload: bytes | None = None
+        self, launcher: LaunchOptions, command: Sequence[str], out_dir: Path | None, payload: bytes | None = None
     ) -> None:
         self.launcher, self.command, self.out_dir, self.payload = launcher, list(command), out_dir, payload
         self.result = b""
@@ -51,9 +47,7 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             if self.out_dir and launcher.node_rank == 0:
                 stack.enter_context(lock_run_folder(self.out_dir))
-            self._logs = (
-                self.out_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            ).expanduser() / "logs"
+            self._logs = (self.out_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))) / "logs"
             self._logs.mkdir(parents=True, exist_ok=True)
             stack.enter_context(catching_signals(self._on_signal))
             for restarts in range(launcher.max_restarts + 1):
@@ -70,8 +64,8 @@ class Supervisor:
                 if self._signal or restarts == launcher.max_restarts:
                     break
                 logger.warning("%s; restart %d of %d", self._describe(*failure), restarts + 1, launcher.max_restarts)
-                if launcher._nodes > 1:  # Workers elsewhere must notice, and leave, before the new ones meet.
-                    deadline = time.monotonic() + launcher._timeouts["heartbeat_timeout"] + 5
+                if launcher.node_count > 1:  # Workers elsewhere must notice, and leave, before the new ones meet.
+                    deadline = time.monotonic() + launcher.timeouts["heartbeat_timeout"] + 5
                     while time.monotonic() < deadline and not self._signal:
                         time.sleep(0.1)
                 if self._signal:
@@ -82,14 +76,14 @@ class Supervisor:
             raise ChildProcessError("\n".join([f"{self._describe(*failure)}. {where} ends:", *tail]))
 
     def _start(self, restarts: int) -> None:
-        launcher, count = self.launcher, self.launcher._processes()
+        launcher, count = self.launcher, self.launcher.process_count()
         address = f"{launcher.master_addr}:{launcher.master_port or _free_port()}"
         self._workers, self._senders, self._paused = {}, [], False
         for local_rank in range(count):
             rank = launcher.node_rank * count + local_rank
-            timeouts = launcher._timeouts["timeout"], launcher._timeouts["heartbeat_timeout"]
+            timeouts = launcher.timeouts["timeout"], launcher.timeouts["heartbeat_timeout"]
             worker = Worker(
-                address, rank, launcher._nodes * count, launcher._device_ids(local_rank), restarts, *timeouts
+                address, rank, launcher.node_count * count, launcher.device_ids(local_rank), restarts, *timeouts
             )
             env = {
                 **os.environ,
@@ -164,8 +158,6 @@ class Supervisor:
             worker.stdin.close()
 
     def _on_signal(self, number: int) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
         self._signal = number
         for worker in self._workers.values():
             worker.send_signal(number)
@@ -184,9 +176,8 @@ class Supervisor:
 
     @staticmethod
     def _describe(rank: int, code: int) -> str:
-        return f"worker {rank} " + (
-            f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        )
+        ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        return f"worker {rank} {ending}"
 
 
 def _free_port() -> int:

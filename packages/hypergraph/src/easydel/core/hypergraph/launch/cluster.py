@@ -1,18 +1,20 @@
-"""This process's place among the processes of a run, and how it joins them."""
-
-from __future__ import annotations
+"""This process's place among the processes of a run, how it joins them, and how they agree."""
 
 import atexit
 import dataclasses
+import functools
 import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from .signals import global_shared_events
+from ..signals import global_shared_events
 
 WORKER_VARIABLE = "EASYDEL_WORKER"
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
@@ -38,11 +40,6 @@ def this_worker() -> Worker | None:
 
 def is_restart() -> bool:
     return bool((worker := this_worker()) and worker.restarts)
-
-
-def owns_run_folder() -> bool:
-    """A launcher locks the folder for its workers; without one, the first process does."""
-    return this_worker() is None and (not jax.distributed.is_initialized() or jax.process_index() == 0)
 
 
 def scheduler() -> str | None:
@@ -81,7 +78,7 @@ def join_launcher(worker: Worker) -> None:
         return
     local = worker.address.rpartition(":")[0] in LOOPBACK
     if local:
-        _keep_gloo_on_loopback()
+        keep_gloo_on_loopback()
     initialize(
         coordinator_address=worker.address,
         coordinator_bind_address=worker.address if local else None,
@@ -128,7 +125,7 @@ def _obey_launcher() -> None:
     os._exit(1)
 
 
-def _keep_gloo_on_loopback() -> None:
+def keep_gloo_on_loopback() -> None:
     """Gloo listens on the address of the machine's name, and JAX has no public setting for that."""
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
@@ -139,3 +136,21 @@ def _keep_gloo_on_loopback() -> None:
 
     if not xla_bridge.backends_are_initialized():
         xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+
+
+def exchange(values: list[float]) -> Callable[[], np.ndarray]:
+    """Starts to gather `values` from every process. The result, called, waits and gives a row per process."""
+    if jax.process_count() == 1:
+        return lambda: np.array([values])
+    rows, gather, first_devices = _gatherer()
+    local = np.tile(np.asarray(values, np.float32), (jax.local_device_count(), 1))
+    gathered = gather(jax.make_array_from_process_local_data(rows, local))
+    return lambda: np.asarray(gathered)[first_devices]
+
+
+@functools.cache
+def _gatherer() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array], np.ndarray]:
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    _, first_devices = np.unique([device.process_index for device in jax.devices()], return_index=True)
+    gather = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return NamedSharding(mesh, PartitionSpec("devices")), gather, first_devices

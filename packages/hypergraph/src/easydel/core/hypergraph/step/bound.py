@@ -1,26 +1,24 @@
-"""The nodes that a task selects, and the order in which a step runs them on the host and in the compiled program."""
-
-from __future__ import annotations
+"""The order in which a step runs a task's nodes, on the host and in the compiled program."""
 
 import collections
 import dataclasses
 import logging
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .dataset import Batch, DatasetNode
-from .module import ModuleNode, is_variable, value_of
-from .nodes import MetricNode, Node, Outputs, Scope, current_scope
-from .placement import copy_of, is_array, is_host_list
-from .step import NeedsInput, Report, Step
-
-if TYPE_CHECKING:
-    from .graph import HyperGraph
-    from .tasks import Task
+from ..graph.dataset import Batch
+from ..graph.executable import ExecutableGraph
+from ..graph.graph import Graph
+from ..graph.module import ModuleNode, is_variable, value_of
+from ..graph.nodes import MetricNode, Outputs, Scope, current_scope
+from ..graph.placement import copy_of, is_array, is_host_list
+from ..graph.tasks import Task
+from ..inspection import mentions
+from .compiled import NeedsInput, Report, Step
 
 logger = logging.getLogger(__name__)
 
@@ -42,84 +40,33 @@ class _Programs:
     compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
-class ExecutableGraph:
-    """A selection of a graph's nodes, by name, with the programs compiled for it."""
-
-    def __init__(self, graph: HyperGraph, uids: tuple[str, ...]) -> None:
-        self.graph = graph
-        self.uids: dict[str, str] = {}
-        for uid in uids:
-            if (other := self.uids.setdefault(uid.split("/")[1], uid)) != uid:
-                raise ValueError(f"nodes {other!r} and {uid!r} share a name, so one task can't select both")
-        self.nodes: dict[str, Node] = {name: graph.nodes[uid] for name, uid in self.uids.items()}
-        first: dict[int, str] = {}
-        for uid in uids:
-            if (other := first.setdefault(id(graph.nodes[uid]), uid)) != uid:
-                raise ValueError(f"{other!r} and {uid!r} are one node, which a task can select only once; make two")
-        self._datasets = {name: node for name, node in self.nodes.items() if isinstance(node, DatasetNode)}
-        self._hosts = {name: node for name, node in self.nodes.items() if not node.traced}
-        self._edges: set[tuple[str, str]] = set()
-        self._programs: list[_Programs] = []
-
-    def __getitem__(self, name: str) -> Node:
-        if name not in self.nodes:
-            raise ValueError(f"no node named {name!r} is selected; the nodes are {list(self.nodes)}")
-        return self.nodes[name]
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.nodes
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_programs": []}
-
-    def _narrowed(self, name: str) -> tuple[str, ...]:
-        """The uids of the node `name` and of all that it reads."""
-        found, waiting = {name}, [name]
-        while waiting:
-            reader = waiting.pop()
-            reads = self[reader]._mentions() | {read for by, read in self._edges if by == reader}
-            waiting += (reads & self.nodes.keys()) - found
-            found.update(waiting)
-        return tuple(uid for name, uid in self.uids.items() if name in found)
-
-
 class BoundGraph:
     """An executable graph made ready for one task, for as long as nothing else changes its modules."""
 
     def __init__(self, egraph: ExecutableGraph, task: Task) -> None:
-        self.egraph, self.task, self.graph, self.nodes = egraph, task, egraph.graph, egraph.nodes
-        graph, nodes = self.graph, self.nodes
-        self.placement, self._processes = graph._placement, jax.process_count()
+        graph: Graph = egraph.graph
+        nodes = egraph.nodes
+        self.egraph, self.task, self.graph, self.nodes = egraph, task, graph, nodes
+        self.placement, self._processes = graph.placement, jax.process_count()
         self.accumulation = graph.gradient_accumulation if task.train else 1
-        self.pacer = next(iter(egraph._datasets.values()), None)  # The dataset whose epochs are the task's.
+        self.pacer = next(iter(egraph.datasets.values()), None)  # The dataset whose epochs are the task's.
         if self.pacer is None and task.total_epochs is not None:
             raise ValueError(f"{task} counts epochs, but has no DatasetNode among its nodes {list(nodes)}")
-        self.watches = [watch for watch in graph._watches if watch.applies_to(task) and watch.name in nodes]
+        self.watches = [watch for watch in graph.watches if watch.applies_to(task) and watch.name in nodes]
         self.step: Step | None = None
         if traced := [node for node in nodes.values() if node.traced]:
-            for node in traced:
-                if isinstance(node, ModuleNode):
-                    graph._place(node)
-            readers = [node for name, node in egraph._hosts.items() if name not in egraph._datasets]
+            graph.place_weights(nodes)
+            readers = [node for name, node in egraph.hosts.items() if name not in egraph.datasets]
             returned = {name for name, node in nodes.items() if node.keep} | {watch.name for watch in self.watches}
-            returned.update(*(node._mentions() for node in readers))
-            self.step = Step(
-                nodes,
-                train=task.train,
-                returned=frozenset(name for name in returned if name in nodes and nodes[name].traced),
-                return_small=bool(readers),
-                placement=self.placement,
-                dtype=graph.autocast_dtype if graph.is_autocast_enabled() else None,
-                scaler=graph.grad_scaler if graph.is_grad_scaler_enabled() else None,
-                edges=egraph._edges,
-                compiler_options=graph.compiler_options,
-            )
+            returned.update(*map(mentions, readers))
+            traced_outputs = frozenset(name for name in returned if name in nodes and nodes[name].traced)
+            self.step = Step(egraph, train=task.train, returned=traced_outputs, return_small=bool(readers))
             identity = [task.train, _frozen(task.config), *self.step.identity()]
-            known = next((programs for programs in egraph._programs if programs.identity == identity), None)
+            known = next((programs for programs in egraph.programs if programs.identity == identity), None)
             if known is None:
-                mentioned = set().union(*(node._mentions() for node in traced))
-                known = _Programs(identity, [name for name in egraph._datasets if name in mentioned])
-                egraph._programs.append(known)
+                mentioned = set().union(*map(mentions, traced))
+                known = _Programs(identity, [name for name in egraph.datasets if name in mentioned])
+                egraph.programs.append(known)
                 if self.step.learning and not self.step.losses:
                     logger.warning("%s has no LossNode, so it won't train %s", task, list(self.step.learning))
             self.inputs, self.step.programs = known.inputs, known.compiled
@@ -132,19 +79,19 @@ class BoundGraph:
         if self.step is None or not self.step.trained:
             return
         modules = [node for node in self.graph.nodes.values() if isinstance(node, ModuleNode)]
-        variables = {id(variable): variable for node in modules for variable in node._variables(frozen=True).values()}
+        variables = {id(v): v for node in modules for v in node.named_variables(frozen=True).values()}
         holders = collections.Counter(id(value_of(variable)) for variable in variables.values())
         for variable in self.step.trained.values():
             if id(variable) not in owned or holders[id(value_of(variable))] > 1:
                 variable.set_raw_value(jax.tree.map(copy_of, value_of(variable)))
                 owned.add(id(variable))
         for node in self.step.optimized.values():
-            node._ensure_slots()
+            node.ensure_slots()
 
     def run_step(self, number: int) -> StepResult:
-        clock = (self.graph._seed, int(self.task.train), number)
+        clock = (self.graph.seed, int(self.task.train), number)
         micro_batches = self._take()
-        edges = self.egraph._edges
+        edges = self.egraph.edges
         scopes = [
             Scope(self.nodes, self._before, edges, clock, index, {name: batch.value for name, batch in taken.items()})
             for index, taken in enumerate(micro_batches)
@@ -168,17 +115,17 @@ class BoundGraph:
         scope = Scope(self.nodes, after, edges, clock)
         for name, node in self.nodes.items():
             if name in scopes[-1].values:
-                node._last = scopes[-1].values[name]
+                node.graph_link.output = scopes[-1].values[name]
             elif node.keep or not node.traced:
-                node._last = scope[name]
+                node.graph_link.output = scope[name]
         for watch in self.watches:
             watch.show(scope)
         if self.task.train:
             token = current_scope.set(scope)
             try:
-                for node in self.egraph._hosts.values():
+                for node in self.egraph.hosts.values():
                     node.backward()
-                for node in self.egraph._hosts.values():
+                for node in self.egraph.hosts.values():
                     node.update()
             finally:
                 current_scope.reset(token)
@@ -200,10 +147,10 @@ class BoundGraph:
             raise ValueError(f"the step reads {need.args[0]!r}, so inputs must hold an example of it") from None
 
     def _take(self) -> list[dict[str, Batch]]:
-        arguments = self.task.mode, self.graph._seed, self.placement, self.accumulation
+        arguments = self.task.mode, self.graph.seed, self.placement, self.accumulation
         taken: list[dict[str, Batch]] = []
         while len(taken) < self.accumulation and not (taken and self._ends_epoch(taken[-1])):
-            taken.append({name: node._next(*arguments) for name, node in self.egraph._datasets.items()})
+            taken.append({name: node.next_batch(*arguments) for name, node in self.egraph.datasets.items()})
         return taken
 
     @staticmethod
@@ -255,10 +202,8 @@ def _join(parts: list[Any]) -> Any:
     def join(*leaves: Any) -> Any:
         if isinstance(leaves[0], list):
             return [item for leaf in leaves for item in leaf]
-        if (
-            not (is_array(leaves[0]) or isinstance(leaves[0], int | float))
-            or len({np.shape(x)[1:] for x in leaves}) > 1
-        ):
+        numeric = is_array(leaves[0]) or isinstance(leaves[0], int | float)
+        if not numeric or len({np.shape(x)[1:] for x in leaves}) > 1:
             return list(leaves)
         library = jnp if isinstance(leaves[0], jax.Array) else np
         return library.concatenate([library.atleast_1d(leaf) for leaf in leaves])

@@ -1,0 +1,1 @@
+"""What a user declares: nodes, tasks and the graph that holds them."""

@@ -1,0 +1,1 @@
+"""One step of a task: its host nodes around one compiled program."""
