@@ -84,6 +84,7 @@ def test_bad_settings_are_refused(name, size, message):
 
 def test_without_eformer_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "eformer.ops.quantization", None)
+    monkeypatch.delitem(sys.modules, "easydel.infra.base_module.quant.blockwise", raising=False)
     with pytest.raises(ImportError, match=r"easydel-models\[quant\]"):
         tiny(**quantized("int8"))
 

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any, Self
 
 from easydel.infra.base_config import EasyDeLBaseConfig
+from easydel.infra.factory.hub import Json
 
 from .hf.source import Source
 
@@ -16,8 +17,8 @@ class ModelConfig(EasyDeLBaseConfig):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
-    id2label: Any = None
-    label2id: Any = None
+    id2label: Mapping[Any, str] | None = None
+    label2id: Mapping[str, int] | None = None
     problem_type: str | None = None
 
     def __init__(self, **values: Any) -> None:
@@ -32,7 +33,7 @@ class ModelConfig(EasyDeLBaseConfig):
         return len(self.id2label) if self.id2label else vars(self).get("num_labels", 2)
 
     @classmethod
-    def with_overrides(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+    def with_overrides(cls, values: Json, overrides: Json) -> Self:
         known = {*values, *dir(cls)}
         for key in overrides.keys() - known:
             hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(key, known, n=1))
@@ -46,12 +47,12 @@ class ModelConfig(EasyDeLBaseConfig):
     def fit_checkpoint(self, source: Source | None) -> None:
         """Settles what only a checkpoint's tensors show. `source` is None if they are not to be read."""
 
-    def exported(self) -> dict[str, Any]:
+    def exported(self) -> Json:
         """The values to write to config.json."""
         return self.to_dict()
 
 
-def _label_maps(id2label: Mapping[Any, str] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _label_maps(id2label: Mapping[Any, str] | None, overrides: Json) -> Json:
     names = [name for _, name in sorted((int(index), name) for index, name in (id2label or {}).items())]
     count = overrides.get("num_labels", len(names))
     if not isinstance(count, int) or count < 1:

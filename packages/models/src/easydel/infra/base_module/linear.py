@@ -7,18 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 from easydel import kernels
 
 from .params import Init, Kind, param
 from .runtime import Runtime
 
+Inputs = Float[Array, "*rows inputs"]
+Outputs = Float[Array, "*rows outputs"]
+Kernel = Float[Array, "*stacked inputs outputs"]
+GroupSizes = Int[Array, " experts"] | None
+
 
 class Linear(nnx.Module):
     """`x @ kernel + bias`, with `kernel` as [inputs, outputs]; with `groups`, one such map per expert.
 
     `adapter` may hold a module whose `adapter(x, group_sizes)` is added to the output, and whose `delta()` is the
-    same change as a kernel. `quantized` may hold one that stands in for `kernel`, through `dequantize(dtype)`.
+    same change as a kernel. `quantized` may hold a `QuantizedKernel`, which stands in for `kernel`.
     In a stack, all of their arrays lead with the layer axis, and then with the expert axis.
 
     `hf_name` is the module's name in a checkpoint, with a `{}` for each range of `hf_indices` (layers, experts).
@@ -54,11 +61,14 @@ class Linear(nnx.Module):
         self.adapter: Any = nnx.data(None)
         self.quantized: Any = nnx.data(None)
 
-    def __call__(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: Inputs, group_sizes: GroupSizes = None) -> Outputs:
         """With `groups`, `x` is [rows, inputs], sorted by expert, and `group_sizes` counts each expert's rows."""
         dtype = self.runtime.dtype
         x = x.astype(dtype)
-        y = multiply(x, self._dense(dtype), group_sizes, self.runtime, self.runtime.float8 and not self.is_head)
+        if self.quantized is None:
+            y = multiply(x, self._dense(dtype), group_sizes, self.runtime, self.runtime.float8 and not self.is_head)
+        else:
+            y = self.quantized.format.multiply(x, self.quantized, group_sizes, self.runtime)
         if self.bias is not None:
             bias = self.bias[...].astype(dtype)
             y += bias if group_sizes is None else jnp.repeat(bias, group_sizes, axis=0, total_repeat_length=len(x))
@@ -69,48 +79,41 @@ class Linear(nnx.Module):
         """Whether it gives logits, over a task's labels or over the vocabulary."""
         return self.quantized is None and (self.kernel.head or self.kernel.kind == "embedding")
 
-    def as_head(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def as_head(self, x: Inputs) -> tuple[Float[Array, "*rows width"], Float[Array, "outputs width"]]:
         """`hidden` and `weight` such that `hidden @ weight.T` is the output, bias aside. An adapter widens both."""
         kernel = self._dense(self.runtime.param_dtype)
         if self.adapter is None:
             return x, kernel.T
         return jnp.concatenate([x, self.adapter.narrow(x)], -1), jnp.concatenate([kernel, self.adapter.b[...]]).T
 
-    def merged(self) -> jax.Array:
+    def merged(self) -> Kernel:
         """The kernel in the parameter dtype: dequantized, and with the adapter folded in."""
         dtype = self.runtime.param_dtype
         if self.adapter is None:
             return self._dense(dtype)
         return (self._dense(jnp.float32) + self.adapter.delta()).astype(dtype)
 
-    def _dense(self, dtype: Any) -> jax.Array:
+    def _dense(self, dtype: DTypeLike) -> Kernel:
         return self.kernel.get_value().astype(dtype) if self.quantized is None else self.quantized.dequantize(dtype)
 
 
-def multiply(
-    x: jax.Array, matrix: jax.Array, group_sizes: jax.Array | None, runtime: Runtime, float8: bool = False
-) -> jax.Array:
+def multiply(x: Inputs, matrix: Kernel, group_sizes: GroupSizes, runtime: Runtime, float8: bool = False) -> Outputs:
     """`x @ matrix`; with `group_sizes`, each run of rows by its own expert's matrix."""
     if group_sizes is not None:
-        return kernels.grouped_matmul(
-            x,
-            matrix,
-            group_sizes,
-            platform=runtime.platform,
-            precision=runtime.precision,
-            float8=float8,
-            rules=runtime.rules,
-        )
+        options: dict[str, Any] = {"platform": runtime.platform, "precision": runtime.precision, "rules": runtime.rules}
+        return kernels.grouped_matmul(x, matrix, group_sizes, float8=float8, **options)
     # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
     product = kernels.float8_matmul if float8 else functools.partial(jnp.matmul, precision=runtime.precision)
     return product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)
 
 
-def einsum_float32(subscripts: str, a: jax.Array, b: jax.Array, precision: Any = None) -> jax.Array:
+def einsum_float32(
+    subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."], precision: jax.lax.PrecisionLike = None
+) -> Float[Array, "..."]:
     """A product of operands in `a`'s dtype whose result is not rounded to that dtype."""
     precision = kernels.current_device().precision(a.dtype, precision)
 
-    def product(dtype: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    def product(dtype: DTypeLike) -> Callable[[jax.Array, jax.Array], jax.Array]:
         options: dict[str, Any] = {"precision": precision, "preferred_element_type": jnp.float32}
         return lambda a, b: jnp.einsum(subscripts, a.astype(dtype), b.astype(dtype), **options)
 

@@ -1,29 +1,40 @@
 """The base class of every model."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from easydel import kernels
 from easydel.infra.base_config import EasyDeLBaseConfig
+from easydel.infra.factory.hub import Json
 
 from .config import ModelConfig
-from .hf.export import export
-from .hf.loading import fill
+from .hf.export import export, json_bytes
+from .hf.loading import declare, fill, quantize
 from .hf.source import Source
-from .hf.table import WeightTable, entries, label
-from .lora.projections import linears
+from .hf.table import NamedWeights, entries
 from .lora.reading import AdapterSource, StoredAdapter
-from .quant.quantization import Quantizer
+from .quant.format import find_formats
 from .runtime import Runtime
+from .text.tokenizer import FILES, OVERRIDING, Tokenizer
 
 
-class EasyDeLBaseModule(nnx.Module):
+@dataclass(frozen=True)
+class _TextFiles:
+    """Equal by content, so that models from two folders share compiled code, and outlive their folders."""
+
+    contents: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
+
+
+class EasyDeLBaseModule(NamedWeights):
     """A model that reads and writes Hugging Face folders.
 
     A subclass has the name of its class in transformers. Its constructor only declares weights: get a model that
@@ -31,16 +42,13 @@ class EasyDeLBaseModule(nnx.Module):
     """
 
     config_class: ClassVar[type[ModelConfig]]
+    config: ModelConfig
     rngs: nnx.Rngs
+    _text_files = _TextFiles()
 
-    def __init__(self, config: Any, runtime: Runtime) -> None:
+    def __init__(self, config: ModelConfig, runtime: Runtime) -> None:
         self.config = config
         self.runtime = runtime
-
-    @property
-    def weight_table(self) -> WeightTable:
-        """A subclass may set this as a class attribute."""
-        return WeightTable()
 
     @property
     def mesh(self) -> Mesh | None:
@@ -61,9 +69,9 @@ class EasyDeLBaseModule(nnx.Module):
         cls,
         name_or_path: str | os.PathLike[str],
         *,
-        dtype: Any = None,
-        param_dtype: Any = None,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+        precision: jax.lax.PrecisionLike = None,
         base_config: Mapping[str, Any] | None = None,
         sharding: Mapping[str, Any] | Mesh | None = None,
         revision: str | None = None,
@@ -85,20 +93,22 @@ class EasyDeLBaseModule(nnx.Module):
         values = source.config()
         if (found := values.get("model_type")) not in (None, cls.config_class.model_type):
             raise ValueError(f"{source} is a {found} model, which {cls.__name__} can't load; use load_model")
-        if values.pop("quantization_config", None) and not (from_scratch or abstract):
+        quantized = values.pop("quantization_config", None)
+        held_as, stored_as = find_formats((base_config or {}).get("quantization"), quantized)
+        if quantized and not (stored_as or from_scratch or abstract):
             raise ValueError(f"{source} holds quantized weights; load the unquantized model and set quantization.model")
-        quantizer = Quantizer.from_settings((base_config or {}).get("quantization"))
         config = cls.config_class.with_overrides(values, overrides)
         config.fit_checkpoint(None if from_scratch or abstract else source)
         model = cls._declare(config, runtime, seed)
         model._read_extras(source)
         stored = StoredAdapter(model, AdapterSource(adapter, None, token, cache_dir)) if adapter else None
-        if not abstract:
+        if abstract:
+            for entry in list(entries(model)):
+                quantize(entry, held_as)
+        else:
             heads = stored.task_heads() if stored else {}
-            fill(model, None if from_scratch else source.tensors() | heads, seed, quantizer)
-        elif quantizer:
-            for _, linear in list(linears(model)):
-                quantizer(linear)
+            fill(model, None if from_scratch else source.tensors() | heads, seed, held_as, stored_as)
+            model._text_files = _read_text_files(source)
         if stored:
             stored.install()
         return model
@@ -108,28 +118,30 @@ class EasyDeLBaseModule(nnx.Module):
         """A model with random weights. `settings` are dtype, param_dtype, precision, base_config and sharding."""
         values = config.to_dict() if isinstance(config, EasyDeLBaseConfig) else config
         model = cls._declare(cls.config_class(**values), Runtime.from_settings(**settings), seed)
-        fill(model, None, seed, Quantizer.from_settings((settings.get("base_config") or {}).get("quantization")))
+        fill(model, None, seed, *find_formats((settings.get("base_config") or {}).get("quantization")))
         return model
 
     @classmethod
     def _declare(cls, config: ModelConfig, runtime: Runtime, seed: int) -> Self:
         model = cls(config, runtime)
-        label(model, model.weight_table)
-        for entry in entries(model, model.weight_table):
-            declared = entry.variable.get_value()
-            sharding = runtime.weight_sharding(declared.shape, entry.variable.axes)
-            entry.variable.set_value(jax.ShapeDtypeStruct(declared.shape, declared.dtype, sharding=sharding))
+        declare(model)
         everywhere = None if runtime.mesh is None else NamedSharding(runtime.mesh, PartitionSpec())
         new_rngs = jax.jit(_new_rngs, out_shardings=everywhere)
         model.rngs = new_rngs(seed) if kernels.current_device().local else new_rngs.eval_shape(seed)
         return model
 
     def save_pretrained(
-        self, folder: str | os.PathLike[str], *, stop_ids: Iterable[int] = (), max_shard_bytes: int = 2 * 10**9
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        tokenizer: Tokenizer | None = None,
+        stop_ids: Iterable[int] = (),
+        max_shard_bytes: int = 2 * 10**9,
     ) -> None:
         """Writes a folder that transformers loads, in the parameter dtype and with any adapter merged.
 
-        `stop_ids`, such as a tokenizer's, join those in the generation config. Call it in every process.
+        With no `tokenizer`, the folder keeps its own, or else gets the one that the model was loaded with.
+        `stop_ids` and `tokenizer`'s join those in the generation config. Call it in every process.
         """
         if "://" in os.fspath(folder):
             raise ValueError(f"{folder} is a URL: save to a local or mounted folder, and copy it from there")
@@ -137,16 +149,30 @@ class EasyDeLBaseModule(nnx.Module):
         config = self.config.exported() | {"architectures": [type(self).__name__], "dtype": dtype, "torch_dtype": dtype}
         for stale in ("auto_map", "_name_or_path"):
             config.pop(stale, None)
-        documents = {"config.json": config} | self._extras(list(stop_ids))
-        export(self, Path(folder).expanduser(), documents, max_shard_bytes)
+        folder = Path(folder).expanduser()
+        documents = {"config.json": config} | self._extras([*stop_ids, *(tokenizer.stop_ids if tokenizer else ())])
+        files = {name: json_bytes(values) for name, values in documents.items()}
+        if tokenizer:
+            files |= tokenizer.contents()
+        elif not any((folder / name).exists() for name in FILES):
+            files |= self._text_files.contents
+        export(self, folder, files, max_shard_bytes, OVERRIDING if tokenizer else ())
 
     def _read_extras(self, source: Source) -> None:
         """Reads what a subclass needs beside config.json and the weights."""
 
-    def _extras(self, stop_ids: list[int]) -> dict[str, Any]:
+    def _extras(self, stop_ids: list[int]) -> dict[str, Json]:
         """More JSON documents to export, by file name."""
         return {}
 
 
-def _new_rngs(seed: Any) -> nnx.Rngs:
+def _read_text_files(source: Source) -> _TextFiles:
+    try:
+        return _TextFiles(tuple((name, path.read_bytes()) for name, path in source.find_all(FILES).items()))
+    except OSError as error:  # The model runs without them.
+        logging.getLogger(__name__).warning("save_pretrained will need to be given a tokenizer: %s", error)
+        return _TextFiles()
+
+
+def _new_rngs(seed: int) -> nnx.Rngs:
     return nnx.Rngs(dropout=jax.random.key(seed))

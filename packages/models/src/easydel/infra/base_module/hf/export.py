@@ -14,27 +14,38 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from ..linear import Linear
+from easydel.infra.factory.hub import Json
+
 from .source import INDEX, WEIGHTS
-from .table import entries
+from .table import NamedWeights, entries
+
+Shard = dict[str, np.ndarray]
 
 
-def export(model: Any, folder: Path, documents: Mapping[str, Any], max_shard_bytes: int) -> None:
-    """Writes the weights and some JSON documents. All processes take part, and the first one writes.
+def export(
+    model: NamedWeights, folder: Path, files: Mapping[str, bytes], max_shard_bytes: int, stale: Iterable[str]
+) -> None:
+    """Writes the weights beside `files`. `stale` are patterns of other files that would contradict them."""
+    stale = (*stale, WEIGHTS, INDEX, "model-?????-of-?????.safetensors")
+    write_folder(folder, _shards(_tensors(model), max_shard_bytes), files, WEIGHTS, stale)
+
+
+def write_folder(
+    folder: Path, shards: Iterable[Shard], files: Mapping[str, bytes], single: str, stale: Iterable[str] = ()
+) -> None:
+    """All processes take part, and the first one writes. `single` names the weights if there is one shard.
 
     What the folder held is replaced only once every new file is whole.
     """
-    shards = _shards(_tensors(model), max_shard_bytes)
     if jax.process_index() == 0:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as staging:
-            _write(Path(staging), shards, documents)
-            written = {path.name for path in Path(staging).iterdir()}
-            for name in sorted(written, key=lambda name: name.endswith(".json")):
+            written = _write(Path(staging), shards, files, single)
+            for name in written:
+                (folder / name).parent.mkdir(exist_ok=True)
                 Path(staging, name).replace(folder / name)
-        for stale in (folder / WEIGHTS, folder / INDEX, *folder.glob("model-?????-of-?????.safetensors")):
-            if stale.name not in written:
-                stale.unlink(missing_ok=True)
+        for path in {path for pattern in stale for path in folder.glob(pattern)} - {folder / name for name in written}:
+            path.unlink()
     else:
         for _ in shards:
             pass
@@ -42,20 +53,20 @@ def export(model: Any, folder: Path, documents: Mapping[str, Any], max_shard_byt
         multihost_utils.sync_global_devices("export")
 
 
-def _tensors(model: Any) -> Iterator[tuple[str, np.ndarray]]:
-    for entry in entries(model, model.weight_table):
-        if isinstance(entry.owner, Linear) and entry.attribute == "kernel":
-            weight = entry.owner.merged()
-        else:
-            weight = entry.variable.get_value()
-        read = _reader(weight)
+def json_bytes(values: Json) -> bytes:
+    return (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
+
+
+def _tensors(model: NamedWeights) -> Iterator[tuple[str, np.ndarray]]:
+    for entry in entries(model):
+        read = reader(entry.linear.merged() if entry.linear else entry.variable.get_value())
         for position, name in entry.tensors():
             tensor = read(position)
             # safetensors writes an array's memory as it lies, whatever its strides.
             yield name, np.asarray(tensor.swapaxes(-1, -2) if entry.transposed else tensor, order="C")
 
 
-def _reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
+def reader(weight: jax.Array) -> Callable[[tuple[int, ...]], np.ndarray]:
     """Brings the part of a weight at some leading indices to the host."""
     if weight.is_fully_addressable:
         # Through a second handle, as an array keeps its host copy for as long as it lives.
@@ -66,8 +77,8 @@ def _reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
     return lambda position: np.asarray(gather(weight, position))
 
 
-def _shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[dict[str, np.ndarray]]:
-    shard: dict[str, np.ndarray] = {}
+def _shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[Shard]:
+    shard: Shard = {}
     size = 0
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > limit:
@@ -78,7 +89,8 @@ def _shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[d
     yield shard
 
 
-def _write(folder: Path, shards: Iterable[dict[str, np.ndarray]], documents: Mapping[str, Any]) -> None:
+def _write(folder: Path, shards: Iterable[Shard], files: Mapping[str, bytes], single: str) -> list[str]:
+    """Gives the names of the files, weights first."""
     contents, size = [], 0
     for number, shard in enumerate(shards):
         try:
@@ -89,12 +101,14 @@ def _write(folder: Path, shards: Iterable[dict[str, np.ndarray]], documents: Map
         size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
     count = len(contents)
-    files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [WEIGHTS]
+    weights = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [single]
     if count > 1:
-        weight_map = {name: file for file, names in zip(files, contents, strict=True) for name in names}
-        documents = {**documents, INDEX: {"metadata": {"total_size": size}, "weight_map": weight_map}}
-    for name, values in documents.items():
-        (folder / name).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-    for number, file in enumerate(files):
+        weight_map = {name: file for file, names in zip(weights, contents, strict=True) for name in names}
+        files = {**files, INDEX: json_bytes({"metadata": {"total_size": size}, "weight_map": weight_map})}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    for number, file in enumerate(weights):
         # safetensors creates files that only their owner can read.
-        (folder / str(number)).replace(folder / file).chmod((folder / "config.json").stat().st_mode)
+        (folder / str(number)).replace(folder / file).chmod((folder / next(iter(files))).stat().st_mode)
+    return [*weights, *files]

@@ -12,8 +12,9 @@ import numpy as np
 
 from ..linear import Linear
 from ..params import to_device
+from ..quant import QuantizedKernel, WeightFormat
 from .source import StoredTensor
-from .table import Entry, WeightTable, entries, matches
+from .table import Entry, NamedWeights, WeightTable, entries, matches
 
 logger = logging.getLogger(__name__)
 
@@ -21,24 +22,96 @@ _BLOCK = 1 << 21  # values read at a time
 _TILE = 64  # rows transposed at a time, which stay in the processor's cache
 
 
+def declare(model: NamedWeights) -> None:
+    """Tells each weight its sharding and whether it is a task head's, and each projection its name in a checkpoint."""
+    heads = model.weight_table.heads
+    for entry in entries(model):
+        declared = entry.variable.get_value()
+        sharding = model.runtime.weight_sharding(declared.shape, entry.variable.axes)
+        entry.variable.set_value(jax.ShapeDtypeStruct(declared.shape, declared.dtype, sharding=sharding))
+        entry.variable.set_metadata(head=matches(heads, entry.template))
+        if linear := entry.linear:
+            linear.hf_name, linear.hf_indices = entry.template.removesuffix(".weight"), entry.indices
+
+
 def fill(
-    model: Any,
+    model: NamedWeights,
     stored: Mapping[str, StoredTensor] | None,
     seed: int,
-    on_projection: Callable[[Linear], None] | None = None,
+    held_as: WeightFormat | None = None,
+    stored_as: WeightFormat | None = None,
 ) -> None:
-    """Gives every weight its value: from `stored`, or else at random. `on_projection` sees each kernel as it lands."""
-    weights = list(entries(model, model.weight_table))
-    found = {} if stored is None else _match(weights, stored, model.weight_table, type(model).__name__)
+    """Gives every weight its value: from `stored`, or else at random. Each kernel is quantized as it lands."""
+    table, weights = model.weight_table, list(entries(model))
+    packed, stored = ({}, stored) if not (stored and stored_as) else _read_packed(weights, stored, table, stored_as)
+    plain = [entry for entry in weights if entry not in packed]
+    found = {} if stored is None else _match(plain, stored, table, type(model).__name__)
 
     def tensor(entry: Entry, name: str) -> Any:
         return found.get(name) or _random(entry, seed, model.config.initializer_range, name)
 
     # A weight is on the host and on its devices for a moment, so the largest go first, while there is room.
     for entry in sorted(weights, key=lambda entry: -entry.variable.get_value().size):
-        entry.variable.set_value(_assemble(entry, functools.partial(tensor, entry)))
-        if on_projection and isinstance(entry.owner, Linear) and entry.attribute == "kernel":
-            on_projection(entry.owner)
+        declared = entry.variable.get_value()
+        if entry not in packed:
+            entry.variable.set_value(_assemble(entry, functools.partial(tensor, entry)))
+        elif held_as is stored_as:
+            entry.owner.quantized, entry.owner.kernel = packed[entry], None
+            continue
+        else:
+            widen = jax.jit(QuantizedKernel.dequantize, static_argnums=1, out_shardings=declared.sharding)
+            entry.variable.set_value(widen(packed.pop(entry), declared.dtype))
+        quantize(entry, held_as)
+
+
+def quantize(entry: Entry, format: WeightFormat | None) -> None:
+    """Replaces the weight, or its shape in an abstract model, if it is a kernel that `format` covers."""
+    if format and (linear := _covered(entry, format)):
+        quantized = QuantizedKernel(linear, format)
+        if isinstance(kernel := linear.kernel.get_value(), jax.Array):
+            quantized.encode(kernel)
+        linear.quantized, linear.kernel = quantized, None
+
+
+def _covered(entry: Entry, format: WeightFormat) -> Linear | None:
+    linear = entry.linear
+    return linear if linear and not linear.is_head and all(format.covers(name) for _, name in entry.tensors()) else None
+
+
+def _read_packed(
+    weights: list[Entry], stored: Mapping[str, StoredTensor], table: WeightTable, format: WeightFormat
+) -> tuple[dict[Entry, QuantizedKernel], dict[str, StoredTensor]]:
+    """The kernels that a checkpoint holds in `format`, and its other tensors."""
+    available, used = {table.key(name): tensor for name, tensor in stored.items()}, set()
+    where = next(iter(stored.values())).path.parent
+
+    def read(name: str) -> np.ndarray:
+        if table.key(name) not in available:
+            raise ValueError(f"{where} lacks {name}, which the quantization_config in its config.json implies")
+        used.add(table.key(name))
+        return available[table.key(name)].raw()
+
+    kernels = {entry: QuantizedKernel(linear, format) for entry in weights if (linear := _covered(entry, format))}
+    for entry, kernel in kernels.items():
+        loaded = {name: format.load(name, read) for _, name in entry.tensors()}
+        for part, declared in kernel.parts.items():
+            for name, parts in loaded.items():
+                if (has := parts[part].shape) != (shape := declared.shape[len(entry.indices) :]):
+                    raise ValueError(f"{where}: {part} of {name} has shape {has}, but config.json implies {shape}")
+            values = np.array([parts[part] for parts in loaded.values()], declared.dtype).reshape(declared.shape)
+            getattr(kernel, part).set_value(place(values, declared.sharding))
+    return kernels, {name: tensor for name, tensor in stored.items() if table.key(name) not in used}
+
+
+def place(values: np.ndarray, sharding: jax.sharding.Sharding | None, abstract: bool = False) -> Any:
+    """Puts values that every process has on the devices."""
+    if abstract:
+        return jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=sharding)
+    if sharding is None:
+        return to_device(values, None)
+    indices = sharding.addressable_devices_indices_map(values.shape)
+    parts = [to_device(values[index], device) for device, index in indices.items()]
+    return jax.make_array_from_single_device_arrays(values.shape, sharding, parts)
 
 
 def _match(

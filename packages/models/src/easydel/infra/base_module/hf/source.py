@@ -1,11 +1,14 @@
 """The tensors of a Hugging Face model."""
 
+import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -14,6 +17,7 @@ from easydel.infra.factory.hub import ModelFiles
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,15 @@ class StoredTensor:
         # Mapped pages count as our memory until the file is closed, so it is opened for each part.
         with _open(self.path) as file:
             return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
+
+    def raw(self) -> np.ndarray:
+        """All of it, in whatever type it has."""
+        if self.dtype not in _FLOAT8:
+            with _open(self.path) as file:
+                return file.get_tensor(self.name)
+        with self.path.open("rb") as file:  # safetensors can't give NumPy these types
+            start, _ = json.loads(file.read(int.from_bytes(file.read(8), "little")))[self.name]["data_offsets"]
+            return np.fromfile(file, _FLOAT8[self.dtype], math.prod(self.shape), offset=start).reshape(self.shape)
 
 
 class Source(ModelFiles):

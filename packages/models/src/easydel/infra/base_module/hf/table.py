@@ -8,7 +8,10 @@ from typing import Any
 
 from flax import nnx
 
+from easydel.infra.base_config import EasyDeLBaseConfig
+
 from ..linear import Linear
+from ..runtime import Runtime
 from ..stack import Stack
 
 
@@ -50,6 +53,18 @@ class WeightTable:
         return _substitute(self.aliases, name).removeprefix(f"{self.prefix}.")
 
 
+class NamedWeights(nnx.Module):
+    """What loading, exporting and adapters need of a model."""
+
+    config: EasyDeLBaseConfig
+    runtime: Runtime
+
+    @property
+    def weight_table(self) -> WeightTable:
+        """A subclass may set this as a class attribute."""
+        return WeightTable()
+
+
 @dataclass(frozen=True)
 class Entry:
     """One weight of a model and the tensors that hold it."""
@@ -64,6 +79,11 @@ class Entry:
     def variable(self) -> Any:
         return getattr(self.owner, self.attribute)
 
+    @property
+    def linear(self) -> Linear | None:
+        """The projection whose kernel this is."""
+        return self.owner if isinstance(self.owner, Linear) and self.attribute == "kernel" else None
+
     def tensors(self) -> Iterator[tuple[tuple[int, ...], str]]:
         """Each tensor's position along the weight's leading axes, and its name."""
         for position in itertools.product(*(range(len(span)) for span in self.indices)):
@@ -74,8 +94,9 @@ class Entry:
         return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
 
 
-def entries(model: nnx.Module, table: WeightTable) -> Iterator[Entry]:
+def entries(model: NamedWeights) -> Iterator[Entry]:
     """Every weight that belongs in a checkpoint. An adapter's don't."""
+    table = model.weight_table
     for module, path, indices in _modules(model, "", ()):
         if isinstance(module, Linear):
             names = {"kernel": "weight"} | ({} if module.bias is None else {"bias": "bias"})
@@ -86,14 +107,6 @@ def entries(model: nnx.Module, table: WeightTable) -> Iterator[Entry]:
             is_kernel = isinstance(module, Linear) and attribute == "kernel"
             transposed = is_kernel and not matches(table.untransposed, template)
             yield Entry(module, attribute, template, indices[: template.count("{}")], transposed)
-
-
-def label(model: nnx.Module, table: WeightTable) -> None:
-    """Tells each projection its name in a checkpoint, and each weight whether it belongs to a task head."""
-    for entry in entries(model, table):
-        entry.variable.set_metadata(head=matches(table.heads, entry.template))
-        if isinstance(entry.owner, Linear) and entry.attribute == "kernel":
-            entry.owner.hf_name, entry.owner.hf_indices = entry.template.removesuffix(".weight"), entry.indices
 
 
 def matches(patterns: tuple[str, ...], name: str) -> bool:
@@ -110,7 +123,9 @@ def _whole(pattern: str) -> str:
     return rf"(?<![^.])(?:{pattern})(?![^.])"
 
 
-def _modules(module: Any, path: str, indices: tuple[range, ...]) -> Iterator[tuple[nnx.Module, str, tuple[range, ...]]]:
+def _modules(
+    module: nnx.Module, path: str, indices: tuple[range, ...]
+) -> Iterator[tuple[nnx.Module, str, tuple[range, ...]]]:
     if isinstance(module, Stack):
         for run, span in zip(module.runs, module.spans, strict=True):
             yield from _modules(run, path + "{}.", (*indices, span))

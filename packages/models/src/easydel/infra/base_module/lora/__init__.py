@@ -1,1 +1,1 @@
-"""What fills a `Linear`'s two slots: LoRA factors, and quantized kernels. The public names are in `modules.lora`."""
+"""LoRA adapters, and PEFT's folders. The public names are in `modules.lora`."""

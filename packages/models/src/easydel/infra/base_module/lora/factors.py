@@ -5,19 +5,23 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from ..dropout import Dropout
-from ..hf.table import Entry, entries
-from ..linear import Linear, multiply
+from ..hf.loading import place
+from ..hf.table import Entry, NamedWeights, entries
+from ..linear import GroupSizes, Inputs, Kernel, Linear, Outputs, multiply
 from ..params import Buffer
-from ..quant.quantization import Packed
-from .projections import Projection, is_abstract, is_task_head, kernel_of, linears, place, projections, suffixes
+from ..quant.format import Packed
+from .projections import Projection, is_abstract, is_task_head, kernel_of, linears, projections, suffixes
+
+Model = TypeVar("Model", bound=NamedWeights)
 
 
 class Pair(NamedTuple):
@@ -48,7 +52,7 @@ class LoRA(nnx.Module):
 
         def variable(cls: type, values: np.ndarray, axis: str | None) -> Any:
             axes = (*lead_axes, None, axis)
-            placed = place(values, axes, linear.runtime, abstract)
+            placed = place(values, linear.runtime.weight_sharding(values.shape, axes), abstract)
             return cls(placed, axes=axes, kind="matrix", stacked=len(lead), head=False, in_adapter=True)
 
         self.runtime = linear.runtime
@@ -57,19 +61,19 @@ class LoRA(nnx.Module):
         self.scale = variable(Buffer, scale, None)
         self.dropout = Dropout(dropout)
 
-    def __call__(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: Inputs, group_sizes: GroupSizes = None) -> Outputs:
         return multiply(self.narrow(x, group_sizes), self.b[...].astype(x.dtype), group_sizes, self.runtime)
 
-    def narrow(self, x: jax.Array, group_sizes: jax.Array | None = None) -> jax.Array:
+    def narrow(self, x: Inputs, group_sizes: GroupSizes = None) -> Float[Array, "*rows rank"]:
         """The `rank` values that `b` multiplies."""
         return multiply(self.dropout(x), (self.scale[...] * self.a[...]).mT.astype(x.dtype), group_sizes, self.runtime)
 
-    def delta(self) -> jax.Array:
+    def delta(self) -> Kernel:
         return jnp.matmul((self.scale[...] * self.a[...]).mT, self.b[...], precision="highest")
 
 
 def add_lora(
-    model: Any,
+    model: NamedWeights,
     *,
     rank: int = 8,
     alpha: float = 16.0,
@@ -98,7 +102,7 @@ def add_lora(
     attach(model, [(target, first_values(target)) for target in _targets(model, target_modules)], dropout)
 
 
-def attach(model: Any, pairs: Iterable[tuple[Projection, Pair]], dropout: float) -> None:
+def attach(model: NamedWeights, pairs: Iterable[tuple[Projection, Pair]], dropout: float) -> None:
     """Stacks the pairs into the model's `Linear`s, and makes its task heads part of the adapter."""
     if has_adapter(model):
         raise ValueError("The model already has an adapter: train that one, or merge it with save_pretrained first")
@@ -110,12 +114,12 @@ def attach(model: Any, pairs: Iterable[tuple[Projection, Pair]], dropout: float)
     for linear, stack in stacks.items():
         linear.adapter = LoRA(linear, stack, rank, dropout, abstract)
     set_adapter_dropout(model, training)
-    for entry in entries(model, model.weight_table):
+    for entry in entries(model):
         if entry.variable is not None and entry.variable.head:
             entry.variable.set_metadata(in_adapter=True)
 
 
-def replace_weight(model: Any, entry: Entry, value: Any) -> None:
+def replace_weight(model: NamedWeights, entry: Entry, value: Any) -> None:
     """Makes a whole weight part of the adapter. Unless it is a task head, `without_adapter` brings the old one back."""
     if not entry.variable.head:
         model.replaced = nnx.data(vars(model).get("replaced", {}) | {_label(entry): entry.variable})
@@ -135,14 +139,14 @@ def trainable_filter(model: nnx.Module) -> nnx.filterlib.Filter:
     return nnx.All(nnx.Param, in_adapter if has_adapter(model) else nnx.Not(Packed))
 
 
-def without_adapter(model: Any) -> Any:
+def without_adapter(model: Model) -> Model:
     """The base model in evaluation mode, on the same arrays. It leaves `model` as it is, and works under `jit`."""
     view = jax.tree.map(lambda array: array, model)
     for _, linear in list(linears(view)):
         linear.adapter = None
     if replaced := vars(view).get("replaced"):
         view.replaced = {}
-        for entry in list(entries(view, view.weight_table)):
+        for entry in list(entries(view)):
             setattr(entry.owner, entry.attribute, replaced.get(_label(entry), entry.variable))
     view.eval()
     return view
@@ -155,10 +159,10 @@ def set_adapter_dropout(model: nnx.Module, on: bool) -> None:
             linear.adapter.dropout.deterministic = not on
 
 
-def refuse_tied(model: Any, name: str) -> None:
+def refuse_tied(model: NamedWeights, name: str) -> None:
     """Raises if `name` ends the name of a module whose weight the model holds once for two uses."""
     table = model.weight_table
-    own = {table.key(entry.template) for entry in entries(model, table)}
+    own = {table.key(entry.template) for entry in entries(model)}
     for copy, original in table.tied.items():
         sides = [side.removesuffix(".weight") for side in (copy, original)]
         if table.key(copy) not in own and any(table.key(name) in suffixes(table.key(side)) for side in sides):
@@ -172,7 +176,7 @@ def _label(entry: Entry) -> str:
     return next(entry.tensors())[1]
 
 
-def _targets(model: Any, wanted: str | Sequence[str] | None) -> list[Projection]:
+def _targets(model: NamedWeights, wanted: str | Sequence[str] | None) -> list[Projection]:
     candidates = [p for p in projections(model) if p.linear.adaptable and not is_task_head(p.linear)]
     if wanted is None or wanted in ("all-linear", ["all-linear"]):
         return [projection for projection in candidates if not projection.linear.is_head]

@@ -1,10 +1,12 @@
 """Reading `adapter_config.json`: each option is honoured, has no bearing on a trained adapter, or is refused."""
 
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
 from typing import Any, Self
+
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+
+from easydel.infra.factory.hub import Json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -23,22 +25,21 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class PeftConfig:
+class PeftConfig(BaseModel, frozen=True, strict=True, allow_inf_nan=False):
     """The options that we honour, with PEFT's names and defaults."""
 
-    r: int = 8
-    lora_alpha: float = 8
-    lora_dropout: float = 0.0
-    use_rslora: bool = False
-    rank_pattern: Mapping[str, int] = field(default_factory=dict)
-    alpha_pattern: Mapping[str, float] = field(default_factory=dict)
-    modules_to_save: list[str] = field(default_factory=list)
+    r: PositiveFloat = Field(8, description="a positive number")
+    lora_alpha: PositiveFloat = Field(8, description="a positive number")
+    lora_dropout: float = Field(0.0, ge=0, lt=1, description="below 1")
+    use_rslora: bool = Field(False, description="true or false")
+    rank_pattern: dict[str, PositiveFloat] = Field({}, description="an object of positive numbers")
+    alpha_pattern: dict[str, PositiveFloat] = Field({}, description="an object of positive numbers")
+    modules_to_save: list[str] = Field([], description="a list of names")
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Json) -> Self:
         values = {key: value for key, value in values.items() if value is not None and key not in _IGNORED}
-        own = {option.name: values.pop(option.name) for option in fields(cls) if option.name in values}
+        own = {key: values.pop(key) for key in cls.model_fields if key in values}
         # Any other option that is switched on, today's or a later one, may change what the factors mean.
         if refused := [
             f"{key}={value!r}"
@@ -49,36 +50,17 @@ class PeftConfig:
                 f"{CONFIG} has {', '.join(refused)}, which is not supported; "
                 "merge the adapter with PEFT's merge_and_unload and load the result"
             )
-        return cls(**own)
-
-    def __post_init__(self) -> None:
-        def positive(value: Any) -> bool:
-            return isinstance(value, int | float) and 0 < value < math.inf
-
-        def patterns(value: Any) -> bool:
-            return isinstance(value, dict) and all(map(positive, value.values()))
-
-        saved = self.modules_to_save
-        checks = {
-            "r": (positive(self.r), "a positive number"),
-            "lora_alpha": (positive(self.lora_alpha), "a positive number"),
-            "lora_dropout": (
-                self.lora_dropout == 0 or (positive(self.lora_dropout) and self.lora_dropout < 1),
-                "below 1",
-            ),
-            "use_rslora": (isinstance(self.use_rslora, bool), "true or false"),
-            "rank_pattern": (patterns(self.rank_pattern), "an object of positive numbers"),
-            "alpha_pattern": (patterns(self.alpha_pattern), "an object of positive numbers"),
-            "modules_to_save": (isinstance(saved, list) and all(isinstance(m, str) for m in saved), "a list of names"),
-        }
-        for key, (sound, expected) in checks.items():
-            if not sound:
-                raise ValueError(f"{key} in {CONFIG} must be {expected}, not {getattr(self, key)!r}")
+        try:
+            return cls(**own)
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            expected = cls.model_fields[key].description
+            raise ValueError(f"{key} in {CONFIG} must be {expected}, not {own[key]!r}") from None
 
     def scale(self, module: str, rank: int) -> float:
         """The factor on the update of a module whose tensors have this rank."""
         if rank != (stated := _look_up(self.rank_pattern, module, self.r)):
-            raise ValueError(f"{module} has rank {rank}, but {CONFIG} says {stated}")
+            raise ValueError(f"{module} has rank {rank}, but {CONFIG} says {stated:g}")
         return _look_up(self.alpha_pattern, module, self.lora_alpha) / (rank**0.5 if self.use_rslora else rank)
 
     def saves(self, tensor: str) -> bool:

@@ -1,15 +1,15 @@
 """A model's matrices as PEFT sees them: one for each layer and expert, by its name in transformers."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
+from ..hf.table import NamedWeights
 from ..linear import Linear
-from ..params import to_device
 
 
 class Projection(NamedTuple):
@@ -40,7 +40,7 @@ def linears(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
     return ((str(path[-1]), part) for path, part in nnx.iter_modules(model) if isinstance(part, Linear))
 
 
-def projections(model: Any) -> Iterator[Projection]:
+def projections(model: NamedWeights) -> Iterator[Projection]:
     table = model.weight_table
     for role, linear in linears(model):
         for position in np.ndindex(kernel_of(linear).shape[:-2]):
@@ -65,15 +65,3 @@ def suffixes(name: str) -> list[str]:
 
 def is_abstract(model: nnx.Module) -> bool:
     return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model))
-
-
-def place(values: np.ndarray, axes: Sequence[str | None], runtime: Any, abstract: bool) -> Any:
-    """Puts values that every process has where a weight with these logical axes lies."""
-    sharding = runtime.weight_sharding(values.shape, axes)
-    if abstract:
-        return jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=sharding)
-    if sharding is None:
-        return to_device(values, None)
-    indices = sharding.addressable_devices_indices_map(values.shape)
-    parts = [to_device(values[index], device) for device, index in indices.items()]
-    return jax.make_array_from_single_device_arrays(values.shape, sharding, parts)

@@ -10,22 +10,25 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from easydel.infra.factory.hub import Json
+
+from ..hf.loading import place
 from ..hf.source import Source, StoredTensor
-from ..hf.table import Entry, entries
+from ..hf.table import Entry, NamedWeights, entries
 from .factors import Pair, attach, refuse_tied, replace_weight
 from .peft_config import CONFIG, PREFIX, WEIGHTS, PeftConfig
-from .projections import Projection, is_abstract, is_task_head, place, projections
+from .projections import Projection, is_abstract, is_task_head, projections
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 
 
-def load_adapter(model: Any, name_or_path: str | os.PathLike[str], **hub_options: Any) -> None:
+def load_adapter(model: NamedWeights, name_or_path: str | os.PathLike[str], **hub_options: Any) -> None:
     """Gives `model` the LoRA adapter in a folder or on the Hub. `hub_options` are revision, token and cache_dir."""
     StoredAdapter(model, AdapterSource(name_or_path, **hub_options)).install()
 
 
 class AdapterSource(Source):
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         if (values := self.json(CONFIG)) is None:
             inside = (
                 f"; did you mean {self.folder / 'adapter'}?" if self.folder and self.find(f"adapter/{CONFIG}") else ""
@@ -48,7 +51,7 @@ class AdapterSource(Source):
 class StoredAdapter:
     """An adapter that fits `model`, which needs no weights until `install`."""
 
-    def __init__(self, model: Any, source: AdapterSource) -> None:
+    def __init__(self, model: NamedWeights, source: AdapterSource) -> None:
         self.model, self.source = model, source
         self.table = model.weight_table
         values = source.config()
@@ -77,7 +80,7 @@ class StoredAdapter:
             old = entry.variable.get_value()
             values = np.stack([_read(tensor) for tensor in tensors])
             values = (values.swapaxes(-1, -2) if entry.transposed else values).reshape(old.shape).astype(old.dtype)
-            new = place(values, entry.variable.axes, self.model.runtime, abstract)
+            new = place(values, self.model.runtime.weight_sharding(old.shape, entry.variable.axes), abstract)
             if entry.variable.head or self.config.saves(tensors[0].name):
                 replacements.append((entry, new))
             # PEFT adds a copy of the base weight when it adapts an embedding or a head, perhaps in 16 bits.
@@ -141,7 +144,7 @@ class StoredAdapter:
         """The weights that the adapter holds whole, each with its tensors in the order of its layers."""
         left = {self.key(name.replace(".base_layer.", ".")): tensor for name, tensor in stored.items()}
         found = []
-        for entry in entries(self.model, self.table):
+        for entry in entries(self.model):
             names = [self.key(name) for _, name in entry.tensors()]
             if entry.variable is None or not all(name in left for name in names):
                 continue

@@ -1,20 +1,15 @@
 """Saving an adapter as a PEFT folder."""
 
-import json
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
-from ..hf.table import entries, matches
+from ..hf.export import json_bytes, reader, write_folder
+from ..hf.table import NamedWeights, entries, matches
 from .factors import has_adapter, in_adapter
 from .peft_config import CONFIG, PREFIX, WEIGHTS
 from .projections import Projection, linears, projections, suffixes
@@ -24,7 +19,7 @@ Factors = dict[Projection, tuple[np.ndarray, np.ndarray]]
 
 
 def save_adapter(
-    model: Any, folder: str | os.PathLike[str], *, base_model: str | None = None, revision: str | None = None
+    model: NamedWeights, folder: str | os.PathLike[str], *, base_model: str | None = None, revision: str | None = None
 ) -> None:
     """Writes a folder that PEFT loads. Call it in every process.
 
@@ -36,7 +31,7 @@ def save_adapter(
     whole = list(_whole(model))
     rank, table, architecture = len(next(iter(factors.values()))[0]), model.weight_table, type(model).__name__
     # A short name is the same in every version of transformers, but it must select no other module.
-    names = (table.module(name) for entry in entries(model, table) for _, name in entry.tensors())
+    names = (table.module(name) for entry in entries(model) for _, name in entry.tensors())
     others = {owner for name in names for owner in _owners(name)} - {projection.name for projection in factors}
     taken = {suffix for name in others for suffix in suffixes(name)}
 
@@ -66,16 +61,16 @@ def save_adapter(
     tensors = {name: values for _, name, values in whole}
     for module, a, b in _modules(factors):
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-    if jax.process_index() == 0:
-        _write(Path(folder).expanduser(), config, tensors)
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("save_adapter")
+    shard = {PREFIX + name: np.asarray(values, order="C") for name, values in tensors.items()}
+    write_folder(Path(folder).expanduser(), [shard], {CONFIG: json_bytes(config)}, WEIGHTS)
 
 
-def _factors(model: Any) -> tuple[Factors, float]:
+def _factors(model: NamedWeights) -> tuple[Factors, float]:
     """Each adapted projection's lora_A and lora_B, and one scale for all. Any other scale goes into lora_B."""
     adapters = {linear: linear.adapter for _, linear in linears(model) if linear.adapter is not None}
-    arrays = {linear: [_on_host(part) for part in (lora.a, lora.b, lora.scale)] for linear, lora in adapters.items()}
+    arrays = {
+        linear: [reader(part[...])(()) for part in (lora.a, lora.b, lora.scale)] for linear, lora in adapters.items()
+    }
     common = max(scale.max() for _, _, scale in arrays.values())
     factors = {}
     for projection in projections(model):
@@ -100,12 +95,12 @@ def _modules(factors: Factors) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
             yield block + ".base_layer" * depth, np.concatenate(a), np.stack(b, -1).reshape(len(b[0]), -1)
 
 
-def _whole(model: Any) -> Iterator[tuple[str, str, np.ndarray]]:
+def _whole(model: NamedWeights) -> Iterator[tuple[str, str, np.ndarray]]:
     """The module, name and values of each tensor that the adapter holds whole."""
     table = model.weight_table
-    for entry in entries(model, table):
+    for entry in entries(model):
         if in_adapter((), entry.variable):
-            values = _on_host(entry.variable)
+            values = reader(entry.variable[...])(())
             for position, name in entry.tensors():
                 owners = _owners(name) or [name]
                 module = next((owner for owner in owners if matches(table.heads, owner)), owners[-1])
@@ -118,28 +113,7 @@ def _owners(name: str) -> list[str]:
     return [name.rsplit(".", cut)[0] for cut in range(name.count("."), 0, -1)]
 
 
-def _on_host(variable: Any) -> np.ndarray:
-    array = variable.get_value()
-    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
-
-
 def _plain(alpha: float) -> float:
     """Undoes float32's rounding of alpha / rank. A whole number is written as one, which some servers insist on."""
     alpha = float(f"{alpha:.7g}")
     return round(alpha) if abs(alpha - round(alpha)) <= 1e-6 * alpha else alpha
-
-
-def _write(folder: Path, config: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
-    """Replaces what the folder held only once both new files are whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
-        staging = Path(name)
-        (staging / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        try:
-            contiguous = {PREFIX + name: np.asarray(values, order="C") for name, values in tensors.items()}
-            save_file(contiguous, staging / WEIGHTS, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"Can't write the adapter to {folder}: {error}") from error
-        (staging / WEIGHTS).chmod((staging / CONFIG).stat().st_mode)
-        for file in (WEIGHTS, CONFIG):
-            (staging / file).replace(folder / file)

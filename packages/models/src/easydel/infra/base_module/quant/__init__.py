@@ -1,1 +1,5 @@
-"""Formats that a weight is stored in."""
+"""Formats that a frozen kernel is stored in."""
+
+from .format import QuantizedKernel, WeightFormat
+
+__all__ = ["QuantizedKernel", "WeightFormat"]

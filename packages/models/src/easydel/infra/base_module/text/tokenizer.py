@@ -3,13 +3,14 @@
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
+
+from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
 from .template import ChatTemplate, Message
 
@@ -29,6 +30,9 @@ FILES = (
     "video_preprocessor_config.json",
 )
 MODEL_FILES = ("config.json", "generation_config.json")
+ALL_FILES = (*FILES, *MODEL_FILES)
+# Left beside another tokenizer's files, any of these would change what transformers loads.
+OVERRIDING = ("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class Tokenizer:
@@ -44,6 +48,39 @@ class Tokenizer:
         self.processor_kwargs = dict(processor_kwargs or {})
         self._name, self._files, self._template_override = name, files, chat_template
         self.model_config, self.generation_config = map(self._json, MODEL_FILES)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        chat_template: str | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        convert: Callable[[str, Mapping[str, Path]], Mapping[str, Path]] | None = None,
+        **access: Any,
+    ) -> Self:
+        """The keywords are those of a config's `model` section, and the Hub's token and cache_dir.
+
+        Older models have a bare vocabulary. `convert(name, files)` gives their files with a tokenizer.json.
+        """
+        name = str(name_or_path)
+        files = ModelFiles(name, revision, **access).find_all(ALL_FILES)
+        if tokenizer and str(tokenizer) != name:
+            name = str(tokenizer)
+            kept = {file: path for file, path in files.items() if file in MODEL_FILES or "processor" in file}
+            files = ModelFiles(name, **access).find_all(ALL_FILES) | kept
+        if convert and "tokenizer.json" not in files and any(file in files for file in VOCABULARIES):
+            files.update(convert(name, files))
+        if processor_kwargs and not any(file in files for file in PROCESSOR_FILES):
+            raise ValueError(f"model.processor_kwargs is set, but {name} has no processor for images or audio")
+        if template := _template_text(chat_template, access):
+            try:
+                ChatTemplate(template, {}, (), ())  # Otherwise the first row would be blamed.
+            except ValueError as error:
+                raise ValueError(f"model.chat_template: {error}") from None
+        return cls(name, files, template, processor_kwargs)
 
     @property
     def sources(self) -> list[Path]:
@@ -88,25 +125,29 @@ class Tokenizer:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, the chat template and the processor's files, as transformers reads them."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, path in self._files.items():
-            replaced = self._template_override and "chat_template" in name
-            if name in FILES and not replaced and path.resolve() != (folder / name).resolve():
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, folder / name)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, content in self.contents().items():
+            path = Path(folder, name)
+            path.parent.mkdir(exist_ok=True)
+            if not (path.is_file() and path.read_bytes() == content):  # It may be the source, and read-only.
+                path.write_bytes(content)
+
+    def contents(self) -> dict[str, bytes]:
+        """What `save_pretrained` writes, by file name."""
+        files = {name: path.read_bytes() for name, path in self._files.items() if name in FILES}
+        changed = {}
         if self._template_override:
-            settings = {
-                key: value for key, value in self._json("tokenizer_config.json").items() if key != "chat_template"
-            }
-            (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-            (folder / "chat_template.jinja").write_text(self._template_override, encoding="utf-8")
+            files = {name: content for name, content in files.items() if "chat_template" not in name}
+            files["chat_template.jinja"] = self._template_override.encode()
+            changed["tokenizer_config.json"] = self._json("tokenizer_config.json")
+            changed["tokenizer_config.json"].pop("chat_template", None)
         for name in PROCESSOR_FILES if self.processor_kwargs else ():
             settings = self._json(name)
             nested = settings.get("image_processor") or settings.get("feature_extractor")
             if own := nested or (settings if name == "preprocessor_config.json" else None):
                 own.update(self.processor_kwargs)
-                (folder / name).write_text(json.dumps(settings, indent=2))
+                changed[name] = settings
+        return files | {name: json.dumps(settings, indent=2).encode() for name, settings in changed.items()}
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -162,11 +203,8 @@ class Tokenizer:
         described = [files, self._template_override, self.processor_kwargs]
         return _digest(json.dumps(described, sort_keys=True, default=str).encode())
 
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads(self._files[name].read_bytes()) if name in self._files else {}
-        except ValueError as error:
-            raise ValueError(f"{self._files[name]} is not valid JSON: {error}") from None
+    def _json(self, name: str) -> Json:
+        return read_json(self._files[name]) if name in self._files else {}
 
     @cached_property
     def _named_tokens(self) -> dict[str, str]:
@@ -219,6 +257,17 @@ class Tokenizer:
             name: ChatTemplate(source, variables | self._named_tokens, list(self._added.values()), stops)
             for name, source in self._template_sources.items()
         }
+
+
+def _template_text(setting: str | None, access: Mapping[str, Any]) -> str | None:
+    """`model.chat_template` is a template, a file that holds one, or a model that has one."""
+    if not setting or "{{" in str(setting) or "{%" in str(setting):
+        return setting
+    if (path := Path(setting).expanduser()).is_file():
+        return path.read_text(encoding="utf-8-sig")
+    if path.suffix in (".jinja", ".j2", ".txt"):
+        raise FileNotFoundError(f"model.chat_template: {setting} does not exist")
+    return Tokenizer.from_pretrained(setting, **access).template().source
 
 
 def _digest(content: bytes) -> str:
