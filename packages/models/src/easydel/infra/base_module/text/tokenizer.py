@@ -126,11 +126,15 @@ class Tokenizer:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, the chat template and the processor's files, as transformers reads them."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, content in self.contents().items():
-            path = Path(folder, name)
+        new = {Path(folder, name): content for name, content in self.contents().items()}
+        differing = [path for path in new if not path.is_file() or path.read_bytes() != new[path]]
+        if any(map(Path.is_file, differing)):  # The folder held another tokenizer.
+            for stale in {Path(folder, name) for name in OVERRIDING} - new.keys():
+                if stale.resolve() not in map(Path.resolve, self.sources):
+                    stale.unlink(missing_ok=True)
+        for path in differing:
             path.parent.mkdir(exist_ok=True)
-            if not (path.is_file() and path.read_bytes() == content):  # It may be the source, and read-only.
-                path.write_bytes(content)
+            path.write_bytes(new[path])
 
     def contents(self) -> dict[str, bytes]:
         """What `save_pretrained` writes, by file name."""
