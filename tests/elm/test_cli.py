@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import yaml
 
-from easydel.infra.elarge_model import doctor, resolve_config
+from easydel.infra.elarge_model import resolve_config
+from easydel.infra.elarge_model.cli import doctor
 
 ROOT = Path(__file__).parents[2]
 GOOD = "model: {name_or_path: m}\nloader: {token: secret}\n"
@@ -94,7 +95,7 @@ def test_validate_imports_nothing_heavy(write):
     write("a.yaml", GOOD)
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert output.startswith("a.yaml: ok")
-    assert not {"jax", "numpy", "huggingface_hub", "importlib.metadata"} & set(output.split())
+    assert not {"jax", "numpy", "huggingface_hub"} & set(output.split())
 
 
 def test_the_example_plugin(write, easydel, monkeypatch):

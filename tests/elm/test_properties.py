@@ -15,7 +15,7 @@ from easydel.infra.elarge_model import (
     resolve_config,
     save_elm_config,
 )
-from easydel.infra.elarge_model.types import SCHEMA
+from easydel.infra.elarge_model.schema.registry import catalog
 from easydel.infra.etils import EasyDeLOptimizers, EasyDeLSchedulers
 from easydel.infra.factory import TaskType
 
@@ -148,7 +148,7 @@ def test_save_then_load(tmp_path, suffix, config):
 
 @pytest.mark.parametrize("value", [None, True, -1, 2, 0.5, "", "x", [], [None], [[1]], {}, {"x": 1}, [{"x": [1]}], len])
 def test_any_value_under_any_key_resolves_or_is_refused(value):
-    for path, _ in SCHEMA.walk():
+    for path in catalog():
         config = value
         for name in reversed(path.split(".")):
             config = {name: config}

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from easydel.infra.elarge_model import ConfigError, load_elm_config, resolve_config, to_jsonable, validate
-from easydel.infra.elarge_model.reference import json_schema
+from easydel.infra.elarge_model.schema.reference import json_schema
 from easydel.infra.elarge_model.types import schema_keys
 
 MODEL = {"model": {"name_or_path": "m"}}

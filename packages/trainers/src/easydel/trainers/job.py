@@ -11,8 +11,8 @@ from typing import Any, Self
 import jax
 
 from easydel.core.hypergraph import ElasticLauncher
-from easydel.infra.elarge_model import find_model, resolve_config
-from easydel.infra.elarge_model.rules import task_mismatch
+from easydel.infra.elarge_model import find_model, load_settings, resolve_config
+from easydel.infra.elarge_model.schema.rules import task_mismatch
 from easydel.infra.factory import TaskType
 from easydel.trainers.data import Data, Tokenizer, check_sources, load_tokenizer, prepare_data
 from easydel.trainers.methods import Method, find_method
@@ -86,7 +86,7 @@ def find_models(config: Any) -> tuple[TaskType, dict[str, Any]]:
     """Looks up every model that the run loads, and gives the task and config.json of the trained one."""
     found = {section: find_model(config, section) for section in model_sections(config)}
     for section, (task, _, _) in found.items():
-        if reason := task_mismatch(config, section, task.value):
+        if reason := task_mismatch(load_settings(config), section, task.value):
             raise ValueError(f"{section}: {reason}. Set {section}.task, or choose another model.")
     for section in {"reference_model", "teacher_model"} & set(found):
         ours, theirs = (found[name][2].get("vocab_size") for name in ("model", section))

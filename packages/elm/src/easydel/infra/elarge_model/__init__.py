@@ -2,8 +2,10 @@
 
 from .builders import build_model, find_model
 from .defaults import DEFAULTS
+from .files.writing import to_jsonable
 from .normalizer import materialize_base_config, normalize, resolve_task, validate
 from .problems import ConfigError
+from .schema import Settings
 from .types import ELMConfig
 from .utils import (
     as_map,
@@ -16,13 +18,13 @@ from .utils import (
     prune_nones,
     save_elm_config,
 )
-from .validation import resolve_config
-from .writing import to_jsonable
+from .validation import load_settings, resolve_config
 
 __all__ = [
     "DEFAULTS",
     "ConfigError",
     "ELMConfig",
+    "Settings",
     "as_map",
     "build_model",
     "coerce_dtype",
@@ -31,6 +33,7 @@ __all__ = [
     "find_model",
     "infer_task_from_hf_config",
     "load_elm_config",
+    "load_settings",
     "materialize_base_config",
     "normalize",
     "normalize_task",

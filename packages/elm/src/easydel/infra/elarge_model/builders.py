@@ -8,8 +8,10 @@ from easydel.infra.factory.hub import Json, read_hf_config
 from easydel.infra.factory.inference import infer_task
 
 from .normalizer import materialize_base_config
-from .rules import MODEL_SECTIONS, Config
+from .schema import MODEL_SECTIONS, Settings
 from .validation import inspect_config
+
+Config = dict[str, Any]
 
 
 def find_model(cfg: Any, section: str = "model") -> tuple[TaskType, ModuleRegistration, Json]:
@@ -79,10 +81,12 @@ def _require_models() -> None:
 def _resolved(cfg: Any, section: str, warn: bool) -> Config:
     if section not in MODEL_SECTIONS:
         raise ValueError(f"section is one of {', '.join(MODEL_SECTIONS)}, not {section!r}")
-    inspection = inspect_config(cfg)
-    # Whether the training method uses a model doesn't matter to someone who asks for it.
-    inspection.found.no_effect = [path for path in inspection.found.no_effect if warn and len(path) > 1]
-    inspection.accept()
-    if inspection.config[section] is None:
+    if not isinstance(cfg, Settings):
+        inspection = inspect_config(cfg)
+        # Whether the training method uses a model doesn't matter to someone who asks for it.
+        inspection.found.no_effect = [path for path in inspection.found.no_effect if warn and len(path) > 1]
+        inspection.found.cautions = []
+        cfg = inspection.accept()
+    if getattr(cfg, section) is None:
         raise ValueError(f"The config has no {section}: set {section}.name_or_path")
-    return inspection.config
+    return cfg.to_dict()

@@ -9,13 +9,11 @@ from easydel.infra.factory import TaskType
 from easydel.infra.factory.inference import infer_task_from_hf_config
 
 from .defaults import DEFAULTS
-from .document import unwrap
-from .methods import schema_for
+from .files.document import tidied
 from .problems import ConfigError, Problem
-from .rules import lookup
 from .types import ELMConfig
 from .validation import inspect_config
-from .values import coerce_dtype, layered, normalize_task, prune_nones
+from .values import coerce_dtype, layered, lookup, normalize_task, prune_nones
 
 __all__ = ["materialize_base_config", "normalize", "resolve_task", "validate"]
 
@@ -30,10 +28,7 @@ def normalize(cfg: ELMConfig | Mapping[str, Any]) -> ELMConfig:
     Raises:
         ValueError: `model.name_or_path` is missing.
     """
-    document = unwrap(cfg)
-    if document.repeats:
-        raise ConfigError(document.repeats)
-    config = layered(deepcopy(DEFAULTS), schema_for(document.data).tidy(document.data))
+    config = layered(deepcopy(DEFAULTS), tidied(cfg))
     if not lookup(config, "model.name_or_path"):
         raise ConfigError([Problem(("model", "name_or_path"), "is required")])
     length = next(filter(None, (lookup(config, f"base_config.values.{name}") for name in _LENGTHS)), None)

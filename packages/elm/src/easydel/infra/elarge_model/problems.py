@@ -39,6 +39,7 @@ class Findings:
     errors: list[Problem] = field(default_factory=list)
     unknown: list[Problem] = field(default_factory=list)
     no_effect: list[KeyPath] = field(default_factory=list)
+    cautions: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def error(self, path: KeyPath | str, message: str) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from easydel.infra.factory.inference import infer_task_from_hf_config
 
-from . import storage, writing
-from .document import read
+from .files import storage, writing
+from .files.document import read
 from .normalizer import normalize
 from .problems import ConfigError
 from .types import ELMConfig

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from . import upstream
-from .defaults import DEFAULTS
-from .document import Document, read
-from .methods import schema_for
+from .compat import upstream
+from .files.document import Document, read
 from .problems import ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
-from .rules import Config, apply_rules, lookup
-from .schema import Section
+from .schema import Settings
+from .schema.checking import check
+from .schema.completion import complete
+from .schema.keys import Kind, walk
+from .schema.registry import model_for
+from .schema.rules import apply_rules
+from .schema.tidying import tidy
 from .types import ELMConfig
-from .values import layered
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +26,8 @@ _MAX_SUGGESTIONS = 50
 class Inspection:
     """A resolved config, with defaults in place of whatever `found` objects to."""
 
-    config: Config
-    given: Config
+    settings: Settings
+    given: dict[str, Any]
     found: Findings
     document: Document
 
@@ -33,18 +35,18 @@ class Inspection:
         """With `lenient`, unknown keys are among these and not among the errors."""
         names = ", ".join(dict.fromkeys(map(dotted, self.found.no_effect)))
         idle = [str(self.document.locate(Problem((), f"these keys have no effect: {names}")))] if names else []
-        return [*map(str, self._located(self.found.unknown if lenient else [])), *idle]
+        return [*map(str, self._located(self.found.cautions + (self.found.unknown if lenient else []))), *idle]
 
     def errors(self, lenient: bool = False) -> list[Problem]:
         return self._located(self.found.errors + ([] if lenient else self.found.unknown), self.document.repeats)
 
-    def accept(self, lenient: bool = False) -> ELMConfig:
-        """The config, after its warnings are logged. Raises `ConfigError` if it has errors."""
+    def accept(self, lenient: bool = False) -> Settings:
+        """The settings, after their warnings are logged. Raises `ConfigError` if they have errors."""
         if errors := self.errors(lenient):
             raise ConfigError(errors)
         for warning in self.warnings(lenient):
             logger.warning("%s", warning)
-        return cast(ELMConfig, self.config)
+        return self.settings
 
     def _located(self, problems: list[Problem], placed: Sequence[Problem] = ()) -> list[Problem]:
         def position(problem: Problem) -> tuple[str, int]:
@@ -57,19 +59,23 @@ class Inspection:
 def inspect_config(source: Any, overrides: Sequence[str] = ()) -> Inspection:
     """Raises only if the source can't be read at all."""
     document = read(source, overrides)
-    schema = schema_for(document.data)
-    given = schema.tidy(document.data)
+    model = model_for(document.data)
+    given = tidy(document.data, Kind(model))
+    upstream.drop_implied(given)
     found = Findings()
-    if (lookup(given, "trainer.trainer_type"), lookup(given, "trainer.loss_type")) == ("kto", "kto"):
-        del given["trainer"]["loss_type"]  # EasyDeL's name for the one loss that KTO has here
-    config = schema.check(layered(DEFAULTS, given), (), found)
-    apply_rules(config, given, found)
+    settings = complete(check(model, given, found), given, found)
+    apply_rules(settings, found)
     # A search costs a few milliseconds, and a file that isn't a config at all can have thousands of keys.
     found.unknown[:_MAX_SUGGESTIONS] = [
-        Problem(problem.path, problem.message + _suggestion(problem.path, schema))
+        Problem(problem.path, problem.message + _suggestion(problem.path, model))
         for problem in found.unknown[:_MAX_SUGGESTIONS]
     ]
-    return Inspection(config, given, found, document)
+    return Inspection(settings, given, found, document)
+
+
+def load_settings(source: Any, overrides: Sequence[str] = ()) -> Settings:
+    """What `resolve_config` gives, as frozen objects. Settings with no overrides are returned as they are."""
+    return source if isinstance(source, Settings) and not overrides else inspect_config(source, overrides).accept()
 
 
 def resolve_config(source: Any, overrides: Sequence[str] = ()) -> ELMConfig:
@@ -81,14 +87,14 @@ def resolve_config(source: Any, overrides: Sequence[str] = ()) -> ELMConfig:
     Raises:
         ConfigError: with every problem found.
     """
-    return inspect_config(source, overrides).accept()
+    return cast(ELMConfig, inspect_config(source, overrides).accept().to_dict())
 
 
-def _suggestion(path: KeyPath, schema: Section) -> str:
+def _suggestion(path: KeyPath, model: type[Settings]) -> str:
     section, name = schema_path(path[:-1]), str(path[-1])
     here = []
     elsewhere = dict(upstream.HINTS)
-    for known, field in schema.walk():
+    for known, field in walk(model):
         parent, _, leaf = known.rpartition(".")
         if parent == section:
             here += [leaf, *field.key.aliases]

@@ -4,9 +4,11 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
 
 from easydel.infra.etils.choices import fold
 from easydel.infra.factory import TaskType
@@ -65,7 +67,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Enum):
         return value.value if isinstance(value.value, str) else value.name.lower()
     if is_record(value):
-        return {str(plain_key(key)): plain(item, depth + 1) for key, item in fields_of(value).items()}
+        return {str(getattr(key, "value", key)): plain(item, depth + 1) for key, item in fields_of(value).items()}
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
     if isinstance(value, os.PathLike):
@@ -80,23 +82,42 @@ def plain(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def plain_key(key: Any) -> Any:
-    return key.value if isinstance(key, Enum) else key
-
-
 def is_record(value: Any) -> bool:
-    """Whether a value is a mapping, or a dataclass instance that is data rather than a function."""
-    return isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not callable(value))
+    """Whether a value is a mapping, typed settings, or a dataclass instance that is data rather than a function."""
+    return (
+        isinstance(value, Mapping) or _is_settings(value) or (dataclasses.is_dataclass(value) and not callable(value))
+    )
+
+
+def is_rows(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Mapping)
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _is_settings(value: object) -> bool:
+    return isinstance(value, BaseModel) and hasattr(value, "to_dict")
 
 
 def fields_of(record: Any) -> Mapping[Any, Any]:
     """A mapping itself, or the fields of a dataclass that aren't None. Nothing is copied."""
     if isinstance(record, Mapping):
         return record
+    if _is_settings(record):
+        return record.to_dict()
     if not is_record(record):
         raise TypeError(f"A config is a mapping or a dataclass instance, not {type(record).__name__}")
     values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def lookup(config: object, path: str) -> Any:
+    """The value at a dotted path in dicts or typed settings, or None."""
+    for name in path.split("."):
+        config = (
+            config.get(name) if isinstance(config, dict) else vars(config).get(name) if _is_settings(config) else None
+        )
+    return config
 
 
 def as_map(cfg: Any) -> dict[str, Any]:
@@ -105,7 +126,7 @@ def as_map(cfg: Any) -> dict[str, Any]:
     Raises:
         TypeError: `cfg` is neither.
     """
-    if is_record(cfg) and not isinstance(cfg, Mapping):
+    if is_record(cfg) and not isinstance(cfg, Mapping | BaseModel):
         return prune_nones(dataclasses.asdict(cfg))
     return _rebuild(fields_of(cfg), keep_nones=True)
 

@@ -31,7 +31,8 @@ def detect_encoding(
     )["encoding"]
     if encoding is None:
         raise ValueError(f"{name} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252; if it is text, {cure}")
-    if encoding in ("ascii", "utf-8", "utf-8-sig"):
+    # chardet calls ASCII with a form feed or an ESC in it Windows-1252.
+    if encoding in ("ascii", "utf-8", "utf-8-sig") or (encoding == "cp1252" and sample.isascii()):
         return "utf-8-sig"
     lines = re.split(r"\r\n?|\n", sample.decode(encoding, "replace"))
     index = next((index for index, line in enumerate(lines) if not line.isascii()), 0)

@@ -1,7 +1,6 @@
 """Reads and writes the text of a config, wherever it lives."""
 
 import errno
-import json
 import os
 import re
 import shutil
@@ -9,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from easydel.infra.etils.text import detect_encoding
 
 from .syntax import MAX_BYTES, Malformed
 
@@ -37,12 +38,11 @@ def read_text(location: Any) -> str:
         raw = location.read_bytes() if hasattr(location, "read_bytes") else location.read_text().encode()
     if len(raw) > MAX_BYTES:
         raise Malformed(f"the file is larger than the limit of {MAX_BYTES:,} bytes")
-    for encoding in (json.detect_encoding(raw), "cp1252"):
-        try:
-            return re.sub(r"\r\n?", "\n", raw.decode(encoding))
-        except UnicodeDecodeError:
-            continue
-    raise Malformed("the file is not text; save it as UTF-8")
+    try:
+        text = raw.decode(detect_encoding(raw, location, "save it as UTF-8"))
+    except ValueError:
+        raise Malformed("the file is not text; save it as UTF-8") from None
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def write_text(location: Any, text: str) -> None:

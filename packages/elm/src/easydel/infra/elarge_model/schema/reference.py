@@ -3,15 +3,18 @@
 import json
 from typing import Any
 
-from . import upstream
-from .rules import MODEL_SECTIONS
-from .schema import Field, Section, sections_in
-from .types import SCHEMA
+from ..compat import upstream
+from ..values import plain
+from .checking import noun
+from .keys import Declared, Key
+from .registry import catalog, model_for
+from .settings import MODEL_SECTIONS
 
 
 def json_schema() -> dict[str, Any]:
     """Types, ranges and names. The rules that span keys are left to `easydel validate`."""
-    schema = SCHEMA.json_schema("")
+    generated = model_for({}).model_json_schema()
+    schema = _as_written(generated, "", generated.pop("$defs"))
     paths = {"type": ["string", "array"], "items": {"type": "string"}}
     schema["properties"]["extends"] = paths | {"description": "Files that this one is layered on."}
     schema["properties"]["$schema"] = {"type": "string", "description": "Where an editor finds this schema."}
@@ -21,11 +24,34 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "ELM config", **schema}
 
 
+def _as_written(node: dict[str, Any], path: str, models: dict[str, Any]) -> dict[str, Any]:
+    """pydantic's schema, with what else a file may say: aliases, lone items and EasyDeL's keys."""
+    node = models[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+    node = {name: value for name, value in node.items() if name not in ("title", "default", "required", "description")}
+    if "anyOf" in node:
+        return {"anyOf": [_as_written(option, path, models) for option in node["anyOf"]]}
+    if "items" in node:
+        item = _as_written(node["items"], path, models)
+        return {"anyOf": [{"type": "array", "items": item}, item]}
+    if "properties" not in node:
+        return node
+    properties: dict[str, Any] = {}
+    for name, inner in node["properties"].items():
+        key = catalog()[within := f"{path}.{name}".lstrip(".")].key
+        entry = _as_written(inner, within, models) | {"description": key.doc}
+        entry |= {} if key.default in (None, ...) else {"default": plain(key.default)}
+        properties |= dict.fromkeys((name, *key.aliases), entry)
+    for name, refusal in upstream.REFUSED.get(path, {}).items():
+        properties[name] = {"enum": [None, *refusal.harmless], "description": f"Not supported: {refusal.advice}."}
+    idle = {f"^{name.replace('*', '.*')}$": {"description": "No effect."} for name in upstream.NO_EFFECT.get(path, ())}
+    return node | {"properties": properties, "patternProperties": idle}
+
+
 def markdown() -> str:
-    parts = ["## Keys", _table(SCHEMA)]
-    for path, field in SCHEMA.walk():
-        if path not in MODEL_SECTIONS[1:]:
-            parts += [text for section in sections_in(field.kind) for text in (f"### `{path}`", _table(section))]
+    parts = ["## Keys", _table("")]
+    for path, one in catalog().items():
+        if one.kind.sections() and path not in MODEL_SECTIONS[1:]:
+            parts += [f"### `{path}`", _table(path)]
         if path == "model":
             parts.append(f"{_names(MODEL_SECTIONS[1:])} take the same keys.")
     idle = [(section or "top level", _names(names)) for section, names in upstream.NO_EFFECT.items()]
@@ -49,19 +75,22 @@ def markdown() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _table(section: Section) -> str:
-    rows = [(f"`{name}`", field.kind.noun, _default(field), _meaning(field)) for name, field in section.fields.items()]
+def _table(section: str) -> str:
+    rows = [
+        (f"`{path.rpartition('.')[2]}`", noun(one.kind), _default(one), _meaning(one.key))
+        for path, one in catalog().items()
+        if path.rpartition(".")[0] == section
+    ]
     return _rows(("key", "value", "default", "meaning"), rows)
 
 
-def _default(field: Field) -> str:
-    if field.required:
+def _default(one: Declared) -> str:
+    if one.required:
         return "required"
-    return "" if field.key.default is None else f"`{json.dumps(field.key.default)}`"
+    return "" if one.key.default is None else f"`{json.dumps(one.key.default)}`"
 
 
-def _meaning(field: Field) -> str:
-    key = field.key
+def _meaning(key: Key) -> str:
     notes = (
         key.no_effect and "No effect.",
         key.doc,

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .problems import KeyPath, Problem
-from .values import MAX_DEPTH, Bare
+from ..problems import KeyPath, Problem
+from ..values import MAX_DEPTH, Bare
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
@@ -95,58 +95,42 @@ def _limit_depth(depth: int, line: int | None) -> None:
         raise Malformed(f"the config nests deeper than the limit of {MAX_DEPTH} levels", line)
 
 
-_JSON_TOKEN = re.compile(r'\s+|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)|("(?:[^"\\\n]|\\.)*+"?|[^\s\[\]{},:"/]+|.)', re.DOTALL)
+_JSON_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_JSON_COMMENT = r"(?://|#)[^\n]*+|(?>/\*[\s\S]*?(?:\*/|\Z))"
+_JSON_EXTRAS = rf"({_JSON_STRING})|{_JSON_COMMENT}|,(?=(?:\s|{_JSON_COMMENT})*+[\]}}])"
+_JSON_ADVICE = {
+    "Expecting value": "expected a value (text needs double quotes)",
+    "Expecting property name enclosed in double quotes": "expected a key in double quotes",
+    "Expecting ':' delimiter": "expected ':'",
+    "Expecting ',' delimiter": "expected ',' or a closing bracket",
+    "Extra data": "expected the end of the file",
+    "Invalid \\escape": "in text, `\\` is written `\\\\`",
+}
 
 
 def _json(text: str) -> Any:
-    """The standard library's reader gives no lines, and takes no comments or trailing commas."""
+    """`json` takes no comments or trailing commas, so those are blanked, and gives no lines, so those are counted."""
+    text = re.sub(_JSON_EXTRAS, lambda match: match[1] or " " + "\n" * match[0].count("\n"), text)
+    try:
+        data = json.loads(text, strict=False, object_pairs_hook=tuple) if text.strip() else None
+    except json.JSONDecodeError as error:
+        ending = "" if text[error.pos :].strip() else ", found the end of the file"
+        raise Malformed(f"invalid JSON: {_JSON_ADVICE.get(error.msg, error.msg)}{ending}", error.lineno) from None
+    except ValueError:
+        raise Malformed("invalid JSON: a number has too many digits") from None
+    # Each key and each value starts with one of these, in the order in which `entries` meets them.
+    starts = rf'{_JSON_STRING}|[\[{{]|[^\s\[\]{{}},:"]+'
+    lines = (number for number, line in enumerate(text.split("\n"), 1) for _ in re.finditer(starts, line))
 
-    def scan() -> Iterator[tuple[str, int]]:
-        line = 1
-        for match in _JSON_TOKEN.finditer(text):
-            if match[1]:
-                yield match[1], line
-            line += match[0].count("\n")
-        while True:
-            yield "", line
+    def entries(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return Pairs(Entry(key, (next(lines, 1), next(lines, 1))[0], entries(item)) for key, item in value)
+        if isinstance(value, list):
+            return Items(Entry(index, next(lines, 1), entries(item)) for index, item in enumerate(value))
+        return value
 
-    def unexpected(wanted: str, token: str, line: int) -> Malformed:
-        # Only punctuation is quoted back: text could be a token.
-        got = "the end of the file" if not token else repr(token) if len(token) == 1 else "something else"
-        return Malformed(f"invalid JSON: expected {wanted}, found {got}", line)
-
-    def read(token: str, line: int, depth: int) -> Any:
-        _limit_depth(depth, line)
-        if token not in ("{", "["):
-            try:
-                return json.loads(token, strict=False)
-            except ValueError:
-                raise unexpected("a value (text needs double quotes, and `\\` is `\\\\`)", token, line) from None
-        entries, closer = (Pairs(), "}") if token == "{" else (Items(), "]")
-        token, line = next(tokens)
-        while token != closer:
-            key, key_line = len(entries), line
-            if closer == "}":
-                if not token.startswith('"'):
-                    raise unexpected("a key in double quotes", token, line)
-                key = read(token, line, depth)
-                if (colon := next(tokens))[0] != ":":
-                    raise unexpected("':'", *colon)
-                token, line = next(tokens)
-            entries.append(Entry(key, key_line, read(token, line, depth + 1)))
-            token, line = next(tokens)
-            if token == ",":
-                token, line = next(tokens)
-            elif token != closer:
-                raise unexpected(f"',' or '{closer}'", token, line)
-        return entries
-
-    tokens = scan()
-    first = next(tokens)
-    value = read(*first, 0) if first[0] else None
-    if (rest := next(tokens))[0]:
-        raise unexpected("the end of the file", *rest)
-    return value
+    next(lines, 1)
+    return entries(data)
 
 
 _YAML_TAGS = (None, "!", "str", "int", "float", "bool", "null", "seq", "map", "python/tuple")

@@ -5,37 +5,30 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .document import unwrap
-from .methods import schema_for
-from .problems import KeyPath, dotted, schema_path
+from ..problems import KeyPath, dotted, schema_path
+from ..schema import Settings
+from ..schema.registry import catalog
+from ..values import Bare
+from .document import tidied
 from .syntax import MAX_BYTES, NULLS
-from .types import SCHEMA
-from .values import Bare
 
 _SECRET = re.compile(r"((hf|hub|access|api|(\w+_)?auth)_)?token", re.IGNORECASE)
 # Under these keys, `token` is the name of a column or a label.
 _USER_NAMES = ("data_files", "eval_files", "format_fields", "label2id")
 
 
-def to_jsonable(config: Mapping[str, Any]) -> dict[str, Any]:
+def to_jsonable(config: Mapping[str, Any] | Settings) -> dict[str, Any]:
     """A copy that `json.dumps` takes, with no token. Functions and data set objects become their names."""
-    return _exported(_tidy(config), (), strict=False)
+    return _exported(tidied(config), (), strict=False)
 
 
 def dumps(config: Any, syntax: str) -> str:
     """Text that loads to the same config. Raises `ValueError` for a value that no file can hold."""
-    data = _exported(_tidy(config), (), strict=True)
+    data = _exported(tidied(config), (), strict=True)
     text = {"json": _json, "yaml": _yaml, "toml": _toml}[syntax](data)
     if len(text.encode()) > MAX_BYTES:
         raise ValueError(f"The config would pass the limit of {MAX_BYTES:,} bytes; keep its rows in a data file")
     return text
-
-
-def _tidy(config: Any) -> Any:
-    document = unwrap(config)
-    if document.repeats:
-        raise ValueError(str(document.repeats[0]))
-    return schema_for(document.data).tidy(document.data)
 
 
 def _exported(value: Any, path: KeyPath, strict: bool) -> Any:
@@ -73,35 +66,23 @@ def _yaml(data: dict[str, Any]) -> str:
 
 
 def _toml(data: dict[str, Any]) -> str:
+    import tomli_w
+
+    match data:
+        case {"trainer": {"clip_grad": None} as trainer}:
+            trainer["clip_grad"] = 0.0
+    return tomli_w.dumps(_without_nulls(data, ()))
+
+
+def _without_nulls(value: Any, path: KeyPath) -> Any:
     """TOML has no null, so a null key is left out where that means the same."""
-    unset_by_default = {path for path, field in SCHEMA.walk() if field.key.default is None}
 
-    def pairs(mapping: dict[str, Any], path: KeyPath) -> list[str]:
-        if path == ("trainer",) and mapping.get("clip_grad", 0) is None:
-            mapping = mapping | {"clip_grad": 0.0}
-        return [
-            f"{name(key)} = {inline(value, (*path, key))}"
-            for key, value in mapping.items()
-            if value is not None or schema_path((*path, key)) not in unset_by_default
-        ]
+    def unset_by_default(name: str) -> bool:
+        return (one := catalog().get(schema_path((*path, name)))) is not None and one.key.default is None
 
-    def name(key: str) -> str:
-        return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else inline(key, ())
-
-    def inline(value: Any, path: KeyPath) -> str:
-        if value is None:
-            raise ValueError(f"{dotted(path)}: TOML has no null; save as JSON or YAML")
-        if isinstance(value, dict):
-            return "{" + ", ".join(pairs(value, path)) + "}"
-        if isinstance(value, list):
-            return "[" + ", ".join(inline(item, (*path, index)) for index, item in enumerate(value)) + "]"
-        return (
-            repr(value)
-            if isinstance(value, float)
-            else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
-        )
-
-    tables = {key: value for key, value in data.items() if isinstance(value, dict)}
-    blocks = [pairs({key: value for key, value in data.items() if key not in tables}, ())]
-    blocks += [[f"[{name(key)}]", *pairs(table, (key,))] for key, table in tables.items()]
-    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+    if value is None:
+        raise ValueError(f"{dotted(path)}: TOML has no null; save as JSON or YAML")
+    if isinstance(value, dict):
+        kept = (name for name in value if value[name] is not None or not unset_by_default(name))
+        return {name: _without_nulls(value[name], (*path, name)) for name in kept}
+    return [_without_nulls(item, (*path, at)) for at, item in enumerate(value)] if isinstance(value, list) else value

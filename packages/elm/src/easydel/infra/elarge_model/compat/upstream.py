@@ -6,10 +6,9 @@ value asks for what happens anyway.
 
 from typing import Any, NamedTuple
 
-WRAPPERS = ("config", "elarge_model", "elm")
+from ..values import lookup
 
-# EasyDeL writes null for these when they are unset; here they always have a value.
-NULLABLE = ("base_config.values.gradient_checkpointing", "trainer.learning_rate_end", "trainer.max_length")
+WRAPPERS = ("config", "elarge_model", "elm")
 
 # Names, or patterns with `*`.
 NO_EFFECT: dict[str, list[str]] = {
@@ -160,3 +159,15 @@ HINTS = {
     "output_dir": "trainer.save_directory",
     "per_device_train_batch_size": "trainer.total_batch_size",
 }
+
+
+def drop_implied(config: dict[str, Any]) -> None:
+    """Removes what EasyDeL writes to ask for what happens here anyway."""
+    match config:
+        case {"trainer": {"trainer_type": "kto", "loss_type": "kto"} as trainer}:
+            del trainer["loss_type"]
+    # It writes null for these when they are unset; here they always have a value.
+    for path in ("base_config.values.gradient_checkpointing", "trainer.learning_rate_end", "trainer.max_length"):
+        parent, _, name = path.rpartition(".")
+        if isinstance(section := lookup(config, parent), dict) and section.get(name) is None:
+            section.pop(name, None)

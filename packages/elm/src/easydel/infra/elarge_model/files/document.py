@@ -3,22 +3,19 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
+from ..compat.upstream import WRAPPERS
+from ..problems import ConfigError, KeyPath, Problem, dotted
+from ..schema.keys import Kind
+from ..schema.registry import catalog, model_for
+from ..schema.tidying import tidy
+from ..values import MAX_DEPTH, Bare, fields_of, is_record, layered, plain
 from . import storage
-from .problems import ConfigError, KeyPath, Problem, dotted
 from .syntax import NULLS, Malformed, parse
-from .types import SCHEMA
-from .upstream import WRAPPERS
-from .values import MAX_DEPTH, Bare, fields_of, is_record, layered, plain
 
 MAX_FILES = 32
-
-# Layers must agree on a key's name before they merge, or `max_steps` couldn't override `max_training_steps`.
-_RENAMES: dict[KeyPath, str] = {
-    (*path.split(".")[:-1], alias): path.rpartition(".")[2] for path, one in SCHEMA.walk() for alias in one.key.aliases
-}
-_RENAMED_WITHIN = {path[:depth] for path in _RENAMES for depth in range(len(path))}
 
 
 @dataclass
@@ -69,6 +66,14 @@ def unwrap(config: Any) -> Document:
     return Document(_renamed(data, ()), {}, repeats)
 
 
+def tidied(config: Any) -> dict[str, Any]:
+    """A copy of a mapping, unwrapped, with one spelling for each value."""
+    document = unwrap(config)
+    if document.repeats:
+        raise ConfigError(document.repeats)
+    return tidy(document.data, Kind(model_for(document.data)))
+
+
 def _read_file(location: Any, chain: tuple[Any, ...], seen: list[Any]) -> Document:
     try:
         text = storage.read_text(location)
@@ -109,20 +114,26 @@ def _extended(document: Document, location: Any, chain: tuple[Any, ...], seen: l
     return base.under(document)
 
 
+@cache
+def _renames() -> dict[KeyPath, str]:
+    """Layers must agree on a key's name before they merge, or `max_steps` couldn't override `max_training_steps`."""
+    paths = {tuple(path.split(".")): one.key.aliases for path, one in catalog().items()}
+    return {(*path[:-1], alias): path[-1] for path, aliases in paths.items() for alias in aliases}
+
+
 def _canonical(path: KeyPath) -> KeyPath:
     result: KeyPath = ()
     for part in path[1:] if path and path[0] in WRAPPERS and len(path) > 1 else path:
-        written = (*result, part)
-        result = (*result, _RENAMES[written]) if written in _RENAMES else written
+        result = (*result, _renames().get((*result, part), part))
     return result
 
 
 def _renamed(value: Any, path: KeyPath) -> Any:
-    if path not in _RENAMED_WITHIN or not isinstance(value, Mapping):
+    if not isinstance(value, Mapping) or not any(alias[:-1][: len(path)] == path for alias in _renames()):
         return value
     result: dict[Any, Any] = {}
     for spelling, item in value.items():
-        name = _RENAMES.get((*path, spelling)) or spelling
+        name = _renames().get((*path, spelling)) or spelling
         # With both names present, both stay, for validation to compare.
         result[spelling if name in value or name in result else name] = _renamed(item, (*path, name))
     return result

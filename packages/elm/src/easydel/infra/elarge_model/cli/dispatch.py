@@ -1,0 +1,77 @@
+"""Finds a command, among ours and through entry points, and runs it."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from ..problems import did_you_mean
+from .commands import BUILT_IN, USER_ERRORS, Command, complain
+
+# These names are ours for good. Any that we add gives way to a plug-in's.
+_RELEASED = ("validate", "show", "schema", "doctor", "data", "plan", "train", "eval", "run", "generate", "export")
+_OUR_MODULES = ("easydel.infra.", "easydel.trainers.", "easydel.inference.")
+_TRAINERS_COMMANDS = {
+    "data": "show rendered examples and their targets",
+    "plan": "estimate parameters, memory and FLOPs",
+    "train": "train, or resume",
+    "eval": "evaluate on held-out rows",
+    "run": "carry out a config's actions",
+    "generate": "stream a model's reply",
+    "export": "write a checkpoint as a Hugging Face folder",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. A user's mistake prints no traceback unless `EASYDEL_DEBUG=1`."""
+    name, *arguments = list(sys.argv[1:] if argv is None else argv) or [""]
+    logger, handler = logging.getLogger("easydel"), _Notices()
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # libraries give the root logger a handler, which would print each notice again
+    try:
+        return _find_command(name)(arguments) or 0
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except USER_ERRORS as error:
+        if os.environ.get("EASYDEL_DEBUG", "0") not in ("", "0"):
+            raise
+        complain(error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        print(label + self.format(record), file=sys.stderr)
+
+
+def _find_command(name: str) -> Command:
+    if name in BUILT_IN and name in _RELEASED:
+        return BUILT_IN[name]
+    installed = metadata.entry_points(group="easydel.commands")
+    if points := installed.select(name=name):
+        return max(points, key=lambda point: point.module.startswith(_OUR_MODULES) == (name in _RELEASED)).load()
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    if name in _TRAINERS_COMMANDS:
+        raise ImportError(f"`easydel {name}` comes with the easydel-trainers package, which is not installed")
+    if name == "--version":
+        return lambda _: print(f"easydel-elm {metadata.version('easydel-elm')}")
+    summaries = {name: command.__doc__ for name, command in BUILT_IN.items()}
+    for other, summary in _TRAINERS_COMMANDS.items():
+        summaries[other] = summary if other in installed.names else f"{summary} (needs easydel-trainers)"
+    summaries |= {point.name: f"from {point.module}" for point in installed if point.name not in summaries}
+    if name not in ("", "-h", "--help", "help"):
+        raise ValueError(f"unknown command {name!r}{did_you_mean(name, summaries) or '; see `easydel --help`'}")
+    lines = "".join(f"\n  {other:<10} {summary}" for other, summary in summaries.items())
+    return lambda _: print(f"usage: easydel COMMAND [--help] ...\n\ncommands:{lines}")

@@ -1,0 +1,35 @@
+"""`grpo`: rewards on the model's own samples."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from ..schema import Findings, MethodSettings, RewardSettings, Settings, Traits, key
+from ..schema.settings import PROMPT_LIMITS, beta_key, temperature_key
+
+
+class GRPOSettings(MethodSettings):
+    method_traits = Traits(
+        "easydel.trainers.methods.grpo:GRPO", "prompts", uses=("reference_model", "reward_model", *PROMPT_LIMITS)
+    )
+
+    beta: float = beta_key(usual=0.0)
+    temperature: float = temperature_key(usual=1.0)
+    num_return_sequences: int = key("Samples per prompt.", 4, ge=2, aliases=("group_size",))
+    top_k: int | None = key("Sample among this many tokens; 0 is all.", ge=0)
+    top_p: float | None = key("Sample within this probability mass.", gt=0, le=1)
+    reward_funcs: list[Callable[..., Any] | Literal["exact_match"] | RewardSettings] = key("Rewards, summed.", [])
+
+    def check_rules(self, settings: Settings, found: Findings) -> None:
+        if not self.reward_funcs and not settings.reward_model and found.sound("trainer.reward_funcs", "reward_model"):
+            found.error("trainer.trainer_type", "grpo needs a reward: set trainer.reward_funcs or reward_model")
+        for index, reward in enumerate(self.reward_funcs):
+            if not isinstance(reward, RewardSettings):
+                continue
+            path = ("trainer", "reward_funcs", index, "pattern")
+            if reward.type == "regex" and not reward.pattern:
+                found.error(path, "is required for a regex reward")
+            try:
+                re.compile(reward.pattern or "")
+            except (re.error, OverflowError) as error:
+                found.error(path, f"is not a regular expression: {error}")

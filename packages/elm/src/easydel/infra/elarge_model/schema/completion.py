@@ -1,0 +1,119 @@
+"""Gives each setting one place and one form, and clears the idle ones, so that resolving again is silent."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+from easydel.infra.etils.choices import fold
+from easydel.infra.factory import TaskType
+
+from ..compat import upstream
+from ..problems import Findings, split
+from ..values import lookup
+from .choices import Choices
+from .registry import catalog
+from .sections import QuantizedFormatSettings
+from .settings import MODEL_SECTIONS, Settings
+
+Changes = Iterator[tuple[str, object]]
+
+_ACTIONS = Choices(("validate", "train", "eval", "export"))
+_DEFAULT_BLOCK_SIZE = 64
+
+
+def complete(settings: Settings, given: Mapping[str, Any], found: Findings) -> Settings:
+    """`given` is the config before defaults, which shows what the user set."""
+    for path, value in _synonyms(settings, given, found):
+        settings = settings.with_value(path, value)
+    for step in (_actions, _models, _quantization, _other_methods, _no_effect):
+        for path, value in step(settings, found):
+            settings = settings.with_value(path, value)
+    return settings
+
+
+def _synonyms(settings: Settings, given: Mapping[str, Any], found: Findings) -> Changes:
+    moved: dict[str, object] = {}
+    for path, one in catalog().items():
+        if (target := one.key.read_as) is None or (value := lookup(settings, path)) is None:
+            continue
+        if lookup(given, target) is None and target not in moved:
+            moved[target] = value
+            yield target, value
+        elif moved.get(target, lookup(settings, target)) != value:
+            found.no_effect.append(split(path))
+        yield path, None
+
+
+def _actions(settings: Settings, found: Findings) -> Changes:
+    actions = []
+    for index, action in enumerate(settings.actions):
+        path = ("actions", index)
+        if isinstance(action, dict) and len(action) != 1:
+            found.error(path, "expected one action; indent its options under it")
+            continue
+        ((written, options),) = action.items() if isinstance(action, dict) else [(action, None)]
+        # EasyDeL's `eval` with options runs lm-evaluation-harness, which never touches the trained model.
+        if (name := fold(written)) in upstream.NO_EFFECT_ACTIONS or (options and name == "eval"):
+            found.no_effect.append((*path, written))
+        elif name not in _ACTIONS.meanings:
+            found.error(path, _ACTIONS.complaint(name, path))
+        elif options:
+            found.error(path, f"{name} takes no options")
+        else:
+            actions.append(name)
+    yield "actions", actions
+
+
+def _models(settings: Settings, found: Findings) -> Changes:
+    for section in MODEL_SECTIONS:
+        if (model := getattr(settings, section)) is None:
+            continue
+        task, extra = None if model.task == TaskType.AUTO_BIND else model.task, dict(model.extra_kwargs)
+        if extra.pop("trust_remote_code", None) is not None:
+            found.no_effect.append((section, "extra_kwargs", "trust_remote_code"))
+        if section == "reward_model" or (section == "model" and settings.trainer.method_traits.scores):
+            task = task or TaskType.SEQUENCE_CLASSIFICATION.value
+            if extra.setdefault("num_labels", 1) != 1:
+                found.error(f"{section}.extra_kwargs.num_labels", "a reward model gives one score, so this must be 1")
+        yield section, model.model_copy(update={"task": task, "extra_kwargs": extra})
+
+
+def _quantization(settings: Settings, found: Findings) -> Changes:
+    given = settings.quantization
+    format_ = given.model.dtype if isinstance(given.model, QuantizedFormatSettings) else given.model
+    if given.apply_quantization not in (None, bool(format_)) and found.sound("quantization"):
+        cure = (
+            "set quantization.model to nf4 or int8" if given.apply_quantization else "remove it or quantization.model"
+        )
+        found.error("quantization.apply_quantization", f"contradicts quantization.model; {cure}")
+    yield "quantization.model", format_
+    yield "quantization.apply_quantization", None
+    if format_ and not given.block_size:
+        yield "quantization.block_size", _DEFAULT_BLOCK_SIZE
+
+
+def _other_methods(settings: Settings, found: Findings) -> Changes:
+    uses = settings.trainer.method_traits.uses
+    for path, one in catalog().items() if uses is not None else ():
+        if not one.key.methods or path in (uses or ()) or lookup(settings, path) == one.key.default:
+            continue
+        if path in ("trainer.loss_type", "trainer.label_smoothing"):
+            found.error(path, f"would change the loss, and only trainer_type {', '.join(one.key.methods)} has it")
+            continue
+        found.no_effect.append(split(path))
+        if path not in MODEL_SECTIONS:  # build_model can still be asked for those
+            yield path, deepcopy(one.key.default)
+
+
+def _no_effect(settings: Settings, found: Findings) -> Changes:
+    if settings.trainer.learning_rate_end and settings.trainer.scheduler == "None" and found.sound("trainer.scheduler"):
+        found.no_effect.append(("trainer", "learning_rate_end"))
+        yield "trainer.learning_rate_end", 0.0
+    idle = [path for path, one in catalog().items() if one.key.no_effect and "." in path]
+    if not settings.base_config.values.gradient_checkpointing.startswith("save_"):
+        idle.append("base_config.values.gradient_checkpointing_targets")
+    for path in idle:
+        if lookup(settings, path) is not None:
+            found.no_effect.append(split(path))
+            yield path, None
+    yield from (("format_version", None), ("versions", None))  # a run folder writes these, so they deserve no warning

@@ -1,0 +1,143 @@
+"""The rules that span keys and hold for every method."""
+
+from easydel.infra.etils.axes import axis_rules
+from easydel.infra.factory import TaskType
+
+from ..compat import upstream
+from ..problems import Findings, split
+from ..values import lookup
+from .settings import MODEL_SECTIONS, Settings
+from .sources import check_source
+
+_LACKING = {
+    "lion": ("adam_epsilon",),
+    "rmsprop": ("adam_beta1",),
+    "adafactor": ("adam_beta1", "adam_beta2"),
+    **dict.fromkeys(("quad", "skew"), ("adam_beta2", "adam_epsilon")),
+}
+_TAKES_FLOAT8 = {
+    "loader.dtype": True,
+    "loader.param_dtype": False,
+    "base_config.values.attn_dtype": False,
+    "base_config.values.kvdtype": True,
+}
+
+
+def apply_rules(settings: Settings, found: Findings) -> None:
+    for rule in (_models, _numbers, _mesh, _quantization, settings.trainer.check_rules, _data, _run):
+        rule(settings, found)
+
+
+def task_mismatch(settings: Settings, section: str, task: str) -> str | None:
+    """Why a model with this task can't play its part in the config's method."""
+    allowed, user = settings.trainer.method_traits.tasks, f"trainer_type {settings.trainer.trainer_type}"
+    if section == "reward_model":
+        allowed, user = (TaskType.SEQUENCE_CLASSIFICATION,), "a reward model"
+    elif not allowed or not settings.trains:
+        return None
+    wanted = "a task with a head" if TaskType.AUTO_BIND in allowed else f"the task {allowed[0].value}"
+    return None if task in allowed else f"{user} needs {wanted}, not {task}"
+
+
+def _models(settings: Settings, found: Findings) -> None:
+    for section in MODEL_SECTIONS:
+        if (model := getattr(settings, section)) is None:
+            continue
+        if model.name_or_path is not None and not model.name_or_path.strip():
+            found.error(f"{section}.name_or_path", "is empty")
+        if "token" in model.extra_kwargs:
+            found.error(f"{section}.extra_kwargs.token", "belongs at loader.token")
+        if model.task and (why := task_mismatch(settings, section, model.task)):
+            found.error(f"{section}.task", why)
+
+
+def _numbers(settings: Settings, found: Findings) -> None:
+    for path, takes_float8 in _TAKES_FLOAT8.items():
+        dtype = lookup(settings, path) or ""
+        if dtype == "float64" or (dtype.startswith("float8") and not takes_float8):
+            found.error(path, f"{dtype} is not supported: use float32, bfloat16{', fp8' * takes_float8} or float16")
+
+
+def _mesh(settings: Settings, found: Findings) -> None:
+    names, named = settings.sharding.axis_names, found.sound("sharding.axis_names")
+    if not names:
+        found.error("sharding.axis_names", "needs at least one axis")
+    for name in dict.fromkeys(name for name in names if names.count(name) > 1):
+        found.error("sharding.axis_names", f"has a duplicate: {name} is named more than once")
+    for path in ("sharding.axis_dims", "sharding.dcn_axis_dims"):
+        if (dims := lookup(settings, path)) is None or not found.sound(path):
+            continue
+        if named and len(dims) != len(names):
+            found.error(path, f"must match sharding.axis_names in length: {len(names)}, not {len(dims)}")
+        if 0 in dims:
+            found.error(path, "a size must be positive, or -1 for the remaining devices; got 0")
+        if dims.count(-1) > 1:
+            found.error(path, f"at most one size may be -1; got {dims.count(-1)}")
+    for path in ("sharding.partition_axis", "base_config.values.partition_axis"):
+        for logical, axes in (lookup(settings, path) or {}).items():
+            try:
+                axis_rules({logical: axes})
+            except ValueError as error:
+                found.error((*split(path), logical), str(error).removeprefix("partition_axis: "))
+            for axis in axes if isinstance(axes, list) else [axes]:
+                if axis and axis not in names:
+                    found.error((*split(path), logical), f"{axis} is not among sharding.axis_names")
+
+
+def _quantization(settings: Settings, found: Findings) -> None:
+    format_, block_size = settings.quantization.model, settings.quantization.block_size
+    if not found.sound("quantization"):
+        return
+    if block_size and not format_:
+        found.error("quantization.block_size", "needs quantization.model: nf4 or int8")
+    if block_size and format_ == "nf4" and block_size % 2:
+        found.error("quantization.block_size", "must be even: nf4 packs two weights in a byte")
+    adapted = settings.trainer.lora or settings.model.adapter or not found.sound("trainer.lora")
+    if format_ and settings.trains and not adapted:
+        cure = "add trainer.lora, or set actions to [eval] if this config doesn't train"
+        found.error("quantization.model", f"quantized weights are frozen, which leaves nothing to train; {cure}")
+
+
+def _data(settings: Settings, found: Findings) -> None:
+    mixture, trainer = settings.mixture, settings.trainer
+    unreadable = {problem.path[:3] for problem in found.errors + found.unknown}
+    for index, source in enumerate(mixture.informs):
+        if (path := ("mixture", "informs", index)) not in unreadable:
+            check_source(source, path, found)
+    if mixture.pack_tokens and trainer.method_traits.kind not in (None, "tokens"):
+        found.error("mixture.pack_tokens", f"the rows of {trainer.trainer_type} can't be packed; leave it unset")
+    if isinstance(mixture.eval_fraction, float) and mixture.eval_fraction >= 1:
+        found.error("mixture.eval_fraction", "expected a fraction below 1, or a count with no decimal point")
+    if mixture.streaming and mixture.eval_fraction:
+        found.error("mixture.eval_fraction", "needs the whole data; a stream takes eval_files or eval_split")
+    if not settings.trains:
+        return
+    endless = not trainer.max_training_steps or trainer.num_train_epochs
+    if mixture.streaming and endless and found.sound("trainer.max_training_steps"):
+        cure = "set trainer.max_training_steps and leave out num_train_epochs"
+        found.error("mixture.streaming", f"a stream has no length; {cure}")
+    held_out = mixture.eval_fraction or any(one.eval_files is not None or one.eval_split for one in mixture.informs)
+    for path in ("trainer.evaluation_steps", "trainer.keep_best"):
+        if lookup(settings, path) and mixture.informs and not held_out and found.sound("mixture"):
+            found.error(
+                path, "needs held-out rows: set mixture.eval_fraction, or give a source eval_files or eval_split"
+            )
+
+
+def _run(settings: Settings, found: Findings) -> None:
+    trainer = settings.trainer
+    if trainer.warmup_steps and trainer.warmup_ratio:
+        found.error("trainer.warmup_ratio", "conflicts with trainer.warmup_steps; keep one of them")
+    if trainer.save_directory == "":
+        found.error("trainer.save_directory", "is empty")
+    if "://" in (trainer.save_directory or ""):
+        found.error("trainer.save_directory", "is a URL; a run folder must be on a local or mounted file system")
+    for name in _LACKING.get(trainer.optimizer, ()):
+        if getattr(trainer, name) is not None:
+            found.error(f"trainer.{name}", f"means nothing to the {trainer.optimizer} optimizer; leave it out")
+    if trainer.lora and settings.model.adapter:
+        found.error("trainer.lora", "model.adapter is trained further with its own settings; leave this out")
+    if (mechanism := settings.base_config.values.attn_mechanism) in upstream.MISSING_MECHANISMS:
+        found.error("base_config.values.attn_mechanism", f"EasyDeL's {mechanism!r} has no kernel here; use auto")
+    if trainer.early_stopping_patience and not trainer.evaluation_steps and found.sound("trainer"):
+        found.error("trainer.early_stopping_patience", "counts evaluations; set trainer.evaluation_steps")

@@ -1,0 +1,76 @@
+"""A whole config, and what a training method adds to it."""
+
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from easydel.infra.factory import TaskType
+
+from ..problems import Findings
+from . import sections
+from .keys import Section, declared, key
+
+MODEL_SECTIONS = ("model", "reference_model", "teacher_model", "reward_model")
+PROMPT_LIMITS = ("trainer.max_prompt_length", "trainer.max_completion_length")
+
+# Keys that several methods declare, each with its own usual value.
+beta_key = partial(key, "The method's beta. Unset: its usual one.", ge=0, aliases=("kl_coef", "lambda_orpo"))
+temperature_key = partial(key, "Divides the logits. Unset: the method's usual one.", gt=0)
+
+
+class Traits(NamedTuple):
+    """What config tooling knows of a method without importing it."""
+
+    method: str  # "module:Class" of its `Method`
+    kind: str | None = None  # of batch: "tokens", "pairs", "unpaired" or "prompts"; None follows the model's task
+    tasks: tuple[TaskType, ...] = (TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT)  # empty: any
+    uses: tuple[str, ...] | None = ()  # of the shared keys that only some methods read, by path; None: any key at all
+    scores: bool = False  # whether it trains a classifier with one output
+    takes_dict: bool = False  # whether its `Method` reads the settings as a plain dict
+
+
+class MethodSettings(sections.TrainerSettings):
+    """The `trainer` section under one method. A subclass adds the method's keys, traits and rules, and needs no JAX.
+
+    It is registered under its `trainer_type` in the entry-point group `easydel.method_settings`.
+    """
+
+    method_traits: ClassVar[Traits] = Traits("", tasks=(), uses=None, takes_dict=True)
+
+    def check_rules(self, settings: "Settings", found: Findings) -> None:
+        """Records with `found.error(path, message)` what is wrong for this method. It reads no weights or data."""
+
+    def built_in(self, name: str) -> Any:
+        """A shared key's value, or its default where a plug-in has given that name a meaning of its own."""
+        shared = declared(sections.TrainerSettings)[name].key
+        return getattr(self, name) if declared(type(self))[name].key is shared else shared.default
+
+
+class Settings(Section):
+    """A whole config, as `load_settings` gives it."""
+
+    model: sections.ModelSettings = key("The model to load or train.", ...)
+    reference_model: sections.ModelSettings | None = key(
+        "The baseline. Unset: `model` as it starts.", aliases=("reference",)
+    )
+    teacher_model: sections.ModelSettings | None = key("The teacher.", aliases=("teacher",))
+    reward_model: sections.ModelSettings | None = key("A classifier that scores samples.")
+    loader: sections.LoaderSettings = key("Number formats and downloads.")
+    sharding: sections.ShardingSettings = key("The device mesh.")
+    platform: sections.PlatformSettings = key("Kernels and devices. An explicit choice never falls back.")
+    quantization: sections.QuantizationSettings = key("Smaller frozen weights, for QLoRA and inference.")
+    base_config: sections.BaseConfigSettings = key("How the model is run.")
+    mixture: sections.MixtureSettings = key("The data.")
+    trainer: MethodSettings = key("The method, the optimizer and the run folder.")
+    esurge: sections.ESurgeSettings = key("EasyDeL's serving engine, which this stack lacks.", no_effect=True)
+    actions: list[str | dict[str, Any]] = key(
+        "What `easydel run` does, in order: `validate`, `train`, `eval`, `export`.", ["train"]
+    )
+    format_version: int | None = key("Written into a run folder's config.json.", no_effect=True)
+    versions: dict[str, str] | None = key("Written into a run folder's config.json.", no_effect=True)
+
+    @property
+    def trains(self) -> bool:
+        """Whether this describes training, rather than only a model to load."""
+        keys = declared(type(self.trainer))
+        tuned = any(value != keys[name].key.default for name, value in self.trainer.to_dict().items())
+        return "train" in self.actions and (tuned or bool(self.mixture.informs))
