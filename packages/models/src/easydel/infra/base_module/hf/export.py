@@ -66,7 +66,7 @@ def _tensors(model: NamedWeights) -> Iterator[tuple[str, np.ndarray]]:
             yield name, np.asarray(tensor.swapaxes(-1, -2) if entry.transposed else tensor, order="C")
 
 
-def reader(weight: jax.Array) -> Callable[[tuple[int, ...]], np.ndarray]:
+def reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
     """Brings the part of a weight at some leading indices to the host."""
     if weight.is_fully_addressable:
         # Through a second handle, as an array keeps its host copy for as long as it lives.

@@ -55,8 +55,8 @@ def fill(
         declared = entry.variable.get_value()
         if entry not in packed:
             entry.variable.set_value(_assemble(entry, functools.partial(tensor, entry)))
-        elif held_as is stored_as:
-            entry.owner.quantized, entry.owner.kernel = packed[entry], None
+        elif held_as is stored_as and (linear := entry.linear):
+            linear.quantized, linear.kernel = packed[entry], None
             continue
         else:
             widen = jax.jit(QuantizedKernel.dequantize, static_argnums=1, out_shardings=declared.sharding)

@@ -58,6 +58,7 @@ class NamedWeights(nnx.Module):
 
     config: EasyDeLBaseConfig
     runtime: Runtime
+    replaced: dict[str, nnx.Variable]  # base weights that an adapter holds another value of, if there are any
 
     @property
     def weight_table(self) -> WeightTable:
