@@ -40,6 +40,11 @@ def test_a_class_is_found_by_its_own_name():
     assert infer_task({"model_type": "acme", "architectures": ["JudgeModel"]}, own) is TaskType.SEQUENCE_CLASSIFICATION
 
 
+def test_a_masked_model_is_known_by_its_name_alone():
+    config = {"model_type": "distilbert", "architectures": ["DistilBertForMaskedLM"]}
+    assert infer_task(config, Registry()) is TaskType.SEQUENCE_CLASSIFICATION
+
+
 def test_a_named_head_needs_no_family(monkeypatch):
     monkeypatch.delattr(Registry, "load")
     assert infer_task({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, registry) is TaskType.CAUSAL_LM

@@ -1,5 +1,6 @@
 """From a config to a model, through the registry: nothing here imports a model package."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,13 @@ from easydel.infra.factory.hub import Json, read_hf_config
 from easydel.infra.factory.inference import infer_task
 
 from .normalizer import materialize_base_config
-from .schema import MODEL_SECTIONS, Settings
+from .schema import MODEL_SECTIONS, ModelSettings, Settings
 from .validation import inspect_config
 
-Config = dict[str, Any]
+Config = Settings | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def find_model(cfg: Any, section: str = "model") -> tuple[TaskType, ModuleRegistration, Json]:
+def find_model(cfg: Config, section: str = "model") -> tuple[TaskType, ModuleRegistration, Json]:
     """A model's task, its classes and its config.json with `extra_kwargs` applied. No weights are read.
 
     Raises:
@@ -25,52 +26,48 @@ def find_model(cfg: Any, section: str = "model") -> tuple[TaskType, ModuleRegist
     return _find(_resolved(cfg, section, warn=False), section)
 
 
-def build_model(cfg: Any, section: str = "model", **kwargs: Any) -> Any:
-    """Loads the model in `section` of a config, given as a mapping or a path. Keywords go to `from_pretrained`.
+def build_model(cfg: Config, section: str = "model", **kwargs: Any) -> Any:
+    """Loads the model in `section` of a config. Keywords go to `from_pretrained`.
 
-    Raises what `find_model` does, before any weights are read.
+    The model is of whatever class is registered. Raises what `find_model` does, before any weights are read.
     """
-    config = _resolved(cfg, section, warn=True)
-    _, registration, _ = _find(config, section)
-    model = config[section]
-    base_config = materialize_base_config(config)
+    settings = _resolved(cfg, section, warn=True)
+    _, registration, _ = _find(settings, section)
+    model: ModelSettings = getattr(settings, section)
+    base_config = materialize_base_config(settings.to_dict())
     for name in ("attn_dtype", "kvdtype"):
-        if config["base_config"]["values"][name] is None and config["loader"]["dtype"].startswith("float8"):
+        if getattr(settings.base_config.values, name) is None and settings.loader.dtype.startswith("float8"):
             base_config[name] = "bfloat16"  # type: ignore[literal-required]
     if section != "model":
         base_config.pop("quantization", None)
-    options = {
-        **config["loader"],
-        **{name: model[name] for name in ("revision", "from_scratch", "adapter")},
-        "seed": config["trainer"]["seed"],
-        "base_config": base_config,
-        "sharding": config["sharding"],
-    }
-    return registration.module.from_pretrained(model["name_or_path"], **options | model["extra_kwargs"] | kwargs)
+    options = settings.loader.to_dict() | {"base_config": base_config, "sharding": settings.sharding.to_dict()}
+    options |= {name: getattr(model, name) for name in ("revision", "from_scratch", "adapter")}
+    options |= {"seed": settings.trainer.seed} | model.extra_kwargs | kwargs
+    return registration.module.from_pretrained(model.name_or_path, **options)
 
 
-def hf_config_of(config: Config, section: str) -> Json:
-    model, loader = config[section], config["loader"]
-    access = {"revision": model["revision"], "token": loader["token"], "cache_dir": loader["cache_dir"]}
-    return read_hf_config(model["name_or_path"], **access) | model["extra_kwargs"]
+def hf_config_of(settings: Settings, section: str) -> Json:
+    model, loader = getattr(settings, section), settings.loader
+    saved = read_hf_config(model.name_or_path, revision=model.revision, token=loader.token, cache_dir=loader.cache_dir)
+    return saved | model.to_dict()["extra_kwargs"]
 
 
-def registration_of(model: Mapping[str, Any], hf_config: Json) -> tuple[TaskType, ModuleRegistration]:
+def registration_of(model: ModelSettings, hf_config: Json) -> tuple[TaskType, ModuleRegistration]:
     _require_models()
-    name, model_type = model["name_or_path"], hf_config.get("model_type")
+    name, model_type = model.name_or_path, hf_config.get("model_type")
     if not isinstance(model_type, str):
         raise ValueError(f"The config.json of {name} has no model_type")
-    task = TaskType(model["task"]) if model["task"] else infer_task(hf_config, registry)
+    task = TaskType(model.task) if model.task else infer_task(hf_config, registry)
     try:
         return task, registry.get_module_registration(task, model_type)
     except AssertionError as error:
         raise ValueError(f"Can't load {name}. {error}") from None
 
 
-def _find(config: Config, section: str) -> tuple[TaskType, ModuleRegistration, Json]:
+def _find(settings: Settings, section: str) -> tuple[TaskType, ModuleRegistration, Json]:
     _require_models()
-    hf_config = hf_config_of(config, section)
-    return *registration_of(config[section], hf_config), hf_config
+    hf_config = hf_config_of(settings, section)
+    return *registration_of(getattr(settings, section), hf_config), hf_config
 
 
 def _require_models() -> None:
@@ -78,7 +75,7 @@ def _require_models() -> None:
         raise ImportError("No model package is installed: install easydel-models")
 
 
-def _resolved(cfg: Any, section: str, warn: bool) -> Config:
+def _resolved(cfg: Config, section: str, warn: bool) -> Settings:
     if section not in MODEL_SECTIONS:
         raise ValueError(f"section is one of {', '.join(MODEL_SECTIONS)}, not {section!r}")
     if not isinstance(cfg, Settings):
@@ -89,4 +86,4 @@ def _resolved(cfg: Any, section: str, warn: bool) -> Config:
         cfg = inspection.accept()
     if getattr(cfg, section) is None:
         raise ValueError(f"The config has no {section}: set {section}.name_or_path")
-    return cfg.to_dict()
+    return cfg

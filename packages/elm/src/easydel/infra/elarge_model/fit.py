@@ -80,7 +80,7 @@ def _check_model(inspection: Inspection, section: str, mesh: Mapping[str, int]) 
     """Gives the task that config.json alone shows, and that file, if it can be read."""
     config, found = inspection.settings.to_dict(), inspection.found
     try:
-        hf_config = hf_config_of(config, section)
+        hf_config = hf_config_of(inspection.settings, section)
     except OSError as error:
         found.error(f"{section}.name_or_path", str(error))
         return None
@@ -92,7 +92,7 @@ def _check_model(inspection: Inspection, section: str, mesh: Mapping[str, int]) 
         found.error("sharding.axis_dims", f"{axes}={ways} doesn't divide the {heads} heads of {section}; use {fitting}")
     _check_context(inspection, section, sizes)
     try:
-        registration_of(config[section], hf_config)
+        registration_of(getattr(inspection.settings, section), hf_config)
     except ValueError as error:
         found.error(f"{section}.name_or_path", str(error))
     except ImportError as error:

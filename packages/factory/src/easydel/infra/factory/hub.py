@@ -121,3 +121,13 @@ def read_hf_config(name_or_path: str | os.PathLike[str], **access: Any) -> Json:
     """A model's config.json, which may be named itself. `access` are revision, token and cache_dir."""
     path = Path(name_or_path).expanduser()
     return read_json(path) if path.suffix == ".json" and path.is_file() else ModelFiles(name_or_path, **access).config()
+
+
+def dataset_commit(name: str, token: str | None) -> str | None:
+    """A data set's newest commit, or None if the Hub doesn't tell."""
+    from huggingface_hub import dataset_info
+
+    try:
+        return dataset_info(name, token=token, timeout=10).sha
+    except Exception:  # The HTTP client's errors share no base with the Hub's.
+        return None

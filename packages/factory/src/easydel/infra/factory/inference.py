@@ -43,8 +43,9 @@ _GENERATIVE = (
 
 
 def infer_task(config: Json, registry: Registry, *, as_saved: bool = False) -> TaskType:
-    """The task to train a model for when none is given. It imports the family only if config.json names no head.
+    """The task to train a model for when none is given.
 
+    It imports the family if config.json names no head; with an empty registry it goes by names alone.
     With `as_saved`, the task of the family's class that is nearest to the checkpoint, with no new head if possible.
     """
     shown = task_of(config)
@@ -55,7 +56,9 @@ def infer_task(config: Json, registry: Registry, *, as_saved: bool = False) -> T
     heads = [task for task in family if task not in _BARE]
     last = [*_BARE, *heads] if as_saved else heads if len(heads) == 1 else []
     found = (task for task in (shown, *_GENERATIVE, *last) if task in (named or family))
-    return next(found, None) or next(iter(named), shown or TaskType.CAUSAL_LM)
+    is_encoder = any(name.endswith("ForMaskedLM") for name in _architectures(config))
+    guess = shown or (TaskType.SEQUENCE_CLASSIFICATION if is_encoder else TaskType.CAUSAL_LM)
+    return next(found, None) or next(iter(named), guess)
 
 
 def task_of(config: Json) -> TaskType | None:

@@ -6,15 +6,19 @@ from typing import Any
 
 from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.base_module.text.tokenizer import ALL_FILES, VOCABULARIES
+from easydel.infra.elarge_model.schema import LoaderSettings, ModelSettings
 from easydel.infra.factory.hub import ModelFiles
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
 
 
-def load_tokenizer(model: Mapping[str, Any], loader: Mapping[str, Any] | None = None) -> Tokenizer:
+def load_tokenizer(
+    model: ModelSettings | Mapping[str, Any], loader: LoaderSettings | Mapping[str, Any] | None = None
+) -> Tokenizer:
     """Load the tokenizer that a config's `model` section names, from a folder or the Hugging Face Hub."""
-    options = {key: model.get(key) for key in ("tokenizer", "chat_template", "processor_kwargs", "revision")}
-    options |= {key: (loader or {}).get(key) for key in ("token", "cache_dir")}
-    return Tokenizer.from_pretrained(model["name_or_path"], convert=_convert, **options)
+    given = dict(model) | dict(loader or {})
+    keys = "tokenizer", "chat_template", "processor_kwargs", "revision", "token", "cache_dir"
+    options: dict[str, Any] = {key: given.get(key) for key in keys}
+    return Tokenizer.from_pretrained(given["name_or_path"], convert=_convert, **options)
 
 
 def _convert(name: str, files: Mapping[str, Path]) -> dict[str, Path]:

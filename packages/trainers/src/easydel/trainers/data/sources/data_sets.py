@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from easydel.infra.factory.hub import dataset_commit
 from easydel.trainers.data.cache import file_digest
 from easydel.trainers.data.sources.files import walk
 from easydel.trainers.data.sources.readers import Row, class_names, from_arrow
@@ -35,12 +36,7 @@ class Datasets(Source):
     @cached_property
     def _revision(self) -> str | None:
         """The Hub's current commit. Without the Hub, `datasets` may still have a copy."""
-        from huggingface_hub import dataset_info
-
-        try:
-            return dataset_info(self.location, token=self.token, timeout=10).sha
-        except Exception:  # The Hub's errors share no base class with its HTTP client's.
-            return None
+        return dataset_commit(self.location, self.token)
 
     @cached_property
     def _dataset(self) -> Any:
