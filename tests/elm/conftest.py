@@ -1,3 +1,4 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,19 @@ def write(tmp_path, monkeypatch):
         return name
 
     return write
+
+
+@pytest.fixture
+def install(write, monkeypatch):
+    """Leaves the record that an installer would, in the working folder."""
+
+    def install(name, entry_points):
+        write(f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+        groups = [[f"[{group}]", *map(" = ".join, points.items())] for group, points in entry_points.items()]
+        write(f"{name}-1.dist-info/entry_points.txt", "\n".join(line for group in groups for line in group))
+        monkeypatch.syspath_prepend(Path.cwd())
+
+    return install
 
 
 @pytest.fixture

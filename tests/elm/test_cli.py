@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import yaml
 
-from easydel.infra.elarge_model import resolve_config
 from easydel.infra.elarge_model.cli import doctor
 
 ROOT = Path(__file__).parents[2]
@@ -20,14 +19,6 @@ GOOD = "model: {name_or_path: m}\nloader: {token: secret}\n"
 
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
-def install(write, monkeypatch, name, entry_points):
-    """Leaves the record that an installer would, in the working folder."""
-    write(f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
-    groups = [[f"[{group}]", *map(" = ".join, points.items())] for group, points in entry_points.items()]
-    write(f"{name}-1.dist-info/entry_points.txt", "\n".join(line for group in groups for line in group))
-    monkeypatch.syspath_prepend(Path.cwd())
 
 
 def test_validate_goes_through_every_file(write, easydel):
@@ -70,11 +61,11 @@ def test_a_heavy_command_names_its_package(easydel, monkeypatch):
     assert "train, or resume (needs easydel-trainers)" in easydel().out
 
 
-def test_doctor(write, easydel, monkeypatch):
+def test_doctor(install, easydel, monkeypatch):
     result = easydel("doctor")
     assert result.status == 0 and re.search(r"easydel-elm +\d.*devices +\d+ x cpu", result.out, re.DOTALL)
     monkeypatch.setattr(doctor, "_PROBE", "raise SystemExit('no driver')")
-    install(write, monkeypatch, "easydel", {})
+    install("easydel", {})
     result = easydel("doctor")
     assert result.status == 1 and "no driver" in result.err and "pip uninstall easydel" in result.err
 
@@ -98,9 +89,9 @@ def test_validate_imports_nothing_heavy(write):
     assert not {"jax", "numpy", "huggingface_hub"} & set(output.split())
 
 
-def test_the_example_plugin(write, easydel, monkeypatch):
+def test_the_example_plugin(write, install, easydel, monkeypatch):
     project = tomllib.loads((ROOT / "examples/plugin/pyproject.toml").read_text())["project"]
-    install(write, monkeypatch, "easydel_bigram", project["entry-points"])
+    install("easydel_bigram", project["entry-points"])
     monkeypatch.syspath_prepend(ROOT / "examples/plugin/src")
     assert easydel("tokens", write("run.yaml", GOOD), "trainer.total_batch_size=3").out == f"{3 * 1024}\n"
 
@@ -112,9 +103,9 @@ def test_the_example_plugin(write, easydel, monkeypatch):
     assert result.stdout == f"{np.eye(3, dtype='float32')[[2]]}\n", result.stderr
 
 
-def test_a_third_partys_method_settings(write, monkeypatch):
+def test_a_third_partys_method_settings(write, install):
     write("simpo_settings.py", next(code for code in snippets("extending.md", "python") if "TypedDict" in code))
-    install(write, monkeypatch, "simpo", {"easydel.method_settings": {"simpo": "simpo_settings:SimPOSettings"}})
+    install("simpo", {"easydel.method_settings": {"simpo": "simpo_settings:SimPOSettings"}})
     config = {"model": {"name_or_path": "m"}, "trainer": {"trainer_type": "SimPO", "beta": 2}}
     trainer = resolve_config(config)["trainer"]
     assert (trainer["trainer_type"], trainer["gamma"], trainer["beta"]) == ("simpo", 0.5, 2)

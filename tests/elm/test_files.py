@@ -9,6 +9,7 @@ import yaml
 
 from easydel.infra.elarge_model import ConfigError, load_elm_config, resolve_config, save_elm_config
 from easydel.infra.etils import EasyDeLOptimizers
+from easydel.infra.etils.text import SAMPLE_BYTES, detect_encoding
 
 MODEL = {"model": {"name_or_path": "m"}}
 NAMED = "model: {name_or_path: m}\n"
@@ -247,3 +248,34 @@ def test_urls():
         load_elm_config("memory://bucket/gone.yaml")
     with pytest.raises(ValueError, match="gs:// or s3://"):
         load_elm_config("nowhere://run.yaml")
+
+
+def test_a_guessed_encoding_is_named_with_a_line_as_read(write, caplog):
+    text = "# run\nmodel: {name_or_path: café}\n"
+    load_elm_config(write("utf8.yaml", text))
+    load_elm_config(write("marked.yaml", text.encode("utf-8-sig")))
+    load_elm_config(write("windows.yaml", text.encode("cp1252")))
+    assert caplog.messages == [
+        "windows.yaml is read as cp1252, in which line 2 has 'model: {name_or_path: café}'. "
+        "If that is wrong, save it as UTF-8."
+    ]
+
+
+@pytest.mark.parametrize("start", [b"page one\n" * 999 + b"\x0c", b"x" * (SAMPLE_BYTES - 2)], ids=["form feed", "cut"])
+def test_utf8_is_recognised_from_an_awkward_sample(start, caplog):
+    raw = start + b"\n" * (SAMPLE_BYTES * start.endswith(b"\x0c")) + "中文".encode()
+    assert raw.decode(detect_encoding(raw[:SAMPLE_BYTES], "a.txt")).endswith("中文")
+    assert not caplog.messages
+
+
+def test_json_keeps_what_only_looks_like_a_comment_and_knows_each_line(write):
+    text = """{"model": {"name_or_path": "a,] /* \\" # b", "extra_kwargs": {"x": [[], {"y": [1, null,],}, "{"]}}, # c
+  "trainer": {"sample_prompts": ["a", /* ", */
+     2, // last
+  ]}}"""
+    assert load_elm_config(write("a.json", text))["model"] == {
+        "name_or_path": 'a,] /* " # b',
+        "extra_kwargs": {"x": [[], {"y": [1, None]}, "{"]},
+    }
+    with pytest.raises(ConfigError, match=r"^a.json:3: trainer.sample_prompts\[1\]: expected text"):
+        resolve_config("a.json")

@@ -127,6 +127,16 @@ trainer:
         ("trainer.lora.rank=4 model.adapter=a", "trained further with its own settings"),
         ("trainer.trainer_type=dpo trainer.loss_type=ipo trainer.label_smoothing=0.1", "applies to the sigmoid loss"),
         ("base_config.values.attn_mechanism=page_attention", "'page_attention' has no kernel here"),
+        ("loader.dtype=fp64", "float64 is not supported: use float32, bfloat16, fp8 or float16"),
+        ("loader.param_dtype=fp8", "float8_e5m2 is not supported: use float32, bfloat16 or float16"),
+        ("sharding.partition_axis.embd=tp", "sharding.partition_axis.embd: 'embd' is not a logical axis"),
+        ("base_config.values.partition_axis.embed=[tp,pt]", "partition_axis.embed[1]: 'pt' is not one of"),
+        ("mixture.informs.0.type=CSV", "mixture.informs[0]: needs data_files"),
+        ("mixture.informs.0.data_files=a mixture.informs.0.type=cvs", "with data_files it must be one of json"),
+        ("mixture.informs.0.data_files=a mixture.informs.0.split=train[1]", "must look like train, train[:100]"),
+        ("mixture.informs.0.data_files=a mixture.informs.0.encoding=hex", "'hex' is not an encoding"),
+        ("mixture.informs.0.data_files=a trainer.keep_best=true", "trainer.keep_best: needs held-out rows"),
+        ("mixture.streaming=true trainer.max_steps=1 trainer.num_train_epochs=1", "leave out num_train_epochs"),
         ("model.name=m", "did you mean 'name_or_path'?"),
         ("actions=[serve]", "'serve' is not implemented"),
         ("actions=[trian]", "did you mean 'train'?"),
@@ -255,3 +265,29 @@ def test_a_file_may_point_an_editor_to_the_schema():
     config = MODEL | {"$schema": "schema.json"}
     jsonschema.validate(config, json_schema())
     assert resolve_config(config) == resolve_config(MODEL)
+
+
+def test_doubtful_sources_and_a_teachers_tokenizer_are_warned_of(write, caplog):
+    text = """\
+model: {name_or_path: m}
+teacher: {name_or_path: t, tokenizer: other}
+trainer: {trainer_type: distillation}
+mixture:
+  informs:
+    - {data_files: a, eval_split: "train[90%:]"}
+    - {data_files: b, name: subset}
+    - {type: org/set, name: subset, split: "train[:90%]", eval_split: "train[90%:]"}
+"""
+    validate(write("a.yaml", text))
+    assert [message.partition(";")[0] for message in caplog.messages] == [
+        "a.yaml:6: mixture.informs[0]: the rows of eval_split are trained on too",
+        "a.yaml:7: mixture.informs[1].name: has no effect: only a data set given as type has subsets",
+        "a.yaml: these keys have no effect: teacher_model.tokenizer",
+    ]
+
+
+def test_a_mistake_under_an_alias_in_a_list_has_its_own_line(write):
+    text = "model: {name_or_path: m}\nmixture:\n  informs:\n    - type: org/set\n      dataset_split_name: [a]"
+    assert problems(config=write("a.yaml", text)) == [
+        "a.yaml:5: mixture.informs[0].dataset_split_name: expected text, got a list"
+    ]

@@ -10,7 +10,7 @@ from easydel.infra.factory.hub import Json
 from easydel.infra.factory.inference import task_of
 
 from .builders import hf_config_of, registration_of
-from .problems import ConfigError, Findings
+from .problems import Findings
 from .schema import MODEL_SECTIONS, Settings, ShardingSettings
 from .schema.rules import task_mismatch
 from .validation import Inspection
@@ -41,15 +41,13 @@ def check_fit(inspection: Inspection, devices: int | None, models: bool) -> None
 def check_batch(settings: Settings, mesh_shape: Mapping[str, int]) -> None:
     """Raises `ConfigError` unless each batch divides over a mesh with these sizes."""
     _check_batch(settings, mesh_shape, found := Findings())
-    if found.errors:
-        raise ConfigError(found.errors)
+    found.raise_errors()
 
 
 def check_models(settings: Settings, models: Mapping[str, tuple[TaskType, Json]]) -> None:
     """Raises `ConfigError` unless each section's model, given by its task and config.json, can play its part."""
     _check_parts(settings, models, found := Findings())
-    if found.errors:
-        raise ConfigError(found.errors)
+    found.raise_errors()
 
 
 def _ways(settings: Settings, sizes: Mapping[str, int], logical: str) -> tuple[int, str]:

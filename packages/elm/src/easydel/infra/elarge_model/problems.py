@@ -45,6 +45,10 @@ class Findings:
     def error(self, path: KeyPath | str, message: str) -> None:
         self.errors.append(Problem(split(path), message))
 
+    def raise_errors(self) -> None:
+        if self.errors:
+            raise ConfigError(self.errors)
+
     def sound(self, *paths: str) -> bool:
         """Whether no error touches these keys, so that a rule about them would report no mere echo."""
         pairs = ((split(path), problem.path) for path in paths for problem in self.errors)

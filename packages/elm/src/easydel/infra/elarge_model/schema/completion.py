@@ -115,5 +115,6 @@ def _no_effect(settings: Settings, found: Findings) -> Changes:
     for path in idle:
         if lookup(settings, path) is not None:
             found.no_effect.append(split(path))
-            yield path, None
+            if not path.startswith(MODEL_SECTIONS):  # A reference that repeats `model` must stay equal to it.
+                yield path, None
     yield from (("format_version", None), ("versions", None))  # a run folder writes these, so they deserve no warning

@@ -1,24 +1,13 @@
 """How keys are declared: `Section`, a frozen pydantic model, and `key` for each of its fields."""
 
+import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from enum import Enum, EnumType
 from functools import cache
 from types import NoneType, UnionType
-from typing import (
-    Annotated,
-    Any,
-    Literal,
-    NamedTuple,
-    NotRequired,
-    Required,
-    Self,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Annotated, Any, Literal, NamedTuple, Self, Union, get_args, get_origin
 
 import pydantic
 
@@ -75,9 +64,8 @@ class Section(pydantic.BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts with every key. Functions and in-memory rows pass through uncopied."""
-        unset = {
-            name for name, one in declared(type(self)).items() if one.key.usual is not None
-        } - self.model_fields_set
+        keys = declared(type(self))
+        unset = [name for name in keys if keys[name].key.usual is not None and name not in self.model_fields_set]
         return {name: None if name in unset else _dumped(value) for name, value in self}
 
     def with_value(self, path: str, value: object) -> Self:
@@ -161,9 +149,9 @@ def walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Declar
 def section_of(typed_dict: Any, base: type[Section] = Section) -> type[Section]:
     """The model for a plug-in's TypedDict."""
     fields: dict[str, Any] = {}
-    for name, annotation in get_type_hints(typed_dict, include_extras=True).items():
+    for name, annotation in typing.get_type_hints(typed_dict, include_extras=True).items():
         key = Key()
-        while get_origin(annotation) in (Annotated, Required, NotRequired):
+        while get_origin(annotation) in (Annotated, typing.Required, typing.NotRequired):
             annotation, *extras = get_args(annotation)
             key = next((extra for extra in extras if isinstance(extra, Key)), key)
         required = name in typed_dict.__required_keys__ and key.default is None

@@ -53,7 +53,8 @@ def markdown() -> str:
         if one.kind.sections() and path not in MODEL_SECTIONS[1:]:
             parts += [f"### `{path}`", _table(path)]
         if path == "model":
-            parts.append(f"{_names(MODEL_SECTIONS[1:])} take the same keys.")
+            unread = (path for path, one in catalog().items() if one.key.no_effect and path.startswith(MODEL_SECTIONS))
+            parts.append(f"{_names(MODEL_SECTIONS[1:])} take the same keys. No effect: {_names(unread)}.")
     idle = [(section or "top level", _names(names)) for section, names in upstream.NO_EFFECT.items()]
     idle.append(("actions", f"{_names(upstream.NO_EFFECT_ACTIONS)}, and `eval` with options"))
     refused: dict[tuple[str, str, str], list[str]] = {}

@@ -1,5 +1,6 @@
 """Finds each method's settings through its entry point, and builds the model of a config that uses it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -17,6 +18,8 @@ from .settings import MethodSettings, Settings
 
 # These names are ours for good. Any that we add gives way to a plug-in's.
 _RELEASED = ("sft", "base", "dpo", "orpo", "kto", "reward", "grpo", "distillation")
+# A reference or a teacher is given the trained model's tokens.
+_GUIDES_TEXT = re.compile(r"(reference|teacher)_model\.(tokenizer|chat_template|processor_kwargs)")
 _GROUP = "easydel.method_settings"
 
 
@@ -55,9 +58,11 @@ def catalog() -> dict[str, Declared]:
     for name, method in built_in_methods().items():
         for path in method_paths(method):
             readers[path] = (*readers.get(path, ()), name)
-    return {
-        path: one._replace(key=replace(one.key, methods=readers.get(path, ()))) for path, one in walk(model_for({}))
-    }
+    keys = {}
+    for path, one in walk(model_for({})):
+        idle = one.key.no_effect or bool(_GUIDES_TEXT.fullmatch(path))
+        keys[path] = one._replace(key=replace(one.key, methods=readers.get(path, ()), no_effect=idle))
+    return keys
 
 
 def method_paths(method: type[MethodSettings]) -> list[str]:

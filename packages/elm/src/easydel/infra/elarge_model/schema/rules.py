@@ -114,7 +114,7 @@ def _data(settings: Settings, found: Findings) -> None:
         return
     endless = not trainer.max_training_steps or trainer.num_train_epochs
     if mixture.streaming and endless and found.sound("trainer.max_training_steps"):
-        cure = "set trainer.max_training_steps and leave out num_train_epochs"
+        cure = "set trainer.max_training_steps" + " and leave out num_train_epochs" * bool(trainer.num_train_epochs)
         found.error("mixture.streaming", f"a stream has no length; {cure}")
     held_out = mixture.eval_fraction or any(one.eval_files is not None or one.eval_split for one in mixture.informs)
     for path in ("trainer.evaluation_steps", "trainer.keep_best"):

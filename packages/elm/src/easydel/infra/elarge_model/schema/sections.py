@@ -4,18 +4,11 @@ The keys that EasyDeL has and this stack lacks are listed in `compat`.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from easydel.infra.etils import (
-    AVAILABLE_ATTENTION_MECHANISMS,
-    AVAILABLE_GRADIENT_CHECKPOINT_TARGETS,
-    DEFAULT_ATTENTION_MECHANISM,
-    EasyDeLBackends,
-    EasyDeLGradientCheckPointers,
-    EasyDeLOptimizers,
-    EasyDeLPlatforms,
-    EasyDeLSchedulers,
-)
+from pydantic import Field
+
+from easydel.infra import etils
 from easydel.infra.etils.axes import MESH_AXES, MeshAxis
 from easydel.infra.factory import TaskType
 
@@ -26,8 +19,8 @@ PartitionAxis = dict[str, MeshAxis | list[MeshAxis] | None]
 Rows = Iterable[Mapping[str, Any]]
 DataFiles = Rows | dict[str, Rows | str | list[str]] | str | list[str]
 
-_SCHEDULES = {one.value: one.value for one in EasyDeLSchedulers} | dict.fromkeys(("none", "constant"), "None")
-_OPTIMIZERS = tuple(sorted([*(one.value for one in EasyDeLOptimizers), "adamw_8bit"]))
+_SCHEDULES = {one.value: one.value for one in etils.EasyDeLSchedulers} | dict.fromkeys(("none", "constant"), "None")
+_OPTIMIZERS = tuple(sorted([*(one.value for one in etils.EasyDeLOptimizers), "adamw_8bit"]))
 _FORMATS = {"choices": {"nf4": "nf4", "int8": "int8", "8bit": "int8"}, "plugins": "easydel.weight_formats"}
 
 
@@ -49,7 +42,9 @@ class LoaderSettings(Section):
     dtype: str = key("The dtype of computation. Any float8 is for projections alone.", "bf16", choices=DTYPES)
     param_dtype: str = key("The dtype in which weights are held.", "fp32", choices=DTYPES)
     precision: str | None = key("Of matrix products. Unset: no TF32 on a GPU.", choices=PRECISIONS)
-    token: str | None = key("A Hub token, never saved or shown. Unset: `HF_TOKEN` or your login.")
+    token: Annotated[str | None, Field(repr=False)] = key(
+        "A Hub token, never saved or shown. Unset: `HF_TOKEN` or your login."
+    )
     cache_dir: str | None = key("Where Hub downloads go. Unset: the Hub's cache.")
 
 
@@ -61,8 +56,8 @@ class ShardingSettings(Section):
 
 
 class PlatformSettings(Section):
-    platform: str | None = key("The kernels to use. Unset: chosen for the device.", choices=EasyDeLPlatforms)
-    backend: str | None = key("The kind of device. Unset: JAX's default.", choices=EasyDeLBackends)
+    platform: str | None = key("The kernels to use. Unset: chosen for the device.", choices=etils.EasyDeLPlatforms)
+    backend: str | None = key("The kind of device. Unset: JAX's default.", choices=etils.EasyDeLBackends)
 
 
 class QuantizedFormatSettings(Section):
@@ -77,20 +72,22 @@ class QuantizationSettings(Section):
 
 
 class BaseValuesSettings(Section):
-    attn_mechanism: AVAILABLE_ATTENTION_MECHANISMS = key("The attention kernel.", DEFAULT_ATTENTION_MECHANISM)
+    attn_mechanism: etils.AVAILABLE_ATTENTION_MECHANISMS = key(
+        "The attention kernel.", etils.DEFAULT_ATTENTION_MECHANISM
+    )
     attn_dtype: str | None = key("The dtype of attention. Unset: `loader.dtype`.", choices=DTYPES)
     kvdtype: str | None = key("The dtype of the generation cache. Unset: `loader.dtype`.", choices=DTYPES)
     gradient_checkpointing: str = key(
-        "Which activations the backward pass keeps.", "", choices=EasyDeLGradientCheckPointers
+        "Which activations the backward pass keeps.", "", choices=etils.EasyDeLGradientCheckPointers
     )
-    gradient_checkpointing_targets: list[AVAILABLE_GRADIENT_CHECKPOINT_TARGETS] | None = key(
+    gradient_checkpointing_targets: list[etils.AVAILABLE_GRADIENT_CHECKPOINT_TARGETS] | None = key(
         "The activations meant by a `save_*` policy."
     )
     offload_activations: bool = key("Keep what the backward pass needs in host memory.", False)
     scan_layers: bool | None = key("Compile one layer and loop over it. Unset: chosen for the device.")
     partition_axis: PartitionAxis | None = key("Wins over `sharding.partition_axis`.")
-    platform: str | None = key("Wins over `platform.platform`.", choices=EasyDeLPlatforms)
-    backend: str | None = key("Wins over `platform.backend`.", choices=EasyDeLBackends)
+    platform: str | None = key("Wins over `platform.platform`.", choices=etils.EasyDeLPlatforms)
+    backend: str | None = key("Wins over `platform.backend`.", choices=etils.EasyDeLBackends)
     freq_max_position_embeddings: int | None = key("No table has a fixed length.", ge=1, no_effect=True)
     mask_max_position_embeddings: int | None = key("No mask has a fixed length.", ge=1, no_effect=True)
 
@@ -193,4 +190,4 @@ class TrainerSettings(Section):
 
     packing: bool | None = key(read_as="mixture.pack_tokens")
     shuffle_seed_train: int | None = key(ge=0, lt=2**32, read_as="trainer.seed")
-    backend: str | None = key(choices=EasyDeLBackends, read_as="platform.backend")
+    backend: str | None = key(choices=etils.EasyDeLBackends, read_as="platform.backend")
