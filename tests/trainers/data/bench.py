@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from easydel.infra.elarge_model import resolve_config
+from easydel.infra.elarge_model import load_settings
 from easydel.trainers.data import load_tokenizer, prepare_data
 from tests.trainers.data.tokenizers import SPECIAL_TOKENS, write_tokenizer
 
@@ -30,7 +30,7 @@ class Bench:
         informs = list(data) if isinstance(data, tuple) else [{"data_files": data, **dict(inform)}]
         defaults = {"trainer_type": METHODS.get(kind, "sft"), "shuffle_train_dataset": False, "max_length": 256}
         defaults |= {"reward_funcs": ["exact_match"]} if kind == "prompts" else {}
-        return resolve_config(
+        return load_settings(
             {
                 "model": {"name_or_path": str(self.model), **dict(model)},
                 "mixture": {"informs": informs, "pack_tokens": False, **dict(mixture)},
@@ -41,7 +41,7 @@ class Bench:
     def prepare(self, data, kind="tokens", *, hf_config=(), **settings):
         """`data` is `data_files`, or a tuple of informs."""
         cfg = self.config(data, kind, **settings)
-        return prepare_data(cfg, load_tokenizer(cfg["model"], cfg["loader"]), kind, dict(hf_config))
+        return prepare_data(cfg, load_tokenizer(cfg.model.to_dict(), cfg.loader.to_dict()), kind, dict(hf_config))
 
     def read(self, data, **settings):
         return documents(self.prepare(data, **settings).train.batches(0, 4))

@@ -156,11 +156,15 @@ def test_an_accent_long_after_the_start(bench, name, frame, streaming):
 
 
 @pytest.mark.parametrize("before", range(5))
-@pytest.mark.parametrize("filler", ["x", "\f"])
-def test_utf_8_that_starts_where_the_sample_ends(bench, caplog, before, filler):
-    start = f"id,text\n{filler}".ljust(SAMPLE_BYTES - before - 2, "x") + ",a"
+def test_utf_8_that_starts_where_the_sample_ends(bench, caplog, before):
+    start = "id,text\n".ljust(SAMPLE_BYTES - before - 2, "x") + ",a"
     assert bench.read(bench.write("a.csv", start + "日本\n")) == [plain("a日本")]
     assert not caplog.messages
+
+
+def test_a_form_feed_does_not_make_late_utf_8_another_encoding(bench):
+    text = "id,text\n\f" + "the end of a page " * (SAMPLE_BYTES // 16) + ",a\n,café\n"
+    assert bench.read(bench.write("a.csv", text)) == [plain("a"), plain("café")]
 
 
 def test_an_undecodable_document_names_its_line(bench):
@@ -308,7 +312,7 @@ def test_sources_are_checked_before_anything_loads(bench, inform, cause):
     ("inform", "warning"),
     [
         ({"split": "trian"}, "'trian' selects nothing"),
-        ({"name": "main"}, "name has no effect"),
+        ({"name": "main"}, "name: has no effect"),
         ({"eval_split": "train[1:]"}, "trained on too"),
         ({"split": "train[:1]", "eval_split": "train[1:]"}, None),
     ],

@@ -61,6 +61,9 @@ def hearing(bench):
     [
         ("base", "causal_lm", "tokens"),
         ("reward", "seq_cls", "pairs"),
+        ("kto", "causal_lm", "unpaired"),
+        ("grpo", "causal_lm", "prompts"),
+        ("distillation", "image-text-to-text", "tokens"),
         ("sft", "seq_cls", "labelled"),
         ("sft", "speech_seq2seq", "seq2seq"),
         ("sft", "image-text-to-text", "vision_chat"),

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.infra.elarge_model import resolve_task
-from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
+from easydel.infra.elarge_model import Settings, resolve_task
+from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
 from easydel.trainers.data.batching.convert import convert
 from easydel.trainers.data.kinds.base import Example, Kind, ids_of, is_target
-from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, open_sources, prepare_data
+from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, prepare_data
+from easydel.trainers.data.sources.informs import open_sources
 from easydel.trainers.data.tokenizer import load_tokenizer
 
 _SHOWN, _STREAM_SAMPLE = 3, 1000
@@ -37,16 +38,16 @@ def main(argv: list[str]) -> None:
     if args.limit is not None and args.limit < 0:
         parser.error("--limit must be 0 or more")
 
-    cfg = config_from_arguments(args)
-    check_sources(cfg)
-    tokenizer = load_tokenizer(cfg["model"], cfg["loader"])
-    name = data_kind(cfg, resolve_task(cfg))
-    hf_config = tokenizer.model_config | cfg["model"]["extra_kwargs"]
-    kind = make_kind(cfg, tokenizer, name, hf_config)
-    if streaming := cfg["mixture"]["streaming"]:
-        examples = _streamed(cfg, kind)
+    settings = settings_from_arguments(args)
+    check_sources(settings)
+    tokenizer = load_tokenizer(settings.model.to_dict(), settings.loader.to_dict())
+    hf_config = tokenizer.model_config | settings.model.extra_kwargs
+    name = data_kind(settings, resolve_task(settings))  # infer_task may import a family, and so JAX.
+    kind = make_kind(settings, tokenizer, name, hf_config)
+    if streaming := settings.mixture.streaming:
+        examples = _streamed(settings, kind)
     else:
-        stores = [load_store(cfg, kind, source) for source in open_sources(cfg)]
+        stores = [load_store(settings, kind, source) for source in open_sources(settings)]
         examples = (store[index] for store in stores for index in range(len(store)))
 
     if args.json:
@@ -65,13 +66,13 @@ def main(argv: list[str]) -> None:
     else:
         blocks = (block.max(axis=1).tolist() for store in stores for block in store.lengths())
         _histogram(Counter(chain.from_iterable(blocks)))
-        print(prepare_data(cfg, tokenizer, name, hf_config).summary())
+        print(prepare_data(settings, tokenizer, name, hf_config).summary())
 
 
-def _streamed(cfg: Any, kind: Kind) -> Iterator[Example]:
-    for source in open_sources(cfg):
+def _streamed(settings: Settings, kind: Kind) -> Iterator[Example]:
+    for source in open_sources(settings):
         kept = 0
-        for outcome in convert(kind, source, source.rows(), cfg["mixture"]["skip_broken_rows"]):
+        for outcome in convert(kind, source, source.rows(), settings.mixture.skip_broken_rows):
             kept += len(outcome.examples)
             yield from outcome.examples
         if not kept:

@@ -1,10 +1,10 @@
-"""From a resolved config to data that is ready to batch."""
+"""From a config to data that is ready to batch."""
 
 import inspect
 import logging
 import pkgutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import pairwise
@@ -14,15 +14,18 @@ from typing import Any
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.validation import inspect_config
 from easydel.infra.etils.text import detect_encoding
 from easydel.infra.factory import TaskType
+from easydel.infra.factory.hub import Json
 from easydel.trainers.data.batching.convert import convert
 from easydel.trainers.data.batching.packing import generator
 from easydel.trainers.data.batching.split import Corpus, Layout, Split, StoredSplit
 from easydel.trainers.data.batching.store import Store, is_current, write_store
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
-from easydel.trainers.data.kinds.base import ConfigJson, Kind, Limits
-from easydel.trainers.data.sources.informs import open_source
+from easydel.trainers.data.kinds.base import Kind, Limits
+from easydel.trainers.data.sources.informs import open_sources
 from easydel.trainers.data.sources.source import Source
 
 logger = logging.getLogger(__name__)
@@ -38,7 +41,6 @@ _KINDS = {
     "image_text": "tasks:ImageText",
     "vision_chat": "vision_chat:VisionChat",
 }
-_METHOD_KINDS = {"dpo": "pairs", "orpo": "pairs", "reward": "pairs", "kto": "unpaired", "grpo": "prompts"}
 _TASK_KINDS = {
     TaskType.SEQUENCE_CLASSIFICATION: "labelled",
     TaskType.IMAGE_CLASSIFICATION: "labelled",
@@ -56,7 +58,7 @@ _TASK_KINDS = {
 class Data:
     train: Split
     eval: Split | None
-    fingerprint: dict[str, Any]  # JSON that changes with the batches, but not with a file's name or encoding
+    fingerprint: dict[str, Any]  # JSON that changes with the batches, but not with how a file is named or saved
     label_names: list[str] | None
     _report: str
 
@@ -65,35 +67,25 @@ class Data:
         return self._report
 
 
-def data_kind(cfg: Mapping[str, Any], task: TaskType | str) -> str:
+def data_kind(cfg: Settings | Json, task: TaskType | str) -> str:
     """The kind of batch that the config's method needs for a model of `task`."""
-    return _METHOD_KINDS.get(cfg["trainer"]["trainer_type"]) or _TASK_KINDS.get(TaskType(task), "tokens")
+    settings = cfg if isinstance(cfg, Settings) else inspect_config(cfg).settings  # A mapping may be partial.
+    return settings.trainer.method_traits.kind or _TASK_KINDS.get(TaskType(task), "tokens")
 
 
-def check_sources(cfg: Mapping[str, Any]) -> None:
+def check_sources(cfg: Settings | Json) -> None:
     """Raise if a data file is missing, without reading any."""
-    open_sources(cfg)
-    open_sources(cfg, evaluation=True)
+    settings = load_settings(cfg)
+    open_sources(settings)
+    open_sources(settings, evaluation=True)
 
 
-def open_sources(cfg: Mapping[str, Any], evaluation: bool = False) -> list[Source]:
-    mixture = cfg["mixture"]
-    if not mixture["informs"]:
-        raise ValueError("mixture.informs is empty; add an entry such as {data_files: train.jsonl}")
-    options = {"evaluation": evaluation, "streaming": mixture["streaming"], "token": cfg["loader"]["token"]}
-    sources = [open_source(inform, f"mixture.informs[{n}]", **options) for n, inform in enumerate(mixture["informs"])]
-    return [source for source in sources if source]
-
-
-def make_kind(cfg: Mapping[str, Any], tokenizer: Tokenizer, name: str, hf_config: ConfigJson) -> Kind:
+def make_kind(settings: Settings, tokenizer: Tokenizer, name: str, hf_config: Json) -> Kind:
     if name not in _KINDS:
         raise ValueError(f"{name!r} is not a kind of batch; the kinds are {', '.join(_KINDS)}")
-    trainer = cfg["trainer"]
+    trainer = settings.trainer
     limits = Limits(
-        trainer["max_length"],
-        trainer["max_prompt_length"],
-        trainer["max_completion_length"],
-        trainer["assistant_only_loss"],
+        trainer.max_length, trainer.max_prompt_length, trainer.max_completion_length, trainer.assistant_only_loss
     )
     return pkgutil.resolve_name(f"{__package__}.kinds.{_KINDS[name]}")(tokenizer, limits, hf_config)
 
@@ -106,14 +98,14 @@ def _code_digest() -> str:
     return digest([file_digest(path) for path in paths])
 
 
-def _cache_root(cfg: Mapping[str, Any]) -> Path:
-    return Path(cfg["mixture"]["cache_dir"] or cache_folder() / "data").expanduser()
+def _cache_root(settings: Settings) -> Path:
+    return Path(settings.mixture.cache_dir or cache_folder() / "data").expanduser()
 
 
-def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
+def load_store(settings: Settings, kind: Kind, source: Source) -> Store:
     """A source's examples, tokenized now unless the cache has them."""
-    mixture = cfg["mixture"]
-    root = _cache_root(cfg)
+    mixture = settings.mixture
+    root = _cache_root(settings)
     key = digest(
         [
             _code_digest(),
@@ -123,13 +115,13 @@ def load_store(cfg: Mapping[str, Any], kind: Kind, source: Source) -> Store:
             asdict(kind.limits),
             kind.tokenizer.digest,
             kind.hf_config,
-            mixture["skip_broken_rows"],
+            mixture.skip_broken_rows,
         ]
     )
 
     def build(folder: Path) -> None:
         logger.info("Preparing %s.", source.name)
-        write_store(folder, convert(kind, source, source.rows(), mixture["skip_broken_rows"]))
+        write_store(folder, convert(kind, source, source.rows(), mixture.skip_broken_rows))
 
     store = Store(cached(root / key, build, is_current))
     counts = store.counts
@@ -169,14 +161,14 @@ def _hold_out(stores: Sequence[Store], amount: float) -> np.ndarray:
     return held[np.cumsum(opens, dtype=np.int32) - 1]
 
 
-def _layout(cfg: Mapping[str, Any], kind: Kind) -> Layout:
-    mixture, trainer = cfg["mixture"], cfg["trainer"]
-    if mixture["pack_tokens"] and not kind.packs:
+def _layout(settings: Settings, kind: Kind) -> Layout:
+    mixture, trainer = settings.mixture, settings.trainer
+    if mixture.pack_tokens and not kind.packs:
         raise ValueError("mixture.pack_tokens: only text for sft, base and distillation can be packed; leave it unset")
-    if mixture["streaming"] and not kind.streams:
+    if mixture.streaming and not kind.streams:
         raise ValueError("mixture.streaming: chats with images take their shapes from the whole data; leave it unset")
-    pack = kind.packs and mixture["pack_tokens"] is not False
-    return Layout(kind, pack, trainer["seed"] if trainer["shuffle_train_dataset"] else None)
+    pack = kind.packs and mixture.pack_tokens is not False
+    return Layout(kind, pack, trainer.seed if trainer.shuffle_train_dataset else None)
 
 
 def _notes(stores: Sequence[Store]) -> dict[str, set[Any]]:
@@ -184,20 +176,21 @@ def _notes(stores: Sequence[Store]) -> dict[str, set[Any]]:
     return {name: {value for store in stores for value in store.notes.get(name, ())} for name in names}
 
 
-def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_config: ConfigJson) -> Data:
+def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_config: Json) -> Data:
     """Read, check and tokenize the config's data for batches of `kind`. `hf_config` is the model's config.json."""
-    mixture, streaming = cfg["mixture"], cfg["mixture"]["streaming"]
-    layout = _layout(cfg, make_kind(cfg, tokenizer, kind, hf_config))
-    sources = open_sources(cfg)
-    given = [source.inform["weight"] for source in sources]
+    settings = load_settings(cfg)
+    mixture, streaming = settings.mixture, settings.mixture.streaming
+    layout = _layout(settings, make_kind(settings, tokenizer, kind, hf_config))
+    sources = open_sources(settings)
+    given = [source.inform.weight for source in sources]
     weights = [float(weight or 1) for weight in given] if len(given) > 1 and any(given) else None
-    training = [] if streaming else [load_store(cfg, layout.kind, source) for source in sources]
-    evaluation = [load_store(cfg, layout.kind, source) for source in open_sources(cfg, evaluation=True)]
+    training = [] if streaming else [load_store(settings, layout.kind, source) for source in sources]
+    evaluation = [load_store(settings, layout.kind, source) for source in open_sources(settings, evaluation=True)]
     layout.kind.survey({} if streaming else _notes(training + evaluation))
 
     corpus = Corpus(training + evaluation, layout.kind)
     held, starts = np.ones(corpus.starts[-1], bool), corpus.starts[: len(training) + 1]
-    held[: starts[-1]] = _hold_out(training, mixture["eval_fraction"]) if mixture["eval_fraction"] else False
+    held[: starts[-1]] = _hold_out(training, mixture.eval_fraction) if mixture.eval_fraction else False
     if weights and any(held[start:stop].all() for start, stop in pairwise(starts)):
         raise ValueError("mixture.eval_fraction holds out every row of a weighted source; use eval_files")
 
@@ -205,14 +198,14 @@ def prepare_data(cfg: Mapping[str, Any], tokenizer: Tokenizer, kind: str, hf_con
     if streaming:
         from easydel.trainers.data.batching.stream import StreamedSplit
 
-        train = StreamedSplit(layout, sources, weights, mixture["skip_broken_rows"])
-        content = [digest([source.digest(_cache_root(cfg) / "digests"), tokenizer.digest]) for source in sources]
+        train = StreamedSplit(layout, sources, weights, mixture.skip_broken_rows)
+        content = [digest([source.digest(_cache_root(settings) / "digests"), tokenizer.digest]) for source in sources]
     else:
         train, content = StoredSplit(layout, corpus, ~held, weights), [store.digest for store in training]
     fingerprint = {
         "content": content,
         "weights": weights,
-        "eval_fraction": mixture["eval_fraction"],
+        "eval_fraction": mixture.eval_fraction,
         "pack_tokens": layout.pack,
         "streaming": streaming,
         "max_length": layout.kind.max_length,

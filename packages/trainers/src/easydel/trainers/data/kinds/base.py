@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.factory.hub import Json
 from easydel.trainers.data.chat.passages import Passage
 from easydel.trainers.data.sources.columns import Columns
 from easydel.trainers.data.sources.readers import Row
@@ -20,7 +21,6 @@ IGNORED = -100
 NO_TOKENS = np.zeros(0, np.uint32)
 
 Batch = dict[str, Any]
-ConfigJson = Mapping[str, Any]  # a model's config.json, parsed
 
 
 def ids_of(tokens: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ class Limits:
 class Kind(ABC):
     tokenizer: Tokenizer
     limits: Limits
-    hf_config: ConfigJson
+    hf_config: Json
 
     packs: ClassVar[bool] = False
     bucketed: ClassVar[bool] = True  # if not, every batch has one width

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.trainers.data.kinds.base import NO_TOKENS, Batch, ConfigJson, Draft, Example
+from easydel.infra.factory.hub import Json
+from easydel.trainers.data.kinds.base import NO_TOKENS, Batch, Draft, Example
 from easydel.trainers.data.kinds.media import decode_audio, decode_image, load_processor, read_media
 from easydel.trainers.data.sources.columns import AUDIO, IMAGE, Columns, as_text, filled, find
 from easydel.trainers.data.sources.readers import Row
@@ -73,7 +74,7 @@ class AudioInput(MediaInput):
         return {"input_features": np.asarray(features, np.float32)}
 
 
-def media_input(tokenizer: Tokenizer, hf_config: ConfigJson) -> MediaInput | None:
+def media_input(tokenizer: Tokenizer, hf_config: Json) -> MediaInput | None:
     """None for a model that reads text."""
     if "num_mel_bins" in hf_config:
         return AudioInput(tokenizer)

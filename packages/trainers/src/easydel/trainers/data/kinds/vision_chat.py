@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from easydel.infra.base_module.text.template import Message, as_parts
+from easydel.infra.factory.hub import Json
 from easydel.trainers.data.chat.conversations import Chat, chat_of
 from easydel.trainers.data.chat.passages import Passage, chat_passage
-from easydel.trainers.data.kinds.base import Batch, ConfigJson, Draft, Example, ids_of
+from easydel.trainers.data.kinds.base import Batch, Draft, Example, ids_of
 from easydel.trainers.data.kinds.media import decode_image, load_processor, read_media
 from easydel.trainers.data.kinds.text import Tokens
 from easydel.trainers.data.sources.columns import IMAGE, TEXT, Columns, as_text, find, is_blank, unknown_columns
@@ -22,7 +23,7 @@ from easydel.trainers.data.sources.readers import Row
 _Expansion = tuple[dict[str, np.ndarray], str]
 
 
-def _llava(processor: Any, image: Image.Image, config: ConfigJson, token: str) -> _Expansion:
+def _llava(processor: Any, image: Image.Image, config: Json, token: str) -> _Expansion:
     pixels = processor([image], return_tensors="np")["pixel_values"]
     vision = config.get("vision_config") or {}
     patch = vision.get("patch_size", 14)
@@ -32,7 +33,7 @@ def _llava(processor: Any, image: Image.Image, config: ConfigJson, token: str) -
     return {"pixel_values": pixels}, token * count
 
 
-def _idefics3(processor: Any, image: Image.Image, config: ConfigJson, token: str) -> _Expansion:
+def _idefics3(processor: Any, image: Image.Image, config: Json, token: str) -> _Expansion:
     output = processor([[image]], return_row_col_info=True, return_tensors="np")
     pixels, rows, columns = output["pixel_values"][0], int(output["rows"][0][0]), int(output["cols"][0][0])
     side = pixels.shape[-1] // config["vision_config"].get("patch_size", 32) // config.get("scale_factor", 2)
@@ -45,7 +46,7 @@ def _idefics3(processor: Any, image: Image.Image, config: ConfigJson, token: str
     return arrays, (grid and grid + "\n") + f"{fence}<global-img>{tile}{fence}"
 
 
-def _qwen2_vl(processor: Any, image: Image.Image, config: ConfigJson, token: str) -> _Expansion:
+def _qwen2_vl(processor: Any, image: Image.Image, config: Json, token: str) -> _Expansion:
     output = processor([image], return_tensors="np")
     arrays = {"pixel_values": output["pixel_values"], "image_grid_thw": output["image_grid_thw"].astype(np.int32)}
     return arrays, token * (len(output["pixel_values"]) // processor.merge_size**2)

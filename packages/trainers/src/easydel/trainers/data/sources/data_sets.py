@@ -26,9 +26,9 @@ class Datasets(Source):
     def _content(self, memory: Path) -> Any:
         if isinstance(self.location, Path):
             files = {str(p.relative_to(self.location)): file_digest(p, memory) for p in walk(self.location, True)}
-            return files, self.inform.get("name"), self.split
+            return files, self.inform.name, self.split
         if isinstance(self.location, str) and self._revision:
-            return self.location, self._revision, self.inform.get("name"), self.split
+            return self.location, self._revision, self.inform.name, self.split
         fingerprint = getattr(self._dataset, "_fingerprint", None)
         # A stream may be endless, so it is known by its start.
         return fingerprint or rows_digest(islice(self.rows(), 100 if self.streaming else None))
@@ -48,9 +48,9 @@ class Datasets(Source):
                 dataset = datasets.load_from_disk(str(dataset))
             elif isinstance(dataset, Path | str):
                 options = {"revision": self._revision, "token": self.token} if isinstance(dataset, str) else {}
-                options |= {"encoding": self.inform["encoding"]} if self.inform["encoding"] else {}
+                options |= {"encoding": self.inform.encoding} if self.inform.encoding else {}
                 dataset = datasets.load_dataset(
-                    str(dataset), self.inform.get("name"), split=self.split, streaming=self.streaming, **options
+                    str(dataset), self.inform.name, split=self.split, streaming=self.streaming, **options
                 )
         except Exception as error:  # Each of its file readers has errors of its own.
             raise ValueError(f"the data set {self.name} can't be loaded: {error.__cause__ or error}") from None

@@ -47,7 +47,7 @@ class Files(Source):
                 row = Row(str(path), {column: path.name, "label": path.parent.name}, path.parent)
                 yield from rows_from(position, [row])
             else:
-                yield from rows_from(position, read_file(path, self.file_type, self.inform["encoding"], known))
+                yield from rows_from(position, read_file(path, self.file_type, self.inform.encoding, known))
             position.update(file=position["file"] + 1, row=0)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from easydel.infra.elarge_model.schema.sources import FILE_TYPES
 from easydel.infra.etils.text import SAMPLE_BYTES
 from easydel.trainers.data.sources.columns import column_name, without_nulls
 from easydel.trainers.data.sources.json_files import json_rows
@@ -20,15 +21,6 @@ from easydel.trainers.data.sources.text_files import (
     open_bytes,
 )
 
-# What `type` may say, and what a file's name may end in.
-FILE_TYPES = {
-    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
-    **dict.fromkeys(("csv", "tsv"), "csv"),
-    **dict.fromkeys(("text", "txt"), "text"),
-    **dict.fromkeys(("parquet", "pq"), "parquet"),
-    **dict.fromkeys(("arrow", "feather"), "arrow"),
-    "documents": "documents",
-}
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _COLUMNAR = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _LFS_POINTER = b"version https://git-lfs."

@@ -4,7 +4,7 @@ import hashlib
 import os
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.elarge_model.schema import InformSettings
 from easydel.trainers.data.cache import digest
 from easydel.trainers.data.sources.columns import column_name, is_blank
 from easydel.trainers.data.sources.readers import Row
@@ -26,7 +27,7 @@ class Source(ABC):
     """One split of one inform."""
 
     name: str
-    inform: Mapping[str, Any]
+    inform: InformSettings
     bounds: tuple[str | None, str | None] = (None, None)
     limit: int | None = None
 
@@ -39,11 +40,11 @@ class Source(ABC):
 
     @cached_property
     def renames(self) -> dict[str, str]:
-        return {column_name(old): column_name(new) for old, new in (self.inform.get("format_fields") or {}).items()}
+        return {column_name(old): column_name(new) for old, new in (self.inform.format_fields or {}).items()}
 
     @cached_property
     def content_field(self) -> str | None:
-        name = self.inform.get("content_field")
+        name = self.inform.content_field
         return self.renames.get(column_name(name), column_name(name)) if name else None
 
     @property
@@ -53,7 +54,7 @@ class Source(ABC):
 
     def digest(self, memory: Path) -> str:
         """A stream's runs record it, so a key that is unset adds nothing."""
-        encoding = [self.inform["encoding"]] if self.inform["encoding"] else []
+        encoding = [self.inform.encoding] if self.inform.encoding else []
         return digest([self._content(memory), self.bounds, self.limit, self.renames, self.content_field, *encoding])
 
     def rows(self, position: Position | None = None) -> Iterator[Row]:
