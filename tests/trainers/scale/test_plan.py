@@ -10,7 +10,6 @@ import pytest
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model, lora
 from easydel.trainers.plan import target
-from easydel.trainers.plan.flops import row_flops
 from tests.trainers import tiny
 from tests.trainers.scale import runs
 
@@ -51,10 +50,10 @@ def test_flops_leave_out_idle_experts_and_the_gradients_of_frozen_weights(tmp_pa
     folder = write_sizes(tmp_path, model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
     model = load_model(folder, "causal_lm", abstract=True)
     weights, scores = ATTENTION + 2 * MLP + 2 * 8 * 32 + HEAD, 2 * 2 * 32 * 5
-    assert row_flops(model, 10) == (20 * (weights + scores), 40 * (weights + scores))
+    assert model.row_flops(10) == (20 * (weights + scores), 40 * (weights + scores))
     lora.add_lora(model, rank=4, target_modules=["q_proj"])
     factors = 2 * 2 * 4 * 32
-    assert row_flops(model, 10) == (20 * (weights + factors + scores), 20 * (weights + 2 * factors + 2 * scores))
+    assert model.row_flops(10) == (20 * (weights + factors + scores), 20 * (weights + 2 * factors + 2 * scores))
 
 
 @pytest.mark.parametrize(

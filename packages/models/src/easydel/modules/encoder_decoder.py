@@ -10,7 +10,7 @@ from easydel.infra.base_module import Features, GenerativeModule
 
 from .encoder import Encoded, Memory, key_mask
 from .encoder.network import LayerCache
-from .encoder.text import check_ids
+from .inputs import check_ids
 from .layers import Scope
 
 

@@ -19,7 +19,7 @@ from easydel.infra.factory import registry
 from .decoder import Cache, DecoderConfig, DecoderSpec
 from .decoder.tasks import CausalLM, Logits
 from .encoder import CompositeConfig
-from .encoder.text import check_ids
+from .inputs import check_ids, real_tokens
 
 
 class VisionLanguageConfig(CompositeConfig):
@@ -127,7 +127,7 @@ class VisionLanguageModel(CausalLM):
     def prefill(self, input_ids: Any, attention_mask: Any, length: int, **inputs: Any) -> tuple[Features, Cache]:
         x, positions = self._embed(input_ids, attention_mask, inputs)
         hidden, cache = self.model.prefill(None, attention_mask, length, inputs_embeds=x, position_ids=positions)
-        return self._head(hidden), cache
+        return self.head(hidden), cache
 
     @compiled
     def _logits(self, features: Features) -> Logits:
@@ -135,12 +135,9 @@ class VisionLanguageModel(CausalLM):
 
     @compiled
     def _features(self, ids: Any, mask: Any, images: dict[str, Any], segment_ids: Any, position_ids: Any) -> Features:
-        real = jnp.ones(ids.shape, bool)
-        for given in (mask, segment_ids):
-            real = real if given is None else real & (given != 0)
-        x, positions = self._embed(ids, real, images)
+        x, positions = self._embed(ids, real_tokens(ids.shape, mask, segment_ids), images)
         positions = positions if position_ids is None else position_ids
-        return self._head(*self.model(None, mask, segment_ids=segment_ids, position_ids=positions, inputs_embeds=x))
+        return self.head(*self.model(None, mask, segment_ids=segment_ids, position_ids=positions, inputs_embeds=x))
 
     def _embed(self, ids: jax.Array, real: jax.Array, images: dict[str, Any]) -> tuple[jax.Array, jax.Array | None]:
         if not images:

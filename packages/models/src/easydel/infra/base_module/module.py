@@ -17,10 +17,12 @@ from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.factory.hub import Json
 
 from .config import ModelConfig
+from .flops import mixing_flops, weight_flops
 from .hf.export import export, json_bytes
 from .hf.loading import declare, fill, quantize
 from .hf.source import Source
 from .hf.table import NamedWeights, entries
+from .lora.factors import trainable_filter
 from .lora.reading import AdapterSource, StoredAdapter
 from .quant.format import find_formats
 from .runtime import Runtime
@@ -63,6 +65,12 @@ class EasyDeLBaseModule(NamedWeights):
     def aux_loss_coef(self) -> float:
         """The default weight of the experts' balancing loss."""
         return getattr(self.config, "router_aux_loss_coef", 0.0)
+
+    def row_flops(self, length: int) -> tuple[int, int]:
+        """Of the forward and the backward pass over one row, unquantized. Frozen weights cost no weight gradient."""
+        every, trained = (weight_flops(self, which) for which in (nnx.Param, trainable_filter(self)))
+        mixing = mixing_flops(self, length)
+        return length * (every + mixing), length * (every + trained + 2 * mixing)
 
     @classmethod
     def from_pretrained(

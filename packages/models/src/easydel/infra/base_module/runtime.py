@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from easydel import kernels
-from easydel.infra.etils.axes import LOGICAL_AXES, Rules, axis_rules
+from easydel.infra.etils.axes import DEFAULT_RULES, Rules, axis_rules
 
 from .parallel.mesh import build_mesh, partition
 from .parallel.remat import Remat
@@ -35,7 +35,7 @@ class Runtime:
     remat: Remat = field(default_factory=Remat)
     scan_layers: bool = True
     mesh: Mesh | None = None
-    rules: Rules = tuple(LOGICAL_AXES.items())
+    rules: Rules = DEFAULT_RULES
     float8: bool = False  # of the projections' products; `dtype` is then bfloat16
 
     @classmethod

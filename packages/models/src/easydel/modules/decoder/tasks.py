@@ -4,13 +4,15 @@ import types
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from easydel.infra.base_module import EasyDeLBaseModule, Features, GenerativeModule, Runtime, WeightTable, compiled
+from easydel.infra.base_module.shapes import Ids, Mask, PerSequence
 from easydel.infra.factory import TaskType, register_config, register_module
 
-from ..layers import Linear
+from ..inputs import real_tokens
+from ..layers import Linear, Where
 from .config import DecoderConfig
 from .network import Cache, Decoder, DecoderOutput
 
@@ -19,11 +21,13 @@ _HEADS = ("^lm_head", "^embed_out", "^score")
 
 
 class Logits(NamedTuple):
-    logits: jax.Array
-    aux_loss: jax.Array | None = None
+    logits: Float[Array, "batch *length classes"]
+    aux_loss: Float[Array, ""] | None = None
 
 
 class DecoderModule(EasyDeLBaseModule):
+    config: DecoderConfig
+
     def __init__(self, config: DecoderConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
         self.model = Decoder(config.decoder_spec(), runtime)
@@ -45,7 +49,9 @@ class BaseDecoder(DecoderModule):
         return self._table(_HEADS, tied=self._tied_head, rename={**table.rename, f"^{table.prefix}": ""})
 
     @compiled
-    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> DecoderOutput:
+    def __call__(
+        self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any
+    ) -> DecoderOutput:
         """`inputs` are `segment_ids` (0 is padding), `position_ids` and `inputs_embeds`."""
         return self.model(input_ids, attention_mask, **inputs)
 
@@ -70,29 +76,38 @@ class CausalLM(DecoderModule, GenerativeModule):
         return next((r.limit for r in self.model.spec.rotaries if r and r.long_frequencies), None)
 
     @compiled
-    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Logits:
+    def __call__(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Logits:
         """`inputs` are `segment_ids` (0 is padding), `position_ids` and `inputs_embeds`."""
-        features = self._head(*self.model(input_ids, attention_mask, **inputs))
+        features = self.features(input_ids, attention_mask, **inputs)
         return Logits(features.logits(self.runtime.precision), features.aux_loss)
 
     @compiled
-    def features(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Features:
-        return self._head(*self.model(input_ids, attention_mask, **inputs))
+    def features(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Features:
+        return self.head(*self.model(input_ids, attention_mask, **inputs))
+
+    def new_state(self, batch: int, capacity: int) -> tuple[Any, ...]:
+        return self.model.new_state(batch, capacity)
+
+    @compiled
+    def extend(self, tokens: Ids, state: tuple[Any, ...] | None, where: Where) -> tuple[Features, tuple[Any, ...]]:
+        """Reads more of each sequence, be it a prompt or one token. Returns their features, and the next state."""
+        hidden, state = self.model.extend(tokens, state, where)
+        return self.head(hidden), state
 
     def prompt(self, input_ids: Any, attention_mask: Any, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
         if inputs:
             raise ValueError(f"generate has no option {', '.join(inputs)}")
         return input_ids, attention_mask, inputs
 
-    def prefill(self, input_ids: Any, attention_mask: Any, length: int, **inputs: Any) -> tuple[Features, Cache]:
+    def prefill(self, input_ids: Ids, attention_mask: Mask, length: int, **inputs: Any) -> tuple[Features, Cache]:
         hidden, cache = self.model.prefill(input_ids, attention_mask, length)
-        return self._head(hidden), cache
+        return self.head(hidden), cache
 
-    def step(self, token: jax.Array, cache: Cache) -> tuple[Features, Cache]:
+    def step(self, token: PerSequence, cache: Cache) -> tuple[Features, Cache]:
         hidden, cache = self.model.step(token, cache)
-        return self._head(hidden), cache
+        return self.head(hidden), cache
 
-    def _head(self, hidden: jax.Array, aux_loss: jax.Array | None = None) -> Features:
+    def head(self, hidden: Float[Array, "... embed"], aux_loss: Float[Array, ""] | None = None) -> Features:
         hidden, weight = self.lm_head.as_head(hidden) if self.lm_head else (hidden, self.model.embed_tokens.weight[...])
         return Features(hidden * self.model.spec.logit_scale, weight, self.model.spec.logit_softcap, aux_loss)
 
@@ -107,12 +122,10 @@ class SequenceClassifier(DecoderModule):
         return self._table(_HEADS, tied=self._tied_head, heads=("^score",))
 
     @compiled
-    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Logits:
+    def __call__(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Logits:
         """Scores each row's last token that is neither masked nor, as in transformers, `pad_token_id`."""
         hidden, aux_loss = self.model(input_ids, attention_mask, **inputs)
-        real = jnp.ones(hidden.shape[:2], bool)
-        for mask in (attention_mask, inputs.get("segment_ids")):
-            real = real if mask is None else real & (mask != 0)
+        real = real_tokens(hidden.shape[:2], attention_mask, inputs.get("segment_ids"))
         if input_ids is not None and self.config.pad_token_id is not None:
             real &= input_ids != self.config.pad_token_id
         last = (real * jnp.arange(real.shape[1])).argmax(1)
@@ -120,7 +133,9 @@ class SequenceClassifier(DecoderModule):
         return Logits(self.score(pooled).astype(jnp.float32), aux_loss)
 
 
-def register_decoder(config: type[DecoderConfig], causal_lm: str | None = None) -> tuple[Any, Any, Any]:
+def register_decoder(
+    config: type[DecoderConfig], causal_lm: str | None = None
+) -> tuple[type[BaseDecoder], type[CausalLM], type[SequenceClassifier]]:
     """Registers a family. Returns its base model, language model and classifier, named as in transformers.
 
     The names follow the config's: `XModel`, `XForCausalLM`, `XForSequenceClassification`. `causal_lm` replaces one.

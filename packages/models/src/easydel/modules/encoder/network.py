@@ -10,6 +10,7 @@ from flax import nnx
 
 from easydel.infra.base_module import Runtime
 
+from ..inputs import check_aligned
 from ..layers import AttentionSpec, Dropout, KeyValues, MLPSpec, NormSpec, Scope, Stack
 
 LayerCache = tuple[KeyValues, KeyValues | None]  # of the self-attention and of the cross-attention
@@ -72,8 +73,7 @@ class Encoded(NamedTuple):
 
 def key_mask(mask: Any, shape: Sequence[int], name: str = "attention_mask") -> jax.Array | None:
     """A mask for `Scope.kv_segment_ids`: padding is hidden from all queries, and still has an output of its own."""
-    if mask is not None and mask.shape != tuple(shape):
-        raise ValueError(f"{name} has shape {mask.shape}, but the input has shape {tuple(shape)}")
+    check_aligned(mask, shape, name)
     return None if mask is None else (mask != 0).astype(jnp.int32)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from easydel.infra.base_module import Runtime
 
+from ..inputs import check_ids, segment_starts
 from ..layers import Embed, Scope
 from .network import Encoder, EncoderSpec, key_mask
 
@@ -20,12 +21,6 @@ class TextSpec:
     token_types: int = 0
     padding_id: int | None = None
     positions_skip_padding: bool = False  # padding has position `padding_id`, and other tokens count on from there
-
-
-def check_ids(ids: Any, name: str = "input_ids") -> None:
-    if ids is None or ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
-        found = None if ids is None else f"{ids.dtype} of shape {ids.shape}"
-        raise ValueError(f"{name} must be integers of shape [batch, length], not {found}")
 
 
 class TextEncoder(Encoder):
@@ -65,5 +60,5 @@ class TextEncoder(Encoder):
         counted = jnp.ones((1, input_ids.shape[1]), bool) if reserved is None else input_ids != reserved
         before = counted.cumsum(1) - counted
         if segment_ids is not None:
-            before -= jax.lax.cummax(jnp.where(segment_ids != jnp.roll(segment_ids, 1, 1), before, 0), 1)
+            before -= segment_starts(segment_ids, before)
         return before if reserved is None else reserved + (before + 1) * counted

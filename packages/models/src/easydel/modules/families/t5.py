@@ -16,8 +16,8 @@ from easydel.infra.factory import TaskType
 
 from ..decoder.tasks import Logits
 from ..encoder import Encoded, Encoder, EncoderSpec, Memory, key_mask
-from ..encoder.text import check_ids
 from ..encoder_decoder import EncoderDecoder
+from ..inputs import check_ids
 from ..layers import AttentionSpec, Embed, Linear, MLPSpec, NormSpec, Scope, param
 from ..registration import register
 

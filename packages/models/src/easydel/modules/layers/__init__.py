@@ -5,28 +5,35 @@ from easydel.infra.base_module.linear import Linear
 from easydel.infra.base_module.params import buffer, param
 from easydel.infra.base_module.stack import Stack
 
-from .attention import AttentionSpec, KeyValues, Scope
+from .attention import AttentionSpec, Scope
 from .embed import Embed
 from .experts import ExpertsSpec, RouterSpec
 from .latent_attention import LatentAttentionSpec
+from .mixer import Mixer, MixerSpec, Where
 from .mlp import MLPSpec, activation
 from .norms import NormSpec
 from .rotary import Rotary
+from .state import FixedState, KeyValues, PagedState
 
 __all__ = [
     "AttentionSpec",
     "Dropout",
     "Embed",
     "ExpertsSpec",
+    "FixedState",
     "KeyValues",
     "LatentAttentionSpec",
     "Linear",
     "MLPSpec",
+    "Mixer",
+    "MixerSpec",
     "NormSpec",
+    "PagedState",
     "Rotary",
     "RouterSpec",
     "Scope",
     "Stack",
+    "Where",
     "activation",
     "buffer",
     "param",

@@ -5,53 +5,32 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Bool, Float, Int
 
 from easydel import kernels
 from easydel.infra.base_module.dropout import Dropout
 from easydel.infra.base_module.linear import Linear, einsum_float32
 from easydel.infra.base_module.params import param
 from easydel.infra.base_module.runtime import Runtime
+from easydel.infra.base_module.shapes import Heads, Hidden
 
+from .mixer import Mixer, Where
 from .norms import NormSpec
 from .rotary import Angles, rotate
+from .state import KeyValues, Offset, PagedState
+
+Source = Float[Array, "batch keys embed"]
 
 
 class Scope(NamedTuple):
     """Which keys a query sees: those of its own segment, where 0 is padding."""
 
-    segment_ids: Any = None  # [batch, queries]
-    kv_segment_ids: Any = None  # [batch, keys], if the keys are other tokens
-    window: Any = None  # counts the query itself
-    bias: Any = None  # broadcasts to [batch, heads, queries, keys]
-    offset: Any = None  # where in a cache the queries are written; None leaves the cache as it is
-
-
-class KeyValues(NamedTuple):
-    """One layer's cache, [batch, heads, length, dim]: the order in which a product reads it without a copy."""
-
-    keys: jax.Array
-    values: jax.Array
-
-    def with_room(self, length: int, runtime: Runtime) -> "KeyValues":
-        """A cache of `length` positions that starts with these.
-
-        It has no batch or head axis of size 1. XLA would drop that from the products, and copy the cache to do so.
-        """
-
-        def padded(x: jax.Array) -> jax.Array:
-            x = jnp.pad(x.astype(runtime.kv_dtype or runtime.dtype), ((0, 0), (0, 0), (0, length - x.shape[2]), (0, 0)))
-            return runtime.constrain(x, "batch", "kv_heads").squeeze([axis for axis in (0, 1) if x.shape[axis] == 1])
-
-        return KeyValues(*map(padded, self))
-
-    def write(self, new: "KeyValues", offset: jax.Array) -> "KeyValues":
-        def written(old: jax.Array, x: jax.Array) -> jax.Array:
-            x = x.astype(old.dtype).reshape(*old.shape[:-2], *x.shape[-2:])
-            return jax.lax.dynamic_update_slice_in_dim(old, x, offset, axis=old.ndim - 2)
-
-        return KeyValues(*map(written, self, new))
+    segment_ids: Int[Array, "batch queries"] | None = None
+    kv_segment_ids: Int[Array, "batch keys"] | None = None  # if the keys are other tokens
+    window: Int[Array, ""] | int | None = None  # counts the query itself
+    bias: Float[Array, "#batch #heads #queries #keys"] | None = None
+    offset: Offset | None = None  # where in a cache the queries are written; None leaves the cache as it is
 
 
 @dataclass(frozen=True)
@@ -75,32 +54,44 @@ class AttentionSpec:
         return Attention(self, width, runtime)
 
 
-class BaseAttention(nnx.Module):
+class BaseAttention(Mixer):
     """Everything after the query, key and value projections, which a subclass supplies."""
 
     def __init__(self, spec: AttentionSpec, width: int, value_dim: int, runtime: Runtime) -> None:
         if spec.kv_heads < 1 or spec.heads % spec.kv_heads:
             raise ValueError(f"config.json: {spec.heads} attention heads can't share {spec.kv_heads} key-value heads")
-        self.spec: Any = spec
+        self.spec = spec
+        self.state = PagedState(spec.kv_heads, spec.head_dim, value_dim)
+        self.value_dim = value_dim
         self.runtime = runtime
         self.o_proj = Linear(spec.heads * value_dim, width, runtime, bias=spec.output_bias, axes=("heads", "embed"))
         self.sinks: Any = param((spec.heads,), runtime) if spec.sinks else None
         self.dropout = Dropout(spec.dropout)
 
-    def project(self, x: jax.Array, memory: jax.Array, angles: Angles | None) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Queries from `x`, and keys and values from `memory`, as [batch, length, heads, dim]."""
+    def project(self, x: Hidden, memory: Source, angles: Angles | None) -> tuple[Heads, Heads, Heads]:
+        """Queries from `x`, and keys and values from `memory`."""
         raise NotImplementedError
+
+    def extend(self, x: Hidden, state: KeyValues | None, where: Where) -> tuple[Hidden, KeyValues]:
+        # Among cached keys a row is one sequence, and its padding lies ahead of every real query.
+        segments = where.segment_ids if state is None else None
+        scope = Scope(segments, where.kv_segment_ids, where.window, offset=where.offset)
+        return self(x, scope, angles=where.angles, cache=state, gain=where.gain)
+
+    def mixing_flops(self, length: int) -> int:
+        """Scores and the weighted sum, over the mean number of keys."""
+        return self.spec.heads * (self.spec.head_dim + self.value_dim) * length * (1 if self.spec.causal else 2)
 
     def __call__(
         self,
-        x: jax.Array,
+        x: Hidden,
         scope: Scope,
         *,
         angles: Angles | None = None,
-        memory: jax.Array | None = None,
+        memory: Source | None = None,
         cache: KeyValues | None = None,
-        gain: Any = None,
-    ) -> tuple[jax.Array, KeyValues]:
+        gain: Float[Array, ""] | float | None = None,
+    ) -> tuple[Hidden, KeyValues]:
         """Returns the output, and the keys and values that were attended to. `gain` multiplies the scores."""
         q, k, v = self.project(x, x if memory is None else memory, angles)
         if gain is not None:
@@ -119,7 +110,7 @@ class BaseAttention(nnx.Module):
             context = self._fused(q, k, v, scope)  # which names its result "attn_context"
         return checkpoint_name(self.o_proj(context.reshape(*x.shape[:-1], -1)), "attn_output"), seen
 
-    def _fused(self, q: jax.Array, k: jax.Array, v: jax.Array, scope: Scope) -> jax.Array:
+    def _fused(self, q: Heads, k: Heads, v: Heads, scope: Scope) -> Heads:
         spec, runtime = self.spec, self.runtime
         unbounded = isinstance(scope.window, int) and scope.window >= k.shape[1]
         return kernels.attention(
@@ -137,9 +128,10 @@ class BaseAttention(nnx.Module):
             platform=runtime.platform,
             mechanism=runtime.mechanism,
             precision=runtime.precision,
+            rules=runtime.rules,
         )
 
-    def _dense(self, q: jax.Array, seen: KeyValues, scope: Scope) -> jax.Array:
+    def _dense(self, q: Heads, seen: KeyValues, scope: Scope) -> Heads:
         """Attention with all of its weights in memory: few for one new token, and needed for dropout."""
         spec, (batch, queries, heads, dim), (*groups, keys, _) = self.spec, q.shape, seen.keys.shape
         grouped = q.swapaxes(1, 2).reshape(*groups, -1, dim)
@@ -158,8 +150,9 @@ class BaseAttention(nnx.Module):
         return context.astype(q.dtype).reshape(batch, heads, queries, -1).swapaxes(1, 2)
 
 
-def _visible(scope: Scope, queries: int, keys: int, causal: bool) -> jax.Array:
-    distance = jnp.arange(queries)[:, None] + (0 if scope.offset is None else scope.offset) - jnp.arange(keys)
+def _visible(scope: Scope, queries: int, keys: int, causal: bool) -> Bool[Array, "#batch 1 queries keys"]:
+    offset = jnp.reshape(0 if scope.offset is None else scope.offset, (-1, 1, 1, 1))
+    distance = offset + jnp.arange(queries)[:, None] - jnp.arange(keys)
     visible = distance >= 0 if causal else jnp.ones_like(distance, bool)
     if scope.window is not None:
         visible &= abs(distance) < scope.window
@@ -184,7 +177,7 @@ class Attention(BaseAttention):
             self.q_norm = spec.qk_norm.build(spec.head_dim if spec.qk_norm_per_head else q_width, runtime)
             self.k_norm = spec.qk_norm.build(spec.head_dim if spec.qk_norm_per_head else kv_width, runtime)
 
-    def project(self, x: jax.Array, memory: jax.Array, angles: Angles | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def project(self, x: Hidden, memory: Source, angles: Angles | None) -> tuple[Heads, Heads, Heads]:
         spec = self.spec
         if spec.fused == "thirds":
             q, k, v = jnp.split(

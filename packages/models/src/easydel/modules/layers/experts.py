@@ -9,13 +9,24 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int, Key
 
+from easydel.infra.base_module import flops
 from easydel.infra.base_module.dropout import Dropout
 from easydel.infra.base_module.parallel.mesh import partition
 from easydel.infra.base_module.params import buffer, param
 from easydel.infra.base_module.runtime import Runtime
+from easydel.infra.base_module.shapes import Hidden, Real
 
 from .mlp import MLP, MLPSpec
+
+Load = Float[Array, "2 experts"]  # over real tokens, mean choices and mean probabilities
+Chosen = Int[Array, "batch length active"]
+Shares = Float[Array, "batch length active"]
+Tokens = Float[Array, "tokens embed"]
+Rows = Float[Array, "rows embed"]  # a row for each choice of each token
+Order = Int[Array, "rows"]
+Places = Int[Array, "tokens active"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,7 @@ class Router(nnx.Module):
         self.bias: Any = param((spec.experts,), runtime, kind="bias", init="zeros") if spec.bias else None
         self.e_score_correction_bias: Any = buffer((spec.experts,)) if spec.selection_bias else None
 
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def __call__(self, x: Hidden) -> tuple[Chosen, Shares, Float[Array, "batch length experts"]]:
         """Each token's chosen experts, their weights, and its probabilities over all experts."""
         spec = self.spec
         logits = jnp.einsum("btw,ew->bte", x.astype(jnp.float32), self.weight[...], precision="highest")
@@ -77,11 +88,11 @@ class Router(nnx.Module):
 class Jitter(Dropout):
     """Multiplies by noise within `rate` of 1 during training."""
 
-    def _randomize(self, x: jax.Array, key: jax.Array) -> jax.Array:
+    def _randomize(self, x: Float[Array, "*shape"], key: Key[Array, ""]) -> Float[Array, "*shape"]:
         return x * jax.random.uniform(key, x.shape, x.dtype, 1 - self.rate, 1 + self.rate)
 
 
-class MixtureOfExperts(nnx.Module):
+class MixtureOfExperts(flops.Counted):
     def __init__(self, spec: ExpertsSpec, width: int, runtime: Runtime) -> None:
         self.spec = spec
         self.runtime = runtime
@@ -91,8 +102,11 @@ class MixtureOfExperts(nnx.Module):
         shared = replace(spec.expert, hidden=spec.expert.hidden * spec.shared)
         self.shared_experts: Any = shared.build(width, runtime) if spec.shared else None
 
-    def __call__(self, x: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the output and the load [2, experts]: over `real` tokens, mean choices and mean probabilities."""
+    def extra_weights(self, which: nnx.filterlib.Filter) -> int:
+        router, held = self.spec.router, sum(matrix.size for matrix in flops.weights(self.experts, which, "matrix"))
+        return held // router.experts * (router.active - router.experts)
+
+    def __call__(self, x: Hidden, real: Real) -> tuple[Hidden, Load]:
         x = self.jitter(x)
         chosen, weights, probabilities = self.gate(x)
         y = self._dispatch(x, chosen, weights)
@@ -102,7 +116,7 @@ class MixtureOfExperts(nnx.Module):
         load = jnp.where(real[..., None], jnp.stack([choices, probabilities]), 0).sum((1, 2))
         return checkpoint_name(y, "moe_output"), load / jnp.maximum(real.sum(), 1)
 
-    def _dispatch(self, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
+    def _dispatch(self, x: Hidden, chosen: Chosen, weights: Shares) -> Hidden:
         runtime, count = self.runtime, self.spec.router.experts
         if runtime.mesh is None:
             return _run_experts(self.experts, x, chosen, weights, count, count)
@@ -116,7 +130,7 @@ class MixtureOfExperts(nnx.Module):
         owned = PartitionSpec(across or None)
 
         @functools.partial(jax.shard_map, in_specs=(owned, tokens, tokens, tokens), out_specs=tokens, check_vma=False)
-        def on_shard(experts: MLP, x: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
+        def on_shard(experts: MLP, x: Hidden, chosen: Chosen, weights: Shares) -> Hidden:
             if not across:
                 return _run_experts(experts, x, chosen, weights, count, count)
             for axis, side in gathered.items():
@@ -136,9 +150,7 @@ def _names(axes: Any) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else axes or ()
 
 
-def _run_experts(
-    experts: MLP, x: jax.Array, chosen: jax.Array, weights: jax.Array, local: int, count: int
-) -> jax.Array:
+def _run_experts(experts: MLP, x: Hidden, chosen: Chosen, weights: Shares, local: int, count: int) -> Hidden:
     """The weighted sum of each token's chosen experts, of which only the first `local` of `count` are here."""
     choices = chosen.ravel()
     order = jnp.argsort(choices)
@@ -150,13 +162,13 @@ def _run_experts(
 
 
 @jax.custom_vjp
-def _spread(tokens: jax.Array, order: jax.Array, places: jax.Array) -> jax.Array:
-    """A row for each choice of each token, sorted by expert. `places` [tokens, choices] says where they go."""
+def _spread(tokens: Tokens, order: Order, places: Places) -> Rows:
+    """A row for each choice of each token, sorted by expert. `places` says where they go."""
     return tokens[order // places.shape[1]]
 
 
 @jax.custom_vjp
-def _collect(rows: jax.Array, order: jax.Array, places: jax.Array) -> jax.Array:
+def _collect(rows: Rows, order: Order, places: Places) -> Tokens:
     """The sum of each token's rows."""
     return rows[places].sum(1, jnp.float32).astype(rows.dtype)
 
@@ -166,7 +178,7 @@ _spread.defvjp(lambda x, *where: (_spread(x, *where), where), lambda where, d: (
 _collect.defvjp(lambda x, *where: (_collect(x, *where), where), lambda where, d: (_spread(d, *where), None, None))
 
 
-def balancing_loss(loads: list[jax.Array]) -> jax.Array:
+def balancing_loss(loads: list[Load]) -> Float[Array, ""]:
     """The Switch Transformer's loss, over the tokens of all layers together as in transformers."""
     choices, probabilities = jnp.mean(jnp.stack(loads), 0)
     return len(choices) * (choices * probabilities).sum()

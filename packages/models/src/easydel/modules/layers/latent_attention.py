@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 
 from easydel.infra.base_module.linear import Linear
 from easydel.infra.base_module.runtime import Runtime
+from easydel.infra.base_module.shapes import Heads, Hidden
 
-from .attention import AttentionSpec, BaseAttention
+from .attention import AttentionSpec, BaseAttention, Source
 from .norms import NormSpec
 from .rotary import Angles, rotate
 
@@ -29,6 +29,8 @@ class LatentAttentionSpec(AttentionSpec):
 
 
 class LatentAttention(BaseAttention):
+    spec: LatentAttentionSpec
+
     def __init__(self, spec: LatentAttentionSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, width, spec.value_dim, runtime)
         q_width, kv_width = spec.heads * spec.head_dim, spec.heads * (spec.head_dim - spec.rotary_dim + spec.value_dim)
@@ -42,7 +44,7 @@ class LatentAttention(BaseAttention):
         self.kv_a_layernorm = spec.norm.build(spec.kv_rank, runtime)
         self.kv_b_proj = Linear(spec.kv_rank, kv_width, runtime, axes=("embed", "heads"))
 
-    def project(self, x: jax.Array, memory: jax.Array, angles: Angles | None) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def project(self, x: Hidden, memory: Source, angles: Angles | None) -> tuple[Heads, Heads, Heads]:
         assert angles is not None
         spec = self.spec
         plain, by_head = spec.head_dim - spec.rotary_dim, (*x.shape[:2], spec.heads, -1)

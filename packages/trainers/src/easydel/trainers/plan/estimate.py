@@ -18,7 +18,6 @@ from easydel.infra.elarge_model import build_model, deep_merge
 from easydel.modules import lora
 from easydel.trainers.job import check_model, find_models
 from easydel.trainers.methods import Method, find_method
-from easydel.trainers.plan.flops import count, row_flops
 from easydel.trainers.plan.program import kernels_in, product_flops
 from easydel.trainers.plan.target import Target
 from easydel.trainers.step.assembly import add_objective, new_graph
@@ -120,14 +119,14 @@ def estimate(
 
     *rows, length = batch["input_ids"].shape
     sequences = math.prod(rows) * config["trainer"]["gradient_accumulation_steps"]
-    forward, backward = row_flops(unquantized, length)
+    forward, backward = unquantized.row_flops(length)
     flops = forward + backward // (2 if method.kind == "unpaired" else 1)  # KTO's baseline has no backward pass.
     if method.needs_guide:
-        flops += forward if guide is None else row_flops(guide, length)[0]
+        flops += forward if guide is None else guide.row_flops(length)[0]
     return Estimate(
         mesh=dict(model.mesh.shape) if model.mesh else {},
-        parameters=count(unquantized, nnx.Param),
-        trained_parameters=count(model, lora.trainable_filter(model)),
+        parameters=_count(unquantized, nnx.Param),
+        trained_parameters=_count(model, lora.trainable_filter(model)),
         tokens_per_step=sequences * length,
         flops_per_step=sequences * flops,
         bytes_by_kind=_bytes_by_kind(step, judge, config["trainer"]["optimizer"] == "adamw_8bit"),
@@ -225,3 +224,7 @@ def _longest_batch(kind: str, settings: Mapping[str, Any], hf_config: Mapping[st
         "labelled": {"input_ids": ids, "attention_mask": ids, "labels": whole, "valid": real},
         "seq2seq": {"input_ids": ids, "attention_mask": ids, "labels": ids},
     }[kind]
+
+
+def _count(model: nnx.Module, which: nnx.filterlib.Filter) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, which)))

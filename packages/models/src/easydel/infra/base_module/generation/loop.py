@@ -13,6 +13,7 @@ from flax import nnx
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 
+from .. import flops
 from ..hf.source import Source
 from ..linear import einsum_float32
 from ..module import EasyDeLBaseModule
@@ -40,7 +41,7 @@ class Features:
         return jnp.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
-class GenerativeModule(EasyDeLBaseModule):
+class GenerativeModule(EasyDeLBaseModule, flops.Counted):
     """A model with `generate`. A subclass implements `features`, `prefill` and `step`."""
 
     def __init__(self, config: Any, runtime: Runtime) -> None:
@@ -79,6 +80,11 @@ class GenerativeModule(EasyDeLBaseModule):
     def cache_expires_at(self) -> int | None:
         """The length beyond which earlier positions are encoded differently, so that the prompt is read again."""
         return None
+
+    def extra_weights(self, which: nnx.filterlib.Filter) -> int:
+        """The head, which is as large as the table of tokens whether it is tied or not."""
+        tables = flops.weights(self, which, "embedding")
+        return max((table.size for table in tables if self.config.vocab_size in table.shape), default=0)
 
     def generate(
         self,
