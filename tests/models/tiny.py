@@ -50,7 +50,7 @@ def save(folder, weights=WEIGHTS, generation=None, **config):
 
 
 def logits(ids, weights=WEIGHTS):
-    """For one sequence of ids."""
+    """For one sequence of ids. A layer may have a short convolution in place of attention."""
     w, length = {name.removesuffix(".weight"): value.astype(float) for name, value in weights.items()}, len(ids)
 
     def norm(x, name):
@@ -62,13 +62,19 @@ def logits(ids, weights=WEIGHTS):
         turned = (x[..., : DIM // 2] + 1j * x[..., DIM // 2 :]) * np.exp(1j * phases)
         return np.concatenate([turned.real, turned.imag], -1).repeat(HEADS // x.shape[1], 1)
 
-    x = w["model.embed_tokens"][list(ids)]
-    for layer in ("model.layers.0.", "model.layers.1."):
-        h = norm(x, layer + "input_layernorm")
+    def attend(h, layer):
         q, k, v = (heads(h, f"{layer}self_attn.{name}_proj", name != "v") for name in "qkv")
         scores = np.tril(np.exp(np.einsum("qhd,khd->hqk", q, k) / DIM**0.5))
         context = np.einsum("hqk,khd->qhd", scores / scores.sum(-1, keepdims=True), v)
-        x = x + context.reshape(length, -1) @ w[layer + "self_attn.o_proj"].T
+        return context.reshape(length, -1) @ w[layer + "self_attn.o_proj"].T
+
+    def convolve(h, layer):
+        channels = [np.convolve(values, taps)[:length] for values, taps in zip(h.T, w[layer + "conv"].T, strict=True)]
+        return np.transpose(channels) @ w[layer + "conv.out_proj"].T
+
+    x = w["model.embed_tokens"][list(ids)]
+    for layer in (f"model.layers.{index}." for index in range(sum("input_layernorm" in name for name in w))):
+        x = x + (convolve if layer + "conv" in w else attend)(norm(x, layer + "input_layernorm"), layer)
         h = norm(x, layer + "post_attention_layernorm")
         gate, up = h @ w[layer + "mlp.gate_proj"].T, h @ w[layer + "mlp.up_proj"].T
         x = x + (gate / (1 + np.exp(-gate)) * up) @ w[layer + "mlp.down_proj"].T

@@ -1,38 +1,39 @@
 """What encoder-decoders share: teacher forcing, and generation with a cache for each kind of attention."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from easydel.infra.base_module import Features, GenerativeModule
+from easydel.infra.base_module import Features, GenerativeModule, compiled
+from easydel.infra.base_module.shapes import Ids, Mask, PerSequence
 
+from .decoder import Cache
+from .decoder.tasks import Logits
 from .encoder import Encoded, Memory, key_mask
-from .encoder.network import LayerCache
 from .inputs import check_ids
 from .layers import Scope
 
-
-class Cache(NamedTuple):
-    layers: list[LayerCache]
-    memory: Memory  # its mask alone
-    mask: jax.Array  # [batch, capacity]: 0 where the prompt was padded
-    offset: jax.Array  # the next free place
-    position: jax.Array  # [batch]: of the next token
+State = tuple[Cache, Memory]  # of the memory, its mask alone
 
 
 class EncoderDecoder(GenerativeModule):
-    """A subclass implements `encode`, `decode` and `head`, and names its inputs in `__call__` and `features`."""
+    """A subclass implements `encode`, `decode` and `head`, and names its inputs in `features`."""
 
     def encode(self, *args: Any, **source: Any) -> Memory:
         raise NotImplementedError
 
-    def decode(self, ids: jax.Array, positions: jax.Array, scope: Scope, memory: Memory, caches: Any = None) -> Encoded:
+    def decode(self, ids: Ids, positions: Ids, scope: Scope, memory: Memory, caches: Any = None) -> Encoded:
         raise NotImplementedError
 
-    def head(self, hidden: jax.Array) -> Features:
+    def head(self, hidden: Float[Array, "... embed"]) -> Features:
         raise NotImplementedError
+
+    @compiled
+    def __call__(self, *args: Any, **inputs: Any) -> Logits:
+        """Takes the arguments of `features`."""
+        return Logits(self.features(*args, **inputs).logits(self.runtime.precision))
 
     @property
     def start_id(self) -> int:
@@ -40,13 +41,13 @@ class EncoderDecoder(GenerativeModule):
         start = self.config.decoder_start_token_id
         return self.config.pad_token_id if start is None else start
 
-    def shift_right(self, labels: Any) -> jax.Array:
+    def shift_right(self, labels: Ids) -> Ids:
         """The decoder's inputs for these labels: the start token first, and padding in place of -100."""
         shifted = jnp.pad(jnp.asarray(labels)[:, :-1], ((0, 0), (1, 0)), constant_values=self.start_id)
         return jnp.where(shifted == -100, self.config.pad_token_id or 0, shifted)
 
-    def teacher_forced(self, memory: Memory, ids: Any, mask: Any) -> Features:
-        check_ids(ids, "decoder_input_ids")
+    def teacher_forced(self, memory: Memory, ids: Ids | None, mask: Mask | None) -> Features:
+        ids = check_ids(ids, "decoder_input_ids")
         if self.max_positions and ids.shape[1] > self.max_positions:
             raise ValueError(f"The decoder has {self.max_positions} positions, too few for {ids.shape[1]} tokens")
         scope = Scope(kv_segment_ids=key_mask(mask, ids.shape, "decoder_attention_mask"))
@@ -67,22 +68,21 @@ class EncoderDecoder(GenerativeModule):
         first = ((0, 0), (1, 0))
         return np.pad(ids, first, constant_values=start), np.pad(mask, first, constant_values=True)
 
-    def prefill(self, input_ids: Any, attention_mask: Any, length: int, **inputs: Any) -> tuple[Features, Cache]:
+    def prefill(self, input_ids: Ids, attention_mask: Mask, length: int, **inputs: Any) -> tuple[Features, State]:
         return self.read_prompt(self.encode(*inputs["source"]), input_ids, attention_mask, length)
 
-    def read_prompt(self, memory: Memory, ids: jax.Array, real: jax.Array, length: int) -> tuple[Features, Cache]:
+    def read_prompt(self, memory: Memory, ids: Ids, real: Mask, length: int) -> tuple[Features, State]:
         mask, runtime = real.astype(jnp.int32), self.runtime
         decoded = self.decode(ids, mask.cumsum(1) - mask, Scope(mask), memory)
-        layers: list[LayerCache] = [
+        layers = [
             (own.with_room(length, runtime), crossed and crossed.with_room(crossed.keys.shape[2], runtime))
             for own, crossed in decoded.caches
         ]
-        room = jnp.pad(mask, ((0, 0), (0, length - ids.shape[1])), constant_values=1)
-        cache = Cache(layers, memory._replace(hidden=None), room, jnp.int32(ids.shape[1]), mask.sum(1))
-        return self.head(decoded.hidden[:, -1]), cache
+        cache = Cache.of_prompt(layers, mask, mask.sum(1), length)
+        return self.head(decoded.hidden[:, -1]), (cache, memory._replace(hidden=None))
 
-    def step(self, token: jax.Array, cache: Cache) -> tuple[Features, Cache]:
-        scope = Scope(kv_segment_ids=cache.mask, offset=cache.offset)
-        decoded = self.decode(token[:, None], cache.position[:, None], scope, cache.memory, cache.layers)
-        cache = cache._replace(layers=decoded.caches, offset=cache.offset + 1, position=cache.position + 1)
-        return self.head(decoded.hidden[:, 0]), cache
+    def step(self, token: PerSequence, state: State) -> tuple[Features, State]:
+        cache, memory = state
+        scope = Scope(kv_segment_ids=cache.segment_ids, offset=cache.offset)
+        decoded = self.decode(token[:, None], cache.position[:, None], scope, memory, cache.layers)
+        return self.head(decoded.hidden[:, 0]), (cache.advanced(decoded.caches), memory)

@@ -10,9 +10,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Shaped
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import Features, Runtime, WeightTable, compiled
+from easydel.infra.base_module.shapes import Hidden, Ids, Mask, Positions, Real
 from easydel.infra.base_module.tracing import as_array
 from easydel.infra.factory import registry
 
@@ -25,6 +27,7 @@ from .inputs import check_ids, real_tokens
 class VisionLanguageConfig(CompositeConfig):
     """To the decoder's classes it looks like the config of a decoder."""
 
+    text_config: DecoderConfig
     image_token_id: int
     tie_word_embeddings: bool = False
 
@@ -62,8 +65,8 @@ class _JointTable(WeightTable):
         return self.language.name(path) if path.startswith(("model.", "lm_head.")) else super().name(path)
 
 
-def spread(values: jax.Array, is_image: jax.Array) -> jax.Array:
-    """Gives the image tokens of [batch, length] their items of `values` [groups, features, width], in order."""
+def spread(values: Shaped[Array, "groups features embed"], is_image: Real) -> Shaped[Array, "batch length embed"]:
+    """Gives the image tokens their items of `values`, in order."""
     ranks = is_image.reshape(len(values), -1).cumsum(1) - 1
     taken = jnp.take_along_axis(values, ranks[..., None], axis=1, mode="fill").reshape(*is_image.shape, -1)
     return jnp.where(is_image[..., None], taken, 0)
@@ -75,7 +78,7 @@ class VisionLanguageModel(CausalLM):
     image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
     language_names: ClassVar[dict[str, str]] = {}  # applied after the decoder's own renamings
 
-    def __init__(self, config: Any, runtime: Runtime) -> None:
+    def __init__(self, config: VisionLanguageConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
         ids = {key: getattr(config.text_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         ids = {key: value for key, value in ids.items() if value is not None}
@@ -90,11 +93,11 @@ class VisionLanguageModel(CausalLM):
         """The number of real features in each group. It takes NumPy arrays too, and checks their shapes."""
         raise NotImplementedError
 
-    def image_features(self, *args: Any, **images: Any) -> jax.Array:
-        """[groups, features, width], with each group's real features first."""
+    def image_features(self, *args: Any, **images: Any) -> Float[Array, "groups features embed"]:
+        """Each group's real features come first."""
         raise NotImplementedError
 
-    def image_positions(self, is_image: jax.Array, real: jax.Array, images: dict[str, Any]) -> jax.Array | None:
+    def image_positions(self, is_image: Real, real: Real, images: dict[str, Any]) -> Positions | None:
         """Positions for a model in which an image's tokens don't count as text does."""
         return None
 
@@ -112,11 +115,11 @@ class VisionLanguageModel(CausalLM):
             droppable=(*text.droppable, *vision.droppable, "position_ids", "rotary_emb.inv_freq"),
         )
 
-    def __call__(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Logits:
-        """`inputs` are the processor's other outputs, `segment_ids` (0 is padding) and `position_ids`."""
+    def __call__(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Logits:
         return self._logits(self.features(input_ids, attention_mask, **inputs))
 
-    def features(self, input_ids: Any = None, attention_mask: Any = None, **inputs: Any) -> Features:
+    def features(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Features:
+        """`inputs` are the processor's other outputs, `segment_ids` (0 is padding) and `position_ids`."""
         text = {name: inputs.pop(name, None) for name in ("segment_ids", "position_ids")}
         images = self._checked_images(as_array(input_ids), inputs)
         return self._features(input_ids, attention_mask, images, **text)
@@ -124,7 +127,7 @@ class VisionLanguageModel(CausalLM):
     def prompt(self, input_ids: Any, attention_mask: Any, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
         return input_ids, attention_mask, self._checked_images(input_ids, inputs)
 
-    def prefill(self, input_ids: Any, attention_mask: Any, length: int, **inputs: Any) -> tuple[Features, Cache]:
+    def prefill(self, input_ids: Ids, attention_mask: Mask, length: int, **inputs: Any) -> tuple[Features, Cache]:
         x, positions = self._embed(input_ids, attention_mask, inputs)
         hidden, cache = self.model.prefill(None, attention_mask, length, inputs_embeds=x, position_ids=positions)
         return self.head(hidden), cache
@@ -134,12 +137,19 @@ class VisionLanguageModel(CausalLM):
         return Logits(features.logits(self.runtime.precision), features.aux_loss)
 
     @compiled
-    def _features(self, ids: Any, mask: Any, images: dict[str, Any], segment_ids: Any, position_ids: Any) -> Features:
+    def _features(
+        self,
+        ids: Ids,
+        mask: Mask | None,
+        images: dict[str, Any],
+        segment_ids: Ids | None,
+        position_ids: Positions | None,
+    ) -> Features:
         x, positions = self._embed(ids, real_tokens(ids.shape, mask, segment_ids), images)
         positions = positions if position_ids is None else position_ids
         return self.head(*self.model(None, mask, segment_ids=segment_ids, position_ids=positions, inputs_embeds=x))
 
-    def _embed(self, ids: jax.Array, real: jax.Array, images: dict[str, Any]) -> tuple[jax.Array, jax.Array | None]:
+    def _embed(self, ids: Ids, real: Real, images: dict[str, Any]) -> tuple[Hidden, Positions | None]:
         if not images:
             return self.model.embed(ids), None
         is_image = (ids == self.config.image_token_id) & real

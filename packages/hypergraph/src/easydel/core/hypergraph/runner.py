@@ -16,6 +16,7 @@ import numpy as np
 from .arguments import Tags, whole_number
 from .checkpoint import description, run_folder, snapshot
 from .checkpoint.index import Content
+from .checkpoint.regrouping import moved_rows
 from .checkpoint.writer import Writer
 from .graph.dataset import DatasetNode
 from .graph.graph import Graph
@@ -173,7 +174,10 @@ class Runner:
             if tags == "*" and (run := content.get("run")):
                 description.refuse_changes(folder, run["fingerprint"], self.options.fingerprint)
                 self.tasks.load_state_dict(run["tasks"], dry_run=True)
-                description.refuse_changes(folder, *description.comparable(run["description"], self._description))
+                moved = [uid for uid, node in self.graph.nodes.items() if moved_rows(node, content)]
+                description.refuse_changes(
+                    folder, *description.comparable(run["description"], self._description, moved)
+                )
             snapshot.restore_nodes(self.graph, folder, content, tags, self.graph.strict)
 
         folder, content = run_folder.load(source, restore)

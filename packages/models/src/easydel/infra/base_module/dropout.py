@@ -8,6 +8,7 @@ from contextvars import ContextVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float, Key
 
 _keys: ContextVar[Iterator[jax.Array] | None] = ContextVar("dropout_keys", default=None)
 
@@ -41,12 +42,12 @@ class Dropout(nnx.Module):
     def active(self) -> bool:
         return self.rate > 0 and not self.deterministic
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         if not self.active:
             return x
         if (key := next_key()) is None:
             raise RuntimeError("Dropout gets its key from a model's method that is decorated with @compiled")
         return self._randomize(x, key)
 
-    def _randomize(self, x: jax.Array, key: jax.Array) -> jax.Array:
+    def _randomize(self, x: Float[Array, "*shape"], key: Key[Array, ""]) -> Float[Array, "*shape"]:
         return jnp.where(jax.random.bernoulli(key, 1 - self.rate, x.shape), x / (1 - self.rate), 0)

@@ -81,6 +81,8 @@ class Stack(nnx.Module):
 
     def former_rows(self) -> dict[str, list[tuple[str, int]]]:
         """Where checkpoints of format 1, whose runs are consecutive equal layers, hold each row of each run."""
+        if all(span.step == 1 for span in self.spans):
+            return {}
         groups = enumerate(itertools.groupby(self.kinds))
         former = [(f"runs.{run}", row) for run, (_, group) in groups for row, _ in enumerate(group)]
         return {f"runs.{run}": [former[index] for index in span] for run, span in enumerate(self.spans)}

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import jax
 import numpy as np
@@ -14,6 +14,15 @@ from jax.sharding import Mesh
 from .dropout import Dropout, drawing_from, next_key
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Placed(Protocol):
+    """What `compiled` needs of a model."""
+
+    rngs: nnx.Rngs
+
+    @property
+    def mesh(self) -> Mesh | None: ...
 
 
 @jax.tree_util.register_static
@@ -52,13 +61,13 @@ def compiled(method: Method) -> Method:
     """
 
     @functools.partial(jax.jit, inline=True)
-    def run(model: Any, key: jax.Array | None, arguments: Any) -> Any:
+    def run(model: Placed, key: jax.Array | None, arguments: Any) -> Any:
         args, kwargs = thaw(arguments)
         with on_mesh(model.mesh), drawing_from(key):
             return method(model, *args, **kwargs)
 
     @functools.wraps(method)
-    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(model: Placed, *args: Any, **kwargs: Any) -> Any:
         key = next_key()
         if key is None and any(isinstance(part, Dropout) and part.active for _, part in nnx.iter_modules(model)):
             key = model.rngs.dropout()

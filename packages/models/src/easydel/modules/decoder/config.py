@@ -1,6 +1,7 @@
 """From config.json to a decoder's spec."""
 
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from easydel.infra.base_module import ModelConfig, WeightTable
 
@@ -118,7 +119,7 @@ class DecoderConfig(ModelConfig):
         return super().exported() | self.rope_spellings()
 
     @classmethod
-    def with_overrides(cls, values: Any, overrides: Any) -> Any:
+    def with_overrides(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
         # An exported config.json has both spellings, and an override of one must not lose to the other.
         if overrides.keys() & {"rope_theta", "rope_scaling", "partial_rotary_factor"}:
             values = {**values, **cls(**values).rope_spellings(), "rope_parameters": None}

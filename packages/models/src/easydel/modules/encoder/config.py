@@ -26,13 +26,13 @@ class EncoderConfig(ModelConfig):
 class CompositeConfig(ModelConfig):
     """A config with one for each of two towers inside it."""
 
-    text_config: Any = None
-    vision_config: Any = None
+    text_config: ModelConfig = None  # type: ignore[assignment]
+    vision_config: ModelConfig = None  # type: ignore[assignment]
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
-        self.text_config = self.read_text_config(self.text_config or {})
-        self.vision_config = self.read_vision_config(self.vision_config or {})
+        self.text_config = self.read_text_config(vars(self).get("text_config") or {})
+        self.vision_config = self.read_vision_config(vars(self).get("vision_config") or {})
 
     def read_text_config(self, values: dict[str, Any]) -> ModelConfig:
         raise NotImplementedError

@@ -2,17 +2,18 @@
 
 from typing import NamedTuple
 
-import jax
 from flax import nnx
+from jaxtyping import Array, Float
 
 from easydel.infra.base_module import Runtime
+from easydel.infra.base_module.shapes import Hidden
 
 from ..layers import Dropout, Linear, activation
 
 
 class Pooled(NamedTuple):
-    last_hidden_state: jax.Array
-    pooler_output: jax.Array | None = None
+    last_hidden_state: Hidden
+    pooler_output: Float[Array, "batch embed"] | None = None
 
 
 class Projector(nnx.Module):
@@ -27,5 +28,5 @@ class Projector(nnx.Module):
         self.dropout = Dropout(dropout)
         self.linear_2 = Linear(*sizes[1:], runtime, bias=bias)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         return self.linear_2(self.dropout(activation(self.act)(self.linear_1(x))))

@@ -8,11 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float, Shaped
 
-from easydel.infra.base_module import Runtime
+from easydel.infra.base_module import ModelConfig, Runtime
+from easydel.infra.base_module.shapes import Ids, Mask
 
 from ..layers import Scope, param
 from .network import Encoded, Encoder, EncoderSpec
+
+Pixels = Float[Array, "*groups images channels height width"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class ImageSpec:
     batch_axis: bool = False  # the class token and the positions are stored as [1, tokens, width]
 
     @classmethod
-    def of(cls, config: Any, encoder: EncoderSpec, **options: Any) -> "ImageSpec":
+    def of(cls, config: ModelConfig, encoder: EncoderSpec, **options: Any) -> "ImageSpec":
         return cls(encoder, config.num_channels, _pair(config.image_size), _pair(config.patch_size), **options)
 
     @property
@@ -47,15 +51,15 @@ class PatchEmbed(nnx.Module):
         self.weight = param((width, *window), runtime)
         self.bias: Any = param((width,), runtime, kind="bias", init="zeros") if bias else None
 
-    def __call__(self, patches: jax.Array) -> jax.Array:
+    def __call__(self, patches: Float[Array, "*patches values"]) -> Float[Array, "*patches embed"]:
         dtype = self.runtime.dtype
         weight = self.weight[...].astype(dtype).reshape(-1, self.size)
         x = jnp.einsum("...p,wp->...w", patches.astype(dtype), weight, precision=self.runtime.precision)
         return x if self.bias is None else x + self.bias[...].astype(dtype)
 
 
-def split_patches(images: jax.Array, patch: tuple[int, int]) -> jax.Array:
-    """From [batch, channels, height, width] to [batch, rows, columns, values]. A partial patch is left out."""
+def split_patches(images: Pixels, patch: tuple[int, int]) -> Shaped[Array, "images rows columns values"]:
+    """A partial patch is left out."""
     batch, channels, height, width = images.shape
     rows, columns = height // patch[0], width // patch[1]
     images = images[:, :, : rows * patch[0], : columns * patch[1]]
@@ -72,8 +76,8 @@ class ImageEncoder(Encoder):
         self.class_token: Any = param((*leading, *leading, width), runtime) if spec.class_token else None
         self.positions = param((*leading, spec.tokens, width), runtime, kind="embedding")
 
-    def __call__(self, pixel_values: Any, position_ids: Any = None, mask: Any = None) -> Encoded:
-        """`position_ids` and `mask` are [batch, patches]. With the first, an image may have any size."""
+    def __call__(self, pixel_values: Pixels, position_ids: Ids | None = None, mask: Mask | None = None) -> Encoded:
+        """`position_ids` and `mask` have an item for each patch. With the first, an image may have any size."""
         spec = self.image
         size = spec.size if position_ids is None else pixel_values.shape[-2:]
         if pixel_values.shape[1:] != (spec.channels, *size) or not jnp.issubdtype(pixel_values.dtype, jnp.floating):

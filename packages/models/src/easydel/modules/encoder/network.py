@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float, Int
 
 from easydel.infra.base_module import Runtime
+from easydel.infra.base_module.shapes import Hidden, Ids, Mask
 
 from ..inputs import check_aligned
 from ..layers import AttentionSpec, Dropout, KeyValues, MLPSpec, NormSpec, Scope, Stack
+from ..layers.rotary import Angles
 
 LayerCache = tuple[KeyValues, KeyValues | None]  # of the self-attention and of the cross-attention
 
@@ -59,19 +61,19 @@ def _check_sizes(**sizes: Any) -> None:
 class Memory(NamedTuple):
     """What cross-attention reads. `hidden` is not needed once the keys and values are cached."""
 
-    hidden: jax.Array | None
-    mask: jax.Array | None = None
+    hidden: Float[Array, "batch keys embed"] | None
+    mask: Int[Array, "batch keys"] | None = None
 
 
 class Encoded(NamedTuple):
     """The parts that go unused are never stored."""
 
-    hidden: jax.Array
-    states: list[jax.Array]  # the first layer's input, then each layer's output
+    hidden: Hidden
+    states: list[Hidden]  # the first layer's input, then each layer's output
     caches: list[LayerCache]
 
 
-def key_mask(mask: Any, shape: Sequence[int], name: str = "attention_mask") -> jax.Array | None:
+def key_mask(mask: Mask | None, shape: Sequence[int], name: str = "attention_mask") -> Ids | None:
     """A mask for `Scope.kv_segment_ids`: padding is hidden from all queries, and still has an output of its own."""
     check_aligned(mask, shape, name)
     return None if mask is None else (mask != 0).astype(jnp.int32)
@@ -90,17 +92,22 @@ class EncoderLayer(nnx.Module):
         self.dropout = Dropout(spec.dropout)
 
     def __call__(
-        self, x: jax.Array, scope: Scope, angles: Any, memory: Memory | None, cache: Any = (None, None)
-    ) -> tuple[jax.Array, tuple[jax.Array, LayerCache]]:
-        def branch(x: jax.Array, norm: Any, block: Callable[[jax.Array], Any], drop: bool = True) -> Any:
+        self,
+        x: Hidden,
+        scope: Scope,
+        angles: Angles | None,
+        memory: Memory | None,
+        cache: tuple[KeyValues | None, ...] = (None, None),
+    ) -> tuple[Hidden, tuple[Hidden, LayerCache]]:
+        def branch(x: Hidden, norm: Any, block: Callable[[Hidden], Any], drop: bool = True) -> Any:
             update, seen = block(norm(x) if self.spec.norm_first else x)
             x += self.dropout(update) if drop else update
             return x if self.spec.norm_first else norm(x), seen
 
-        def attend(h: jax.Array) -> Any:
+        def attend(h: Hidden) -> Any:
             return self.attention(h, scope, angles=angles, cache=cache[0])
 
-        def recall(h: jax.Array) -> Any:
+        def recall(h: Hidden) -> Any:
             assert memory is not None
             return self.cross_attention(h, Scope(kv_segment_ids=memory.mask), memory=memory.hidden, cache=cache[1])
 
@@ -123,10 +130,10 @@ class Encoder(nnx.Module):
 
     def run(
         self,
-        x: jax.Array,
+        x: Hidden,
         scope: Scope,
         *,
-        angles: Any = None,
+        angles: Angles | None = None,
         memory: Memory | None = None,
         caches: list[LayerCache] | None = None,
     ) -> Encoded:

@@ -1,12 +1,11 @@
 """The encoder over tokens with learned positions."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from easydel.infra.base_module import Runtime
+from easydel.infra.base_module.shapes import Hidden, Ids, Mask
 
 from ..inputs import check_ids, segment_starts
 from ..layers import Embed, Scope
@@ -34,13 +33,13 @@ class TextEncoder(Encoder):
 
     def __call__(
         self,
-        input_ids: Any,
-        attention_mask: Any = None,
-        token_type_ids: Any = None,
+        input_ids: Ids,
+        attention_mask: Mask | None = None,
+        token_type_ids: Ids | None = None,
         *,
-        position_ids: Any = None,
-        segment_ids: Any = None,
-    ) -> jax.Array:
+        position_ids: Ids | None = None,
+        segment_ids: Ids | None = None,
+    ) -> Hidden:
         """With `segment_ids` (0 is padding), each segment is read on its own."""
         check_ids(input_ids)
         if (length := input_ids.shape[1]) > self.max_positions:
@@ -55,7 +54,7 @@ class TextEncoder(Encoder):
         x += self.positions(self._count(input_ids, segment_ids) if position_ids is None else position_ids)
         return self.run(x, scope).hidden
 
-    def _count(self, input_ids: jax.Array, segment_ids: Any) -> jax.Array:
+    def _count(self, input_ids: Ids, segment_ids: Ids | None) -> Ids:
         reserved = self.positions.padding_id
         counted = jnp.ones((1, input_ids.shape[1]), bool) if reserved is None else input_ids != reserved
         before = counted.cumsum(1) - counted

@@ -9,6 +9,7 @@ from easydel.infra.base_module import WeightTable
 
 from ..decoder import DecoderConfig, register_decoder
 from ..layers import AttentionSpec, ExpertsSpec, MLPSpec, RouterSpec
+from ..layers.mlp import Inner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class ClampedMLPSpec(MLPSpec):
     alpha: float
     limit: float
 
-    def activate(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+    def activate(self, gate: Inner, up: Inner) -> Inner:
         gate = gate.clip(max=self.limit)
         return gate * jax.nn.sigmoid(self.alpha * gate) * (up.clip(-self.limit, self.limit) + 1)
 

@@ -11,13 +11,13 @@ from easydel.infra.base_module.hf.source import Source
 from easydel.infra.factory import TaskType
 
 from ..dual_encoder import TOWER_NAMES
-from ..encoder import ImageEncoder, Projector
+from ..encoder import EncoderConfig, ImageEncoder, Projector
 from ..registration import register
 from ..vision_language import VisionLanguageConfig, VisionLanguageModel
 from .clip import CLIPVisionConfig
 from .siglip import AttentionPool, SiglipVisionConfig
 
-_TOWERS: dict[str, Any] = {tower.model_type: tower for tower in (CLIPVisionConfig, SiglipVisionConfig)}
+_TOWERS = {tower.model_type: tower for tower in (CLIPVisionConfig, SiglipVisionConfig)}
 _DEFAULT_TOWER = {
     "hidden_size": 1024,
     "intermediate_size": 4096,
@@ -42,7 +42,7 @@ class LlavaConfig(VisionLanguageConfig):
         self.image_token_index = self.image_token_id = values.get("image_token_id", self.image_token_index)
         self.tie_word_embeddings = self.tie_word_embeddings or self.text_config.tie_word_embeddings
 
-    def read_vision_config(self, values: dict[str, Any]) -> Any:
+    def read_vision_config(self, values: dict[str, Any]) -> EncoderConfig:
         if (model_type := values.get("model_type", CLIPVisionConfig.model_type)) not in _TOWERS:
             raise ValueError(f"vision_config in config.json is a {model_type} model, not {' or '.join(_TOWERS)}")
         return _TOWERS[model_type](**values or _DEFAULT_TOWER)

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from easydel.infra.base_module import Runtime, WeightTable, compiled
+from easydel.infra.base_module.shapes import Heads, Hidden
 from easydel.infra.factory import TaskType
 
 from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
@@ -22,7 +24,8 @@ from ..encoder import (
     TextSpec,
 )
 from ..layers import AttentionSpec, Linear, Scope, param
-from ..layers.attention import BaseAttention
+from ..layers.attention import BaseAttention, Source
+from ..layers.rotary import Angles
 from ..registration import register
 
 
@@ -72,7 +75,7 @@ class PackedAttention(BaseAttention):
         self.in_proj_weight = param((3 * width, width), runtime, axes=(None, "embed"))
         self.in_proj_bias = param((3 * width,), runtime, kind="bias", init="zeros")
 
-    def project(self, x: jax.Array, memory: jax.Array, angles: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def project(self, x: Hidden, memory: Source, angles: Angles | None) -> tuple[Heads, Heads, Heads]:
         heads, dim = self.spec.heads, self.spec.head_dim
         weights = self.in_proj_weight[...].astype(x.dtype).reshape(3, heads, dim, -1)
         biases = self.in_proj_bias[...].astype(x.dtype).reshape(3, heads, dim)
@@ -92,7 +95,7 @@ class AttentionPool(nnx.Module):
         self.layernorm = spec.norm.build(spec.width, runtime)
         self.mlp = spec.mlp.build(spec.width, runtime)
 
-    def __call__(self, patches: jax.Array) -> jax.Array:
+    def __call__(self, patches: Hidden) -> Float[Array, "batch embed"]:
         probe = jnp.broadcast_to(self.probe[...].astype(patches.dtype), patches[:, :1].shape)
         x, _ = self.attention(probe, Scope(), memory=patches)
         return (x + self.mlp(self.layernorm(x)))[:, 0]

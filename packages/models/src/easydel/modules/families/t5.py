@@ -4,17 +4,17 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from easydel.infra.base_module import Features, ModelConfig, Runtime, WeightTable, compiled
 from easydel.infra.base_module.generation.loop import bucket, checked_prompts
 from easydel.infra.base_module.hf.source import Source
+from easydel.infra.base_module.shapes import Hidden, Ids, Mask
 from easydel.infra.factory import TaskType
 
-from ..decoder.tasks import Logits
 from ..encoder import Encoded, Encoder, EncoderSpec, Memory, key_mask
 from ..encoder_decoder import EncoderDecoder
 from ..inputs import check_ids
@@ -129,9 +129,9 @@ class T5Stack(Encoder):
                 fan_in = module.kernel.shape[-2] * (attention.head_dim if path[-1] == "q_proj" else 1)
                 module.kernel.set_metadata(init=factor * fan_in**-0.5)
 
-    def __call__(self, x: jax.Array, scope: Scope, memory: Memory | None = None, caches: Any = None) -> Encoded:
+    def __call__(self, x: Hidden, scope: Scope, memory: Memory | None = None, caches: Any = None) -> Encoded:
         queries = jnp.arange(x.shape[1]) + (0 if scope.offset is None else scope.offset)
-        keys = jnp.arange(x.shape[1] if caches is None else scope.kv_segment_ids.shape[1])
+        keys = jnp.arange(x.shape[1] if caches is None else caches[0][0].keys.shape[-2])
         by_offset = self.position_bias[...][distance_buckets(self.buckets, self.reach, self.spec.attention.causal)]
         offsets = (keys - queries[:, None]).clip(-self.reach, self.reach)
         bias = by_offset.astype(jnp.float32).T[None, :, offsets + self.reach]
@@ -162,29 +162,24 @@ class T5ForConditionalGeneration(EncoderDecoder):
         )
 
     @compiled
-    def __call__(self, *args: Any, **inputs: Any) -> Logits:
-        """Takes the arguments of `features`."""
-        return Logits(self.features(*args, **inputs).logits(self.runtime.precision))
-
-    @compiled
     def features(
         self,
-        input_ids: Any,
-        attention_mask: Any = None,
-        decoder_input_ids: Any = None,
-        decoder_attention_mask: Any = None,
+        input_ids: Ids,
+        attention_mask: Mask | None = None,
+        decoder_input_ids: Ids | None = None,
+        decoder_attention_mask: Mask | None = None,
     ) -> Features:
         return self.teacher_forced(self.encode(input_ids, attention_mask), decoder_input_ids, decoder_attention_mask)
 
-    def encode(self, input_ids: Any, attention_mask: Any) -> Memory:
+    def encode(self, input_ids: Ids, attention_mask: Mask | None) -> Memory:
         check_ids(input_ids)
         mask = key_mask(attention_mask, input_ids.shape)
         return Memory(self.encoder(self.shared(input_ids), Scope(kv_segment_ids=mask)).hidden, mask)
 
-    def decode(self, ids: jax.Array, positions: jax.Array, scope: Scope, memory: Memory, caches: Any = None) -> Encoded:
+    def decode(self, ids: Ids, positions: Ids, scope: Scope, memory: Memory, caches: Any = None) -> Encoded:
         return self.decoder(self.shared(ids), scope, memory, caches)
 
-    def head(self, hidden: jax.Array) -> Features:
+    def head(self, hidden: Float[Array, "... embed"]) -> Features:
         hidden, weight = self.lm_head.as_head(hidden) if self.lm_head else (hidden, self.shared.weight[...])
         return Features(hidden * self.config.d_model**-0.5 if self.config.scale_decoder_outputs else hidden, weight)
 

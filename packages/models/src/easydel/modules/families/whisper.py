@@ -7,17 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from easydel.infra.base_module import EasyDeLBaseModule, Features, ModelConfig, Runtime, WeightTable, compiled
 from easydel.infra.base_module.generation.sampling import id_list
+from easydel.infra.base_module.shapes import Hidden, Ids, Mask
 from easydel.infra.factory import TaskType
 
 from ..decoder.tasks import Logits
 from ..encoder import Encoded, Encoder, EncoderSpec, Memory
-from ..encoder_decoder import Cache, EncoderDecoder
+from ..encoder_decoder import EncoderDecoder, State
 from ..layers import Embed, Linear, Scope, activation, buffer, param
 from ..registration import register
 from .whisper_prompt import start_tokens
+
+Spectrogram = Float[Array, "batch mel_bins frames"]
 
 _NAMES = {
     "positions": "embed_positions.weight",
@@ -82,7 +86,7 @@ class Convolution(nnx.Module):
         self.weight = param((outputs, inputs, 3), runtime)
         self.bias = param((outputs,), runtime, kind="bias", init="zeros")
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Hidden) -> Hidden:
         # As one matrix product: on a CPU, XLA's convolutions are much slower, above all their gradients.
         frames, dtype = x.shape[1], self.runtime.dtype
         x = jnp.pad(x.astype(dtype), ((0, 0), (1, 1), (0, 0)))
@@ -100,7 +104,7 @@ class AudioEncoder(Encoder):
         self.conv2 = Convolution(config.d_model, config.d_model, 2, runtime)
         self.positions = buffer((config.max_source_positions, config.d_model), _sinusoids)
 
-    def __call__(self, input_features: Any) -> Encoded:
+    def __call__(self, input_features: Spectrogram) -> Encoded:
         if input_features.shape[1:] != self.shape:
             raise ValueError(
                 f"input_features must be [batch, {self.shape[0]}, {self.shape[1]}], not {input_features.shape}: "
@@ -138,29 +142,24 @@ class WhisperForConditionalGeneration(EncoderDecoder):
         return self.config.max_target_positions
 
     @compiled
-    def __call__(self, *args: Any, **inputs: Any) -> Logits:
-        """Takes the arguments of `features`."""
-        return Logits(self.features(*args, **inputs).logits(self.runtime.precision))
-
-    @compiled
     def features(
         self,
-        input_features: Any,
-        attention_mask: Any = None,
-        decoder_input_ids: Any = None,
-        decoder_attention_mask: Any = None,
+        input_features: Spectrogram,
+        attention_mask: Mask | None = None,
+        decoder_input_ids: Ids | None = None,
+        decoder_attention_mask: Mask | None = None,
     ) -> Features:
         """Whisper was trained to hear the silence that pads a clip, so `attention_mask` has no effect."""
         return self.teacher_forced(self.encode(input_features), decoder_input_ids, decoder_attention_mask)
 
-    def encode(self, input_features: Any) -> Memory:
+    def encode(self, input_features: Spectrogram) -> Memory:
         return Memory(self.encoder(input_features).hidden)
 
-    def decode(self, ids: jax.Array, positions: jax.Array, scope: Scope, memory: Memory, caches: Any = None) -> Encoded:
+    def decode(self, ids: Ids, positions: Ids, scope: Scope, memory: Memory, caches: Any = None) -> Encoded:
         x = self.decoder.embed_tokens(ids) + self.decoder.embed_positions(positions)
         return self.decoder.run(x, scope, memory=memory, caches=caches)
 
-    def head(self, hidden: jax.Array) -> Features:
+    def head(self, hidden: Float[Array, "... embed"]) -> Features:
         if self.proj_out is None:
             return Features(hidden, self.decoder.embed_tokens.weight[...])
         return Features(*self.proj_out.as_head(hidden))
@@ -193,7 +192,7 @@ class WhisperForConditionalGeneration(EncoderDecoder):
         languages = inputs.pop("languages", None)
         return *self.decoder_prompt(len(input_ids), inputs), {"input_features": input_ids, "languages": languages}
 
-    def prefill(self, input_ids: Any, attention_mask: Any, length: int, **inputs: Any) -> tuple[Features, Cache]:
+    def prefill(self, input_ids: Ids, attention_mask: Mask, length: int, **inputs: Any) -> tuple[Features, State]:
         """With `languages`, the likeliest of them takes the place of each prompt's second token."""
         memory = self.encode(inputs["input_features"])
         if (languages := inputs["languages"]) is not None:
@@ -204,8 +203,8 @@ class WhisperForConditionalGeneration(EncoderDecoder):
             input_ids = jnp.where(place == 2, languages[scores.argmax(-1)], input_ids)
         return self.read_prompt(memory, input_ids, attention_mask, length)
 
-    def _budget(self, settings: dict[str, Any], width: int, longest: int) -> int:
-        return super()._budget(settings, 0, longest)  # max_length leaves the start tokens out, as the result does
+    def budget(self, settings: dict[str, Any], width: int, longest: int) -> int:
+        return super().budget(settings, 0, longest)  # max_length leaves the start tokens out, as the result does
 
 
 @register(TaskType.AUDIO_CLASSIFICATION)
@@ -224,7 +223,7 @@ class WhisperForAudioClassification(EasyDeLBaseModule):
         self.classifier = Linear(config.classifier_proj_size, config.num_labels, runtime, bias=True)
 
     @compiled
-    def __call__(self, input_features: Any, attention_mask: Any = None) -> Logits:
+    def __call__(self, input_features: Spectrogram, attention_mask: Mask | None = None) -> Logits:
         """Scores the mean over all frames. As in transformers, `attention_mask` has no effect."""
         encoded = self.encoder(input_features)
         pooled = encoded.hidden.mean(1, jnp.float32)

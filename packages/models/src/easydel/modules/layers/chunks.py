@@ -5,16 +5,18 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
 
 from easydel.infra.base_module.dropout import drawing_from, next_key
 from easydel.infra.base_module.runtime import Runtime
+from easydel.infra.base_module.shapes import Hidden, Real
 
 LONGEST = 8192  # tokens of one row, on one device
 
-Block = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array | None]]
+Result = tuple[Hidden, Float[Array, "..."] | None]
 
 
-def in_chunks(block: Block, x: jax.Array, real: jax.Array, runtime: Runtime) -> tuple[jax.Array, jax.Array | None]:
+def in_chunks(block: Callable[[Hidden, Real], Result], x: Hidden, real: Real, runtime: Runtime) -> Result:
     """`block(x, real)`: an output for each token, and perhaps a mean over the real ones.
 
     Chunks save memory only if the backward pass computes the block again, so otherwise it runs whole.
@@ -26,14 +28,14 @@ def in_chunks(block: Block, x: jax.Array, real: jax.Array, runtime: Runtime) -> 
     if count == 1 or not runtime.remat.recomputes_mlp:
         return block(x, real)
 
-    def cut(array: jax.Array) -> jax.Array:
+    def cut(array: Shaped[Array, "batch length ..."]) -> Shaped[Array, "chunks batch chunk width"]:
         """A chunk has a piece of every device's stretch, so no token moves."""
         array = array.reshape(batch, shards, length // shards, -1)
         array = jnp.pad(array, ((0, 0), (0, 0), (0, -array.shape[2] % count), (0, 0)))
         array = jnp.moveaxis(array.reshape(batch, shards, count, -1, array.shape[3]), 2, 0)
         return runtime.constrain(array.reshape(count, batch, -1, array.shape[4]), None, "batch", "sequence")
 
-    def run(chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array | None]:
+    def run(chunk: tuple[Hidden, Real, Int[Array, ""]]) -> Result:
         x, real, index = chunk
         with drawing_from(None if key is None else jax.random.fold_in(key, index)):
             y, mean = block(x, real)

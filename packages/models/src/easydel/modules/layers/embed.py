@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float, Int
 
 from easydel.infra.base_module.params import Init, param
 from easydel.infra.base_module.runtime import Runtime
@@ -18,7 +19,7 @@ class Embed(nnx.Module):
         self.padding_id = padding_id
         self.weight = param((count, width), runtime, kind="embedding", axes=("vocab", "embed"), init=init)
 
-    def __call__(self, ids: jax.Array) -> jax.Array:
+    def __call__(self, ids: Int[Array, "*shape"]) -> Float[Array, "*shape embed"]:
         # If the width stayed split, every device would look up its columns for the whole batch.
         table = self.runtime.constrain(self.weight[...], "vocab")
         rows = table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(self.runtime.dtype)

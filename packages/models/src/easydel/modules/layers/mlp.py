@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
 
 from easydel.infra.base_module.dropout import Dropout
-from easydel.infra.base_module.linear import Linear
+from easydel.infra.base_module.linear import GroupSizes, Linear
 from easydel.infra.base_module.runtime import Runtime
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+Inner = Float[Array, "*rows mlp"]
+
+_ACTIVATIONS: dict[str, Callable[[Inner], Inner]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
@@ -28,7 +31,7 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def activation(name: str) -> Callable[[jax.Array], jax.Array]:
+def activation(name: str) -> Callable[[Inner], Inner]:
     """The function that transformers knows by this name."""
     if name not in _ACTIVATIONS:
         raise ValueError(f"The activation {name!r} in config.json is not among {', '.join(_ACTIVATIONS)}")
@@ -46,7 +49,7 @@ class MLPSpec:
     fused: Literal["halves", "interleaved"] | None = None  # how one projection holds gate and up
     dropout: float = 0.0  # before the down projection
 
-    def activate(self, gate: Any, up: jax.Array) -> jax.Array:
+    def activate(self, gate: Inner, up: Inner) -> Inner:
         act = activation(self.activation)
         return act(gate) * up if self.gated else act(up)
 
@@ -70,9 +73,12 @@ class MLP(nnx.Module):
         self.dropout = Dropout(spec.dropout)
 
     def __call__(
-        self, x: jax.Array, group_sizes: jax.Array | None = None, factors: jax.Array | None = None
-    ) -> jax.Array:
-        """`factors` [rows, 1] multiply the output."""
+        self,
+        x: Float[Array, "*rows embed"],
+        group_sizes: GroupSizes = None,
+        factors: Float[Array, "*rows 1"] | None = None,
+    ) -> Float[Array, "*rows embed"]:
+        """`factors` multiply the output."""
         if self.spec.fused:
             both = self.gate_up_proj(x, group_sizes)
             gate, up = jnp.split(both, 2, -1) if self.spec.fused == "halves" else (both[..., ::2], both[..., 1::2])

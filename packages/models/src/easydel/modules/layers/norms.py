@@ -6,6 +6,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from easydel import kernels
 from easydel.infra.base_module.params import param
@@ -28,7 +29,7 @@ class RMSNorm(nnx.Module):
         self.runtime = runtime
         self.weight = param((width,), runtime, kind="norm", init="zeros" if spec.offset else "ones")
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         spec = self.spec
         return kernels.rms_norm(
             x,
@@ -46,7 +47,7 @@ class LayerNorm(nnx.Module):
         self.weight = param((width,), runtime, kind="norm", init="ones")
         self.bias = param((width,), runtime, kind="bias", init="zeros")
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         centred = x.astype(jnp.float32) - x.mean(-1, jnp.float32, keepdims=True)
         scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.spec.eps)
         return (centred * scale * self.weight[...] + self.bias[...]).astype(x.dtype)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-Angles = tuple[jax.Array, jax.Array]  # cosines and sines, [batch, length, pairs]
+from easydel.infra.base_module.shapes import Heads, Ids, Positions
+
+Angles = tuple[Float[Array, "#batch length pairs"], Float[Array, "#batch length pairs"]]  # cosines and sines
 
 _NEEDS = {
     "default": (),
@@ -71,12 +73,12 @@ class Rotary:
             base = base / p["short_factor"]
         return cls(tuple(base.tolist()), **options)
 
-    def angles(self, positions: jax.Array, lengths: Any = None) -> Angles:
-        """`positions` is [batch, length], or [axes, batch, length]; `lengths` has that of each token's sequence."""
+    def angles(self, positions: Positions, lengths: Ids | None = None) -> Angles:
+        """`lengths` has that of each token's sequence."""
         frequencies = jnp.asarray(self.frequencies, jnp.float32)
-        if self.long_frequencies:
+        if self.long_frequencies and lengths is not None:
             frequencies = jnp.where(lengths[..., None] > self.limit, jnp.asarray(self.long_frequencies), frequencies)
-        if self.dynamic_factor and self.limit:
+        if self.dynamic_factor and self.limit and lengths is not None:
             stretch = self.dynamic_factor * (jnp.maximum(lengths[..., None] / self.limit, 1) - 1) + 1
             frequencies = frequencies * stretch ** -np.linspace(0, 1, len(self.frequencies), dtype=np.float32)
         if positions.ndim == 3:
@@ -105,8 +107,8 @@ def _yarn_ramp(p: Mapping[str, Any], dim: int, original: int) -> np.ndarray:
     return np.clip((np.arange(dim // 2) - low) / (high - low or 1e-3), 0, 1)
 
 
-def rotate(x: jax.Array, angles: Angles, interleaved: bool = False) -> jax.Array:
-    """Turns the leading channels of `x` [batch, length, heads, dim]. Interleaved pairs come out as two halves."""
+def rotate(x: Heads, angles: Angles, interleaved: bool = False) -> Heads:
+    """Turns the leading channels of each head. Interleaved pairs come out as two halves."""
     cos, sin = (table[:, :, None] for table in angles)
     pairs = cos.shape[-1]
     a, b, rest = jnp.split(x, [pairs, 2 * pairs], -1)

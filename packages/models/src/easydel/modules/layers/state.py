@@ -25,14 +25,14 @@ class KeyValues(NamedTuple):
         It has no batch or head axis of size 1. XLA would drop that from the products, and copy the cache to do so.
         """
 
-        def padded(x: jax.Array) -> jax.Array:
+        def padded(x: Float[Array, "batch heads length dim"]) -> jax.Array:
             x = jnp.pad(x.astype(runtime.kv_dtype or runtime.dtype), ((0, 0), (0, 0), (0, length - x.shape[2]), (0, 0)))
             return runtime.constrain(x, "batch", "kv_heads").squeeze([axis for axis in (0, 1) if x.shape[axis] == 1])
 
         return KeyValues(*map(padded, self))
 
     def write(self, new: "KeyValues", offset: Offset) -> "KeyValues":
-        def written(old: jax.Array, x: jax.Array) -> jax.Array:
+        def written(old: Float[Array, "... capacity dim"], x: Float[Array, "batch heads length dim"]) -> jax.Array:
             rows = x.astype(old.dtype).reshape(*old.shape[:-2], *x.shape[-2:])
             if jnp.ndim(offset) == 0:
                 return jax.lax.dynamic_update_slice_in_dim(old, rows, offset, axis=old.ndim - 2)

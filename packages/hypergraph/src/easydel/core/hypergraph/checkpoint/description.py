@@ -35,12 +35,19 @@ def setup(graph: Graph) -> dict[str, Any]:
     }
 
 
-def comparable(saved: dict[str, Any], current: dict[str, Any]) -> list[dict[str, Any]]:
-    """Two descriptions, less what may differ by itself: another Optax may name an optimizer's settings otherwise."""
-    ignored = "settings" if saved["optax"] != current["optax"] else None
+def comparable(saved: dict[str, Any], current: dict[str, Any], regrouped: list[str]) -> list[dict[str, Any]]:
+    """Two descriptions, less what may differ by itself: another Optax may name an optimizer's settings otherwise.
+
+    The shapes of `regrouped` nodes are compared as they load.
+    """
+
+    def kept(name: str, key: str) -> bool:
+        reshaped = name in regrouped and key in ("module", "optimizer")
+        return not reshaped and (key != "settings" or saved["optax"] == current["optax"])
+
     return [
         {
-            name: {key: value for key, value in entry.items() if key != ignored} if isinstance(entry, dict) else entry
+            name: {key: value for key, value in entry.items() if kept(name, key)} if isinstance(entry, dict) else entry
             for name, entry in description.items()
             if name != "optax"
         }

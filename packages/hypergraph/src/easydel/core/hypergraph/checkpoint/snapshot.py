@@ -16,6 +16,7 @@ from ..graph.tasks import Counter
 from .description import listed
 from .encoding import Encoder, Stored, decode, map_stored
 from .index import Content
+from .regrouping import moved_rows, regroup
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,9 @@ def restore_nodes(graph: Graph, folder: Path, content: Content, tags: Tags, stri
         if parse_uid(uid) in saved:
             _, entry = saved.pop(parse_uid(uid))
             if isinstance(node, ModuleNode):
-                states[uid], mismatches = node.reconcile_state(decode(entry["state"], node.state_template()))
+                state = decode(entry["state"], node.state_template())
+                state = regroup(node, state, folder, content) if moved_rows(node, content) else state
+                states[uid], mismatches = node.reconcile_state(state)
                 problems += [f"{uid}: {mismatch}" for mismatch in mismatches]
             else:
                 states[uid] = decode(entry["state"], node.state_dict())

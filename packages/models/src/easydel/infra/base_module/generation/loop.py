@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 
 from .. import flops
+from ..config import ModelConfig
 from ..hf.source import Source
 from ..linear import einsum_float32
 from ..module import EasyDeLBaseModule
 from ..runtime import Runtime
+from ..shapes import Ids, Mask, PerSequence, Real
 from ..stack import Stack
 from ..tracing import as_array, freeze, on_mesh, thaw
 from . import sampling
@@ -31,12 +34,12 @@ _STRIDE = 64  # tokens between returns to Python, where Ctrl-C is noticed
 class Features:
     """What the logits are made of, so that a loss can apply the head in chunks."""
 
-    hidden: jax.Array  # [..., width]
-    weight: jax.Array  # [vocabulary, width]
+    hidden: Float[Array, "... embed"]
+    weight: Float[Array, "vocab embed"]
     softcap: float | None = dataclasses.field(default=None, metadata={"static": True})
-    aux_loss: jax.Array | None = None
+    aux_loss: Float[Array, ""] | None = None
 
-    def logits(self, precision: Any = None) -> jax.Array:
+    def logits(self, precision: jax.lax.PrecisionLike = None) -> Float[Array, "... vocab"]:
         logits = einsum_float32("...w,vw->...v", self.hidden, self.weight, precision)
         return jnp.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
@@ -44,7 +47,7 @@ class Features:
 class GenerativeModule(EasyDeLBaseModule, flops.Counted):
     """A model with `generate`. A subclass implements `features`, `prefill` and `step`."""
 
-    def __init__(self, config: Any, runtime: Runtime) -> None:
+    def __init__(self, config: ModelConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
         keys = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
         ids = {key: getattr(config, key, None) for key in keys}
@@ -54,14 +57,12 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
         """Takes the arguments of `__call__`, and stops short of the head."""
         raise NotImplementedError
 
-    def prefill(
-        self, input_ids: jax.Array, attention_mask: jax.Array, length: int, **inputs: Any
-    ) -> tuple[Features, Any]:
+    def prefill(self, input_ids: Ids, attention_mask: Mask, length: int, **inputs: Any) -> tuple[Features, Any]:
         """Reads left-padded prompts. Returns their last position's features, and a cache for `length` positions."""
         raise NotImplementedError
 
-    def step(self, token: jax.Array, cache: Any) -> tuple[Features, Any]:
-        """Reads one more token [batch]. Returns its features, and the cache in the same shapes."""
+    def step(self, token: PerSequence, cache: Any) -> tuple[Features, Any]:
+        """Reads one more token of each row. Returns their features, and the cache in the same shapes."""
         raise NotImplementedError
 
     def prompt(self, input_ids: Any, attention_mask: Any, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
@@ -110,11 +111,11 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
         sampling.check(settings)
         input_ids, attention_mask, inputs = self.prompt(as_array(input_ids), as_array(attention_mask), inputs)
         prompts, mask = checked_prompts(input_ids, attention_mask, getattr(self.config, "vocab_size", None))
-        count = self._budget(settings, prompts.shape[1], int(mask.sum(1).max()))
+        count = self.budget(settings, prompts.shape[1], int(mask.sum(1).max()))
         tokens = _draw(self, prompts, mask, inputs, Sampler.from_settings(settings, seed), count, on_token)
         return np.concatenate([prompts, tokens], axis=1)
 
-    def _budget(self, settings: dict[str, Any], width: int, longest: int) -> int:
+    def budget(self, settings: dict[str, Any], width: int, longest: int) -> int:
         room = np.inf if self.max_positions is None else self.max_positions - longest
         count = settings["max_new_tokens"]
         if count is None:
@@ -241,9 +242,7 @@ def _unstacked(model: GenerativeModule, take: Callable[[jax.Array, int], jax.Arr
 
 
 @jax.jit
-def _start(
-    model: GenerativeModule, ids: jax.Array, mask: jax.Array, inputs: Any, sampler: Sampler, state: _State
-) -> _State:
+def _start(model: GenerativeModule, ids: Ids, mask: Real, inputs: Any, sampler: Sampler, state: _State) -> _State:
     with on_mesh(model.mesh):
         features, cache = model.prefill(ids, mask, ids.shape[1] + state.tokens.shape[1], **thaw(inputs))
         seen = None

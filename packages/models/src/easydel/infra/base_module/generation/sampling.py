@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 # The settings that are honoured, with transformers' defaults.
 DEFAULTS: dict[str, Any] = {
@@ -115,8 +116,10 @@ class Sampler:
             top_k=int(settings["top_k"]) if sample else 0,
         )
 
-    def __call__(self, logits: jax.Array, seen: jax.Array | None, step: Any) -> jax.Array:
-        """`logits` and `seen` are [batch, vocabulary]; `step` counts the tokens chosen before."""
+    def __call__(
+        self, logits: Float[Array, "batch vocab"], seen: Bool[Array, "batch vocab"] | None, step: Any
+    ) -> Array:
+        """`step` counts the tokens chosen before."""
         if seen is not None:
             logits = jnp.where(seen, jnp.where(logits < 0, logits * self.penalty, logits / self.penalty), logits)
         bans = (self.suppressed, True), (self.suppressed_first, step == 0), (self.stop_ids, step < self.min_new_tokens)
