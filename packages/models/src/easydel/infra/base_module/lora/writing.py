@@ -69,7 +69,8 @@ def _factors(model: NamedWeights) -> tuple[Factors, float]:
     """Each adapted projection's lora_A and lora_B, and one scale for all. Any other scale goes into lora_B."""
     adapters = {linear: linear.adapter for _, linear in linears(model) if linear.adapter is not None}
     arrays = {
-        linear: [reader(part[...])(()) for part in (lora.a, lora.b, lora.scale)] for linear, lora in adapters.items()
+        linear: [reader(part.get_value())(()) for part in (lora.a, lora.b, lora.scale)]
+        for linear, lora in adapters.items()
     }
     common = max(scale.max() for _, _, scale in arrays.values())
     factors = {}
@@ -100,7 +101,7 @@ def _whole(model: NamedWeights) -> Iterator[tuple[str, str, np.ndarray]]:
     table = model.weight_table
     for entry in entries(model):
         if in_adapter((), entry.variable):
-            values = reader(entry.variable[...])(())
+            values = reader(entry.variable.get_value())(())
             for position, name in entry.tensors():
                 owners = _owners(name) or [name]
                 module = next((owner for owner in owners if matches(table.heads, owner)), owners[-1])
