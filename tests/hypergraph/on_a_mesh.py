@@ -6,12 +6,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from easydel.core.hypergraph import HyperGraph, MetricNode, Task
+from easydel.core.hypergraph import HyperGraph, MetricNode, ModuleNode, Task
 from easydel.core.hypergraph.tracking.trackers import LossPlot
-from tests.hypergraph.toys import Linear, Noisy, descend, metrics, regression, rows, weight
+from tests.hypergraph.toys import Linear, Noisy, descend, flip_a_bit_of, metrics, regression, rows, weight
 
 
 class Wide(Linear):
@@ -66,8 +67,26 @@ def state_follows_the_weights_and_resumes_on_another_mesh(folder):
     np.testing.assert_allclose([line["loss"] for line in metrics(folder)], losses, rtol=1e-5)
 
 
+def digests_are_checked_on_another_mesh(folder):
+    values = np.random.default_rng(0).normal(size=(16, 512)).astype(np.float32)
+
+    def holding(array, shape, spec):
+        mesh = jax.make_mesh(shape, ("a", "b"), (AxisType.Auto,) * 2)
+        graph = HyperGraph(mesh=mesh)
+        graph.add("net", ModuleNode(Linear(jax.device_put(array, NamedSharding(mesh, spec)))))
+        return graph
+
+    holding(values, (4, 2), P("a")).save_checkpoint(folder)
+    (graph := holding(0 * values, (2, 4), P("b", "a"))).load_checkpoint(folder, strict=True)
+    np.testing.assert_array_equal(weight(graph), values)
+    flip_a_bit_of(values, folder)
+    with pytest.raises(ValueError, match="has changed since it was written"):
+        graph.load_checkpoint(folder)
+
+
 if __name__ == "__main__":
     LossPlot.finish = lambda self: None
     devices_auto_is_data_parallel()
     batch_statistics_and_dropout_ignore_the_mesh()
     state_follows_the_weights_and_resumes_on_another_mesh(Path(sys.argv[1]))
+    digests_are_checked_on_another_mesh(Path(sys.argv[1]) / "flipped")

@@ -1,6 +1,8 @@
 import collections
 import errno
+import hashlib
 import json
+import math
 import resource
 import shutil
 import threading
@@ -21,24 +23,28 @@ from easydel.core.hypergraph import (
     Node,
     SaveCheckpointTask,
     Task,
+    global_shared_events,
 )
 from easydel.core.hypergraph.checkpoint import storage
-from tests.hypergraph.toys import W0, Linear, descend, loss_and_gradient, metrics, regression, rows, saved_steps, weight
+from easydel.core.hypergraph.checkpoint.digest import digest
+from tests.hypergraph.toys import (
+    W0,
+    Holder,
+    Linear,
+    descend,
+    flip_a_bit_of,
+    host_graph,
+    loss_and_gradient,
+    metrics,
+    regression,
+    rows,
+    saved_steps,
+    weight,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 FIXTURES = Path(__file__).parent / "fixtures"
 BATCHES = [rows()[:4], rows()[4:]] * 3
-
-
-class Holder(Node):
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 def weights_only(**modules):
@@ -177,6 +183,57 @@ def test_a_damaged_checkpoint_gives_a_warning_and_the_one_before(run, damage, ca
     assert "checkpoints/4" in caplog.text and "the one before" in caplog.text
 
 
+def test_a_flipped_bit_that_orbax_misses_is_found(tmp_path, caplog):
+    values = np.random.default_rng(0).normal(size=(2, 1024)).astype(np.float32)
+    for step, w in enumerate(values):
+        weights_only(net=Linear(w)).save_checkpoint(newest := tmp_path / "checkpoints" / str(step))
+    flip_a_bit_of(values[1], newest)
+    as_numpy = {"net.module.w": ocp.RestoreArgs(restore_type=np.ndarray)}
+    read = ocp.PyTreeCheckpointer().restore(newest / "arrays", restore_args=as_numpy)
+    assert (read["net.module.w"] != values[1]).sum() == 1
+
+    graph = weights_only(net=Linear(np.zeros(1024, jnp.bfloat16)))  # The check comes before the cast.
+    with pytest.raises(ValueError, match=r"net\.module\.w has changed"):
+        graph.load_checkpoint(newest)
+    assert not weight(graph).any()
+    graph.load_checkpoint(tmp_path, strict=True)
+    assert weight(graph).tobytes() == values[0].astype(jnp.bfloat16).tobytes() and "the one before" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.bool_, np.complex64])
+def test_a_digest_is_the_same_sum_however_the_array_is_split(dtype):
+    array = np.random.default_rng(0).integers(-2, 3, (4, 6, 2)).astype(dtype)
+    words = np.frombuffer(array.tobytes(), f"<u{min(array.itemsize, 4)}").reshape(4, 6, 2, -1)
+
+    def factor(axis, index):
+        return int.from_bytes(hashlib.shake_128(bytes([axis])).digest(8 * index + 8)[-8:], "little") | 1
+
+    expected = sum(int(word) * math.prod(map(factor, range(4), at)) for at, word in np.ndenumerate(words)) % 2**64
+    for places in ([np.s_[:, :, :]], [np.s_[i : i + 2, j : j + 2, :] for i in (0, 2) for j in (0, 2, 4)]):
+        assert digest((place, array[place]) for place in places) == expected
+
+
+def test_saving_a_step_again_replaces_it_only_once_the_new_one_is_whole(run, monkeypatch):
+    def saved_weight():
+        (graph := weights_only(net=Linear())).load_checkpoint(run, strict=True)
+        return weight(graph).tolist()
+
+    def full(*paths):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def overwrite(graph):
+        graph["net"].module.w.set_raw_value(jnp.full(3, 7.0))
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr(storage, "sync", full)
+            graph.save_checkpoint()
+        np.testing.assert_allclose(saved_weight(), descend(BATCHES[:5])[0], rtol=1e-5)
+        graph.save_checkpoint()
+
+    task = Task(steps=5, every=[(5, [lambda graph: graph.save_checkpoint(), overwrite])])
+    regression().run(task, out_dir=run, save_total_limit=1)
+    assert saved_weight() == [7, 7, 7] and saved_steps(run) == [5]
+
+
 def test_a_run_goes_on_past_a_damaged_checkpoint_but_not_past_all(run):
     flip_a_bit(data_file(run / "checkpoints" / "4"))
     (graph := regression()).run(Task(steps=5), out_dir=run, save_steps=1, save_total_limit=1)
@@ -234,13 +291,16 @@ def test_training_goes_on_during_a_save_without_changing_it(tmp_path, monkeypatc
     np.testing.assert_allclose(weight(graph), descend(BATCHES[:3])[0], rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_a_checkpoint_is_versioned_json_and_plain_orbax(run):
     as_numpy = dict.fromkeys(["net.module.w", "net.optimizer.updates"], ocp.RestoreArgs(restore_type=np.ndarray))
     arrays = ocp.PyTreeCheckpointer().restore(run / "checkpoints" / "4" / "arrays", restore_args=as_numpy)
     np.testing.assert_allclose(arrays["net.module.w"], descend(BATCHES[:4])[0], rtol=1e-5)
     orbaxs_own = {"_CHECKPOINT_METADATA", "commit_success.txt"}
     assert {path.name for path in (run / "checkpoints" / "4").iterdir()} - orbaxs_own == {"arrays", "graph.json"}
-    assert ocp.CheckpointManager(run / "checkpoints").all_steps() == [3, 4]
+    with ocp.CheckpointManager(run / "checkpoints") as manager:
+        assert manager.all_steps() == [3, 4]
+        np.testing.assert_array_equal(manager.restore(4)["arrays"]["net.module.w"], arrays["net.module.w"])
     index = run / "checkpoints" / "4" / "graph.json"
     assert json.loads(index.read_text())["format"] == 2
     index.write_text(json.dumps({"format": 99}))
@@ -248,9 +308,10 @@ def test_a_checkpoint_is_versioned_json_and_plain_orbax(run):
         regression().run(Task(steps=5), out_dir=run)
 
 
-def test_format_1_still_resumes(tmp_path):
-    """The fixture is this run after 3 steps. It is never written again."""
-    shutil.copytree(FIXTURES / "format-1", tmp_path / "checkpoints" / "3")
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_a_stored_checkpoint_still_resumes(tmp_path, fixture):
+    """Each fixture is this run after 3 steps. It is never written again."""
+    shutil.copytree(FIXTURES / fixture, tmp_path / "checkpoints" / "3")
     graph, steps = regression(optimizer=optax.sgd(0.1, momentum=0.5)), []
     graph.add("spy", Node(lambda n, x: steps.append(n.step)))
     graph.strict = True
@@ -261,3 +322,28 @@ def test_format_1_still_resumes(tmp_path):
         w = w - 0.1 * velocity
     assert steps == [4, 5]
     np.testing.assert_allclose(weight(graph), w, rtol=1e-5)
+
+
+def test_format_1_is_checked_and_pruned_beside_format_2(tmp_path, caplog):
+    def formats(steps, limit):
+        graph = regression(optimizer=optax.sgd(0.1, momentum=0.5))
+        graph.run(Task(steps=steps), out_dir=tmp_path, save_steps=1, save_total_limit=limit)
+        return {int(p.name): json.loads((p / "graph.json").read_text())["format"] for p in folder.iterdir()}
+
+    folder = tmp_path / "checkpoints"
+    for step in "1234":
+        shutil.copytree(FIXTURES / "format-1", folder / step)
+    flip_a_bit(folder / "4/arrays/commit_success.txt")  # Only its checksum can tell.
+    (folder / ".5.partial").mkdir()
+    assert formats(4, limit=3) == {2: 1, 3: 1, 4: 2}
+    assert "commit_success.txt is missing, cut short or changed" in caplog.text
+    assert formats(5, limit=2) == {4: 2, 5: 2}
+
+
+def test_a_lower_limit_holds_when_only_the_last_step_is_saved_again(tmp_path):
+    for limit, kept in ((None, [1, 2, 3]), (2, [2, 3])):
+        graph, _ = host_graph()
+        graph.add("stop", Node(lambda n, x: not n.training and n.step == 1 and global_shared_events["stop"].set()))
+        tasks = [Task(steps=3), Task(train=False, steps=2)]
+        graph.run(tasks, out_dir=tmp_path, save_steps=1, save_total_limit=limit)
+        assert saved_steps(tmp_path) == kept

@@ -2,6 +2,8 @@
 
 import os
 import re
+import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,7 +26,18 @@ from easydel.core.hypergraph import (
     global_shared_events,
 )
 from easydel.core.hypergraph.checkpoint import storage
-from tests.hypergraph.toys import Noisy, descend, metrics, regression, rows, saved_steps, state_bytes, weight
+from tests.hypergraph.toys import (
+    Holder,
+    Noisy,
+    descend,
+    flip_a_bit_of,
+    metrics,
+    regression,
+    rows,
+    saved_steps,
+    state_bytes,
+    weight,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 ROOT = Path(__file__).parents[2]
@@ -169,6 +182,52 @@ def test_workers_killed_in_a_step_and_in_a_save_end_like_an_unbroken_run(tmp_pat
     broken.run(Task(steps=8), ElasticLauncher(nproc_per_node=2, max_restarts=2), out_dir=tmp_path / "run", save_steps=2)
     assert state_bytes(broken) == state_bytes(whole) and metrics(tmp_path / "run") == metrics(tmp_path / "whole")
     assert len(pids := worker_pids(tmp_path / "run")) == 6 and not any(map(is_alive, pids))
+
+
+BATCHES = [rows()[:4], rows()[4:]] * 3
+BALLAST = np.random.default_rng(0).normal(size=(2, 1 << 19)).astype(np.float32)
+
+
+class Ballast(Holder):
+    """An array that is split among the processes, and grows with the step."""
+
+    def forward_impl(self, x):
+        split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows"))
+        self.state = jax.make_array_from_callback(BALLAST.shape, split, lambda at: BALLAST[at] * self.step)
+
+    def clean_up(self):
+        self.state = None  # A split array can't travel back from the workers.
+
+
+@pytest.mark.slow
+def test_shards_are_checked_by_another_number_of_processes(tmp_path, caplog):
+    def run(steps, processes):
+        graph = regression()
+        graph.add("ballast", Ballast(None))
+        graph.run(Task(steps=steps), nproc_per_node=processes, out_dir=tmp_path, save_steps=1)
+        flip_a_bit_of(BALLAST * (steps - 1), tmp_path / "checkpoints" / str(steps - 1))
+        shutil.rmtree(tmp_path / "checkpoints" / str(steps))
+
+    run(3, processes=2)
+    run(4, processes=1)
+    assert "checkpoints/2 is damaged: ballast has changed" in caplog.text
+    run(5, processes=2)
+    assert "checkpoints/3 is damaged: ballast has changed" in (tmp_path / "logs" / "default-1.log").read_text()
+    np.testing.assert_allclose([line["loss"] for line in metrics(tmp_path)], descend(BATCHES[:5])[1], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_write_that_fails_in_one_process_ends_the_run(tmp_path):
+    def fill_the_disk(node, x):
+        if node.step == 2 and jax.process_index() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+    graph = regression()
+    graph.add("ballast", Ballast(None))
+    graph.add("accident", Node(fill_the_disk))
+    with pytest.raises(ChildProcessError, match=r"(?s)worker 1 exited.*could not write checkpoint"):
+        graph.run(Task(steps=3), nproc_per_node=2, out_dir=tmp_path, save_steps=2)
+    assert not list(tmp_path.glob("checkpoints/[0-9]*"))
 
 
 NODE = """

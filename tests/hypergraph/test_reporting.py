@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from easydel.core.hypergraph import MetricNode, Task
+from easydel.core.hypergraph import MetricNode, Task, Tracker
 from tests.hypergraph.toys import descend, host_graph, metrics, regression, rows
 
 
@@ -26,6 +26,34 @@ def test_the_run_folder_shows_each_step_once_after_a_rewind(tmp_path):
     assert [event.step for event in events] == [line["step"] for line in metrics(tmp_path)] == [1, 2, 3, 4]
     np.testing.assert_allclose([event.value for event in events], descend([rows()[:4], rows()[4:]] * 2)[1], rtol=1e-5)
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+class Recorder(Tracker):
+    def start(self, history):
+        self.calls = [[line["step"] for line in history]]
+
+    def log(self, line):
+        self.calls.append(dict(line))
+
+    def finish(self):
+        self.calls.append("finish")
+
+
+def test_a_tracker_gets_the_history_then_each_line_and_is_finished(tmp_path, no_plot):
+    def run(steps, **options):
+        graph, _ = host_graph()
+        graph.add("first", MetricNode(lambda n, x: 1 / (4 - n.step) and x["data"]["id"][0]))
+        graph.run([Task(steps=steps), Task(train=False, steps=1)], trackers=[recorder], **options)
+
+    recorder = Recorder()
+    run(1)
+    assert recorder.calls == [[], {"step": 1, "first": 0}, {"step": 1, "eval_first": 0}, "finish"]
+    run(2, out_dir=tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        run(4, out_dir=tmp_path)
+    assert recorder.calls == [[1, 2, 2], {"step": 3, "first": 4}, "finish"]
+    with pytest.raises(ValueError, match="start, log and finish"):
+        counting_graph().run([], trackers=[print])
 
 
 def test_log_steps_and_plain_lines(tmp_path, capsys, no_plot):

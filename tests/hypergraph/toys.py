@@ -90,3 +90,23 @@ def metrics(folder):
 
 def saved_steps(folder):
     return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
+
+
+def flip_a_bit_of(array, checkpoint):
+    """Changes the array where Orbax stores it as plain bytes, with no checksum: any shard of over 1 KiB."""
+    part = np.asarray(array).tobytes()[-64:]
+    (path,) = (path for path in checkpoint.rglob("d/*") if part in path.read_bytes())
+    data = bytearray(path.read_bytes())
+    data[data.index(part)] ^= 1
+    path.write_bytes(data)
+
+
+class Holder(Node):
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING as TYPE_CHECKING
 
 from .checkpoint.run_folder import check_resume, read_fingerprint
 from .graph.dataset import DatasetNode
-from .graph.executable import ExecutableGraph
+from .graph.graph import ExecutableGraph
 from .graph.module import ModuleNode
 from .graph.nodes import LossNode, MetricNode, Node
 from .graph.precision import GradScaler

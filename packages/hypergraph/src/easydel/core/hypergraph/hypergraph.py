@@ -109,10 +109,10 @@ class HyperGraph(Graph):
         self.launchers[launcher.run_id if run_id == "none" else run_id] = launcher
         if launcher.needs_workers:
             self._run_in_workers(program, launcher, options)
-            return program.tasks
-        launcher.join()
-        with contextlib.nullcontext() if out_dir is None else lock_run_folder(out_dir):
-            self._execute(program, launcher, options)
+        else:
+            launcher.join()
+            with contextlib.nullcontext() if out_dir is None else lock_run_folder(out_dir):
+                self._execute(program, launcher, options)
         return program.tasks
 
     def exec_tasks(self, tasks: Any, launcher: ElasticLauncher | None = None) -> list[Any]:
@@ -212,7 +212,7 @@ class HyperGraph(Graph):
         try:
             self._last_run = self._runner.run(on_start=self._back_up_sources)
         except BaseException:
-            cluster.note_failure()
+            cluster.run_failed.set()
             raise
         finally:
             self._runner = None
@@ -235,10 +235,11 @@ class HyperGraph(Graph):
         if result is None:  # A signal came before the first step.
             self.interrupted = code - 128
             return
-        states, self._last_run, self.global_counters, scaler, self.interrupted = result
+        states, run, self.global_counters, scaler, self.interrupted = result
         for uid in states.keys() & self.nodes.keys():
             self.nodes[uid].load_state_dict(states[uid])
-        program.load_state_dict(self._last_run["tasks"])
+        self._last_run = run
+        program.load_state_dict(run["tasks"])
         if self.grad_scaler:
             self.grad_scaler.load_state_dict(scaler)
         if self.interrupted:

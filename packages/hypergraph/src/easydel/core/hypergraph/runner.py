@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +26,7 @@ from .graph.nodes import LossNode, MetricNode, current_scope
 from .graph.tasks import Action, Repeat, SaveCheckpointTask, Task
 from .launch.cluster import exchange, is_restart
 from .signals import catching_signals, global_shared_events
-from .step.bound import BoundGraph, StepResult
+from .step.bound import BoundGraph
 from .tracking.progress import Progress
 from .tracking.trackers import Line, LossPlot, MetricsFile, TensorBoard, Tracker, WeightsAndBiases
 
@@ -59,17 +60,6 @@ class RunOptions:
         self.fingerprint = description.as_json(self.fingerprint)
 
 
-class _Unread(NamedTuple):
-    """A step that has been sent to the device, and whose numbers nobody has waited for yet."""
-
-    bound: BoundGraph
-    progress: Progress
-    number: int
-    steps_done: int
-    result: StepResult
-    shared: Callable[[], np.ndarray] | None
-
-
 class Runner:
     """The host stays one step ahead of the device: it reads a step's numbers only once the next one is running."""
 
@@ -79,7 +69,7 @@ class Runner:
         self.writer = Writer(options.save_total_limit)
         self._log: MetricsFile | None = None
         self._trackers: list[Tracker] = []
-        self._unread: _Unread | None = None
+        self._unread: tuple[Any, ...] | None = None  # The step that is on the device, with its numbers.
         self._owned: set[int] = set()
         self._signal = 0
         self._stop, self._save, self._pause = 0, False, False  # As all processes have agreed.
@@ -107,7 +97,7 @@ class Runner:
             if self.leads:
                 self._start_tracking(stack, log_bytes or 0)
             stack.callback(self.writer.wait)
-            stack.enter_context(catching_signals(self._on_signal))
+            stack.enter_context(catching_signals(functools.partial(setattr, self, "_signal")))
             self._run_tasks(self.tasks, nested=False)
             if out_dir and self._unsaved:
                 self.save()
@@ -135,8 +125,8 @@ class Runner:
         self._run_tasks(tasks, nested=True)
 
     def _start_tracking(self, stack: contextlib.ExitStack, log_bytes: int) -> None:
-        out_dir, history = self.options.out_dir, []
-        if out_dir:
+        history: Sequence[Line] = ()
+        if out_dir := self.options.out_dir:
             self._log = MetricsFile(out_dir)
             history = self._log.rewind(log_bytes)
             self._trackers += [self._log, LossPlot(out_dir), TensorBoard(out_dir)]
@@ -144,7 +134,8 @@ class Runner:
             self._trackers.append(WeightsAndBiases(self.options.wandb, out_dir))
         self._trackers += self.options.trackers
         for tracker in self._trackers:
-            stack.enter_context(_tracking(tracker, history))
+            tracker.start(history)
+            stack.push(functools.partial(_finish, tracker))
 
     def _progress(self) -> dict[str, Any]:
         return {
@@ -222,7 +213,7 @@ class Runner:
                 state = node.state_dict() if task.steps_done and not isinstance(node, ModuleNode) else None
                 node.prepare()
                 stack.callback(node.clean_up)
-                if state:
+                if isinstance(state, jax.Array | np.ndarray) or state:
                     node.load_state_dict(state)
             bound = None
             while task.has_work():
@@ -263,7 +254,7 @@ class Runner:
         self._read(next_began=began)
         # Other processes hear of a request with the step's numbers, so agreeing never stalls the device.
         shared = None if self.alone else exchange([result.size, *self._requests()])
-        self._unread = _Unread(bound, progress, number, task.steps_done, result, shared)
+        self._unread = bound, progress, number, task.steps_done, result, shared
         if result.ends_epoch:
             counters.epochs[task.mode] += 1
             task.epochs_done += 1
@@ -291,8 +282,8 @@ class Runner:
         if task.train and number % self.options.log_steps == 0:
             line = {"step": number, **_means(losses | metrics, result.weights, bound.nodes), **scalars}
             now = next_began if next_began and was_ready else time.perf_counter()
-            if unit := next((node.size[0] for node in bound.egraph.datasets.values() if node.size), None):
-                line[f"{unit}_per_second"] = self._size / (now - self._since)
+            if bound.unit:
+                line[f"{bound.unit}_per_second"] = self._size / (now - self._since)
             self._size, self._since = 0.0, now
             self._record(line)
         progress.update(steps_done, line)
@@ -331,9 +322,6 @@ class Runner:
     def _record(self, line: Line) -> None:
         for tracker in self._trackers:
             tracker.log(line)
-
-    def _on_signal(self, number: int) -> None:
-        self._signal = number
 
     def _requests(self) -> list[float]:
         events = global_shared_events
@@ -377,11 +365,9 @@ class Runner:
         self.graph.interrupted = True if reason == _STOP_EVENT else reason
         if self.leads:
             cause = "the stop event" if reason == _STOP_EVENT else signal.Signals(reason).name
-            saved = self.options.out_dir and not self.graph.dry_run
-            advice = f"Saved in {self.options.out_dir}: run the same command again to resume."
-            logger.warning(
-                "stopped by %s after step %d. %s", cause, self.step, advice if saved else "Nothing is saved."
-            )
+            saved = not self.graph.dry_run and self.options.out_dir
+            advice = f"Saved in {saved}: run the same command again to resume." if saved else "Nothing is saved."
+            logger.warning("stopped by %s after step %d. %s", cause, self.step, advice)
 
     def _release(self) -> None:
         for node in self.graph.nodes.values():
@@ -389,17 +375,10 @@ class Runner:
                 node.stop_reading()
 
 
-@contextlib.contextmanager
-def _tracking(tracker: Tracker, history: Sequence[Line]) -> Iterator[None]:
-    """Finishes the tracker without letting a second failure, as on a full disk, hide the first."""
-    tracker.start(history)
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(OSError):
-            tracker.finish()
-        raise
-    tracker.finish()
+def _finish(tracker: Tracker, failure: type[BaseException] | None, *_: object) -> None:
+    """A second failure, as on a full disk, must not hide the first."""
+    with contextlib.suppress(OSError) if failure else contextlib.nullcontext():
+        tracker.finish()
 
 
 def _sum_and_weight(name: str, metric: Any) -> tuple[float, float]:

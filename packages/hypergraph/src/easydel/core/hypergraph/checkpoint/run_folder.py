@@ -23,8 +23,7 @@ def check_resume(out_dir: PathLike, fingerprint: Mapping[str, Any] | None) -> in
     """The step of the folder's newest checkpoint, or None. Raises ValueError if its fingerprint differs."""
     for folder in checkpoints(Path(out_dir).expanduser()):
         with contextlib.suppress(DamagedCheckpoint):
-            run = read_index(folder).get("run") or {}
-            refuse_changes(folder, run.get("fingerprint"), fingerprint)
+            refuse_changes(folder, (read_index(folder).get("run") or {}).get("fingerprint"), fingerprint)
             return int(folder.name)
     return None
 

@@ -55,6 +55,8 @@ class _Partial(ocp.path.atomicity.AtomicRenameTemporaryPath):
 class _Handler(ocp.PyTreeCheckpointHandler):
     """Puts the index beside the arrays, before Orbax's rename makes them a checkpoint."""
 
+    typestr = ocp.PyTreeCheckpointHandler.typestr  # So that Orbax alone can read them.
+
     def __init__(self, name: str, content: Content) -> None:
         # Orbax must write the very host copies that are digested: one replica's, and no second, pinned one.
         arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)

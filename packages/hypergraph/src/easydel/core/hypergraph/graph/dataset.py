@@ -1,7 +1,5 @@
 """A source of batches as a node: shuffled by seed and epoch, prefetched, and resumable at any batch."""
 
-from __future__ import annotations
-
 import itertools
 import queue
 import sys

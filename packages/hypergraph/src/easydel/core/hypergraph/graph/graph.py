@@ -1,4 +1,4 @@
-"""The graph: its nodes, its settings and its counters."""
+"""The graph: its nodes, the selections that tasks make of them, its settings and its counters."""
 
 import contextlib
 import difflib
@@ -12,8 +12,9 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from ..arguments import EVERY, PathLike, Tags, parse_tags, parse_uid, selects, whole_number
+from ..inspection import mentions
 from ..launch.launcher import ElasticLauncher
-from .executable import ExecutableGraph
+from .dataset import DatasetNode
 from .module import ModuleNode, value_of
 from .nodes import GraphLink, LossNode, MetricNode, Node
 from .placement import Placement
@@ -22,6 +23,47 @@ from .tasks import GlobalCounters, Task
 from .watch import Watch
 
 AnyNode = TypeVar("AnyNode", bound=Node)
+
+
+class ExecutableGraph:
+    """A selection of a graph's nodes, by name, with the programs compiled for it."""
+
+    def __init__(self, graph: "Graph", uids: tuple[str, ...]) -> None:
+        self.graph = graph
+        self.uids: dict[str, str] = {}
+        for uid in uids:
+            if (other := self.uids.setdefault(uid.split("/")[1], uid)) != uid:
+                raise ValueError(f"nodes {other!r} and {uid!r} share a name, so one task can't select both")
+        self.nodes: dict[str, Node] = {name: graph.nodes[uid] for name, uid in self.uids.items()}
+        first: dict[int, str] = {}
+        for uid in uids:
+            if (other := first.setdefault(id(graph.nodes[uid]), uid)) != uid:
+                raise ValueError(f"{other!r} and {uid!r} are one node, which a task can select only once; make two")
+        self.datasets = {name: node for name, node in self.nodes.items() if isinstance(node, DatasetNode)}
+        self.hosts = {name: node for name, node in self.nodes.items() if not node.traced}
+        self.edges: set[tuple[str, str]] = set()
+        self.programs: list[Any] = []  # The step keeps them here, from task to task.
+
+    def __getitem__(self, name: str) -> Node:
+        if name not in self.nodes:
+            raise ValueError(f"no node named {name!r} is selected; the nodes are {list(self.nodes)}")
+        return self.nodes[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.nodes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "programs": []}
+
+    def narrowed(self, name: str) -> tuple[str, ...]:
+        """The uids of the node `name` and of all that it reads."""
+        found, waiting = {name}, [name]
+        while waiting:
+            reader = waiting.pop()
+            reads = mentions(self[reader]) | {read for by, read in self.edges if by == reader}
+            waiting += (reads & self.nodes.keys()) - found
+            found.update(waiting)
+        return tuple(uid for name, uid in self.uids.items() if name in found)
 
 
 class Graph:
@@ -167,9 +209,8 @@ class Graph:
         """Runs modules in `autocast_dtype` (bfloat16 by default). Unless told, only float16 gets a loss scale."""
         self.autocast_dtype = compute_dtype(autocast_dtype)
         self._autocast = bool(autocast_enabled)
-        self.init_grad_scaler(
-            self._autocast and self.autocast_dtype == np.float16 if grad_scaler is None else grad_scaler
-        )
+        needed = self._autocast and self.autocast_dtype == np.float16
+        self.init_grad_scaler(needed if grad_scaler is None else grad_scaler)
 
     def init_grad_scaler(
         self,

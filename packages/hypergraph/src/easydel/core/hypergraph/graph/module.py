@@ -10,6 +10,7 @@ from flax import nnx
 
 from ..rounding import round_stochastically, rounding_noise
 from .nodes import Forward, Node, Outputs
+from .placement import where_it_divides
 
 
 def is_variable(leaf: Any) -> bool:
@@ -35,15 +36,6 @@ def _is_narrow(weight: Any) -> bool:
 
 def widen(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if _is_narrow(array) else array
-
-
-def _where_it_divides(sharding: Any, shape: tuple[int, ...]) -> Any:
-    """A weight's sharding for an array that may be shorter along some axes, such as one with a value for each block."""
-    if not isinstance(sharding, jax.NamedSharding):
-        return sharding
-    ways = (sharding.mesh.size // size for size in sharding.shard_shape((sharding.mesh.size,) * len(shape)))
-    spec = (None if size % n else axes for axes, size, n in zip(sharding.spec, shape, ways, strict=False))
-    return sharding.update(spec=jax.P(*spec))
 
 
 class ModuleNode(Node):
@@ -132,26 +124,19 @@ class ModuleNode(Node):
     def _new_slots(self, params: nnx.State) -> dict[str, Any]:
         """The optimizer's state, the number of updates, and what rounding has taken from 16-bit weights."""
         assert self.optimizer is not None
-        narrow = {name: weight for name, weight in named_leaves(params).items() if _is_narrow(weight)}
+        narrow = {name: w for name, w in named_leaves(params).items() if _is_narrow(w) and not self.stochastic_rounding}
         return {
             "state": self.optimizer.init(jax.tree.map(widen, params)),
             "updates": jnp.zeros((), jnp.int32),
-            "remainder": {
-                name: jnp.zeros(weight.shape, jnp.float32)
-                for name, weight in narrow.items()
-                if not self.stochastic_rounding
-            },
+            "remainder": {name: jnp.zeros(weight.shape, jnp.float32) for name, weight in narrow.items()},
         }
 
     def abstract_slots(self) -> dict[str, Any]:
         """The slots' shapes, each sharded like the weight that it belongs to."""
         params = self.trained_params()
         weights = named_leaves(params)
-        signature = (
-            self.optimizer,
-            self.stochastic_rounding,
-            [(name, w.shape, w.dtype, w.sharding) for name, w in weights.items()],
-        )
+        layout = [(name, w.shape, w.dtype, w.sharding) for name, w in weights.items()]
+        signature = self.optimizer, self.stochastic_rounding, layout
         if self._slot_layout is None or self._slot_layout[0] != signature:
             first = next(iter(weights.values())).sharding
             whole = jax.NamedSharding(first.mesh, jax.P()) if isinstance(first, jax.NamedSharding) else first
@@ -161,7 +146,7 @@ class ModuleNode(Node):
                 named = {name: len(name) for name in weights if where.endswith(f".{name}")}
                 alike = [n for n, w in weights.items() if w.shape == slot.shape or (n in named and w.ndim == slot.ndim)]
                 owner = max(alike, key=lambda name: named.get(name, 0), default=None)
-                sharding = _where_it_divides(weights[owner].sharding, slot.shape) if owner else whole
+                sharding = where_it_divides(weights[owner].sharding, slot.shape) if owner else whole
                 return jax.ShapeDtypeStruct(slot.shape, slot.dtype, sharding=sharding)
 
             self._slot_layout = signature, jax.tree.map_with_path(place, jax.eval_shape(self._new_slots, params))
@@ -178,9 +163,7 @@ class ModuleNode(Node):
         elif [slot.sharding for slot in self.optimizer_slots] != shardings:
             self.optimizer_slots = jax.device_put(self.optimizer_slots, shardings)
 
-    def apply_gradients(
-        self, params: nnx.State, grads: nnx.State, slots: Any, norm: jax.Array
-    ) -> tuple[nnx.State, Any]:
+    def optimize(self, params: nnx.State, grads: nnx.State, slots: Any, norm: jax.Array) -> tuple[nnx.State, Any]:
         """One update, in float32 whatever the weights' type, so that steps below their precision still add up."""
         assert self.optimizer is not None
         grads = jax.tree.map(widen, grads)
@@ -217,10 +200,8 @@ class ModuleNode(Node):
         """The part of a saved state that this node can take, and what doesn't match."""
         if not isinstance(saved, dict) or "module" not in saved:
             return self.state_dict(), ["the saved node is not a module"]
-        template, problems = self.state_template(), []
-        problems += [
-            f"{key} is not saved" for key in self.named_weights(self.save_frozen) if key not in saved["module"]
-        ]
+        template, needed = self.state_template(), self.named_weights(self.save_frozen)
+        problems = [f"{key} is not saved" for key in needed if key not in saved["module"]]
         module = {}
         for key, array in saved["module"].items():
             if key not in template["module"]:

@@ -26,6 +26,17 @@ def copy_of(array: jax.Array) -> jax.Array:
     return jax.block_until_ready(jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards))
 
 
+def where_it_divides(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """Replicates each axis that doesn't divide, as in an epoch's short last batch or a scale for each block."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    spec = []
+    for size, axes in zip(shape, sharding.spec, strict=False):
+        names = (axes,) if isinstance(axes, str) else axes or ()
+        spec.append(None if size % math.prod(sharding.mesh.shape[name] for name in names) else axes)
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec), memory_kind=sharding.memory_kind)
+
+
 class Placement:
     """A mesh, or None for one device, and how a batch is split over it."""
 
@@ -37,8 +48,8 @@ class Placement:
         if mesh is None:
             return
         self.replicated = NamedSharding(mesh, PartitionSpec())
-        self._spec = PartitionSpec(mesh.axis_names) if batch_spec is None else batch_spec
-        rows = NamedSharding(mesh, PartitionSpec(*self._spec[:1]))
+        self._split = NamedSharding(mesh, PartitionSpec(mesh.axis_names) if batch_spec is None else batch_spec)
+        rows = NamedSharding(mesh, PartitionSpec(*self._split.spec[:1]))
         self.batch_shards = mesh.size // rows.shard_shape((mesh.size,))[0]
         shares: dict[int, set[int]] = {}
         parts: Any = rows.devices_indices_map((self.batch_shards,))
@@ -77,21 +88,12 @@ class Placement:
             return leaf
         local = self.data_shard[1] > 1 and leaf.ndim and not whole and getattr(leaf, "is_fully_addressable", True)
         shape = (leaf.shape[0] * self.data_shard[1], *leaf.shape[1:]) if local else leaf.shape
-        sharding = self._batch_sharding(shape)
+        sharding = where_it_divides(self._split, shape)
         if not local:
             return self._put(leaf, sharding)
         if shape[0] % self.batch_shards:
             raise ValueError(f"a batch of {shape[0]} rows can't be split {self.batch_shards} ways across processes")
         return jax.make_array_from_process_local_data(sharding, np.asarray(leaf), shape)
-
-    def _batch_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
-        """An axis that doesn't divide, as in an epoch's short last batch, is replicated."""
-        assert self.mesh is not None
-        spec = []
-        for size, axes in zip(shape, self._spec, strict=False):
-            names = (axes,) if isinstance(axes, str) else axes or ()
-            spec.append(None if size % math.prod(self.mesh.shape[name] for name in names) else axes)
-        return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def _put(self, array: Any, sharding: NamedSharding) -> Any:
         if isinstance(array, jax.ShapeDtypeStruct):

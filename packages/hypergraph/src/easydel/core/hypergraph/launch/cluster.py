@@ -18,7 +18,7 @@ from ..signals import global_shared_events
 
 WORKER_VARIABLE = "EASYDEL_WORKER"
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
-_failed = threading.Event()
+run_failed = threading.Event()
 
 
 @dataclasses.dataclass
@@ -30,7 +30,7 @@ class Worker:
     count: int
     device_ids: list[int] | None
     restarts: int
-    join_timeout: int
+    timeout: int
     heartbeat_timeout: int
 
 
@@ -86,7 +86,7 @@ def join_launcher(worker: Worker) -> None:
         process_id=worker.rank,
         local_device_ids=worker.device_ids,
         cluster_detection_method="deactivate",
-        initialization_timeout=worker.join_timeout,
+        initialization_timeout=worker.timeout,
         heartbeat_timeout_seconds=worker.heartbeat_timeout,
     )
 
@@ -106,13 +106,9 @@ def initialize(**arguments: Any) -> None:
     atexit.register(_leave_at_once_if_failed)
 
 
-def note_failure() -> None:
-    _failed.set()
-
-
 def _leave_at_once_if_failed() -> None:
     """JAX's own exit waits for the other processes, which are waiting for this one in a step that it won't take."""
-    if _failed.is_set() or hasattr(sys, "last_value"):
+    if run_failed.is_set() or hasattr(sys, "last_value"):
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)

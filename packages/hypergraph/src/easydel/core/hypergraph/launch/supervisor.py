@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
@@ -81,10 +82,8 @@ class Supervisor:
         self._workers, self._senders, self._paused = {}, [], False
         for local_rank in range(count):
             rank = launcher.node_rank * count + local_rank
-            timeouts = launcher.timeouts["timeout"], launcher.timeouts["heartbeat_timeout"]
-            worker = Worker(
-                address, rank, launcher.node_count * count, launcher.device_ids(local_rank), restarts, *timeouts
-            )
+            devices = launcher.device_ids(local_rank)
+            worker = Worker(address, rank, launcher.node_count * count, devices, restarts, **launcher.timeouts)
             env = {
                 **os.environ,
                 WORKER_VARIABLE: json.dumps(dataclasses.asdict(worker)),
@@ -105,17 +104,15 @@ class Supervisor:
                 for descriptor in result[1:]:
                     os.close(descriptor)
             with self._log(rank).open("a") as log:
-                log.write(
-                    f"[run {launcher.run_id}: rank {rank} of {worker.count}, pid {process.pid}, restart {restarts}]\n"
-                )
+                place = f"rank {rank} of {worker.count}"
+                log.write(f"[run {launcher.run_id}: {place}, pid {process.pid}, restart {restarts}]\n")
             for bit, source, console in ((1, process.stdout, sys.stdout), (2, process.stderr, sys.stderr)):
                 tee, redirect = int(launcher.tee) & bit, int(launcher.redirects) & bit
                 shown = rank == 0 and (tee or not redirect)
-                self._background(
-                    _copy, source, self._log(rank) if tee or not shown else None, console if shown else None
-                )
+                file = self._log(rank) if tee or not shown else None
+                self._background(_copy, source, file, console if shown else None)
             if self.payload is not None:
-                self._senders.append(self._background(_send, process, len(self.payload).to_bytes(8), self.payload))
+                self._senders.append(self._background(_send, process, self.payload, True))
 
     def _watch(self) -> tuple[int, int] | None:
         """Waits until all have ended well (None), or one has not: its rank and exit code."""
@@ -186,13 +183,10 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _send(worker: subprocess.Popen[bytes], *parts: bytes) -> None:
+def _send(worker: subprocess.Popen[bytes], message: bytes, framed: bool = False) -> None:
     assert worker.stdin is not None
     with contextlib.suppress(OSError, ValueError):  # It has died, which the watch will see.
-        for part in parts:
-            rest = memoryview(part)
-            while rest:
-                rest = rest[worker.stdin.write(rest) :]
+        (Connection(os.dup(worker.stdin.fileno())).send_bytes if framed else worker.stdin.write)(message)
 
 
 def _copy(source: io.RawIOBase, log: Path | None, console: IO[str] | None) -> None:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +28,11 @@ def call_in_workers(
     return code, cloudpickle.loads(supervisor.result) if supervisor.result else None
 
 
-def _read(size: int) -> bytearray:
-    """Exactly that much of standard input: a buffered read would swallow the events that follow."""
-    data = bytearray()
-    while len(data) < size:
-        data += os.read(0, min(size - len(data), 1 << 20)) or sys.exit("the launcher has gone")
-    return data
-
-
 def serve() -> None:
     worker = cluster.this_worker()
     assert worker is not None
-    payload = _read(int.from_bytes(_read(8)))
+    with Connection(os.dup(0)) as pipe:  # Unbuffered, so it leaves the events that follow.
+        payload = pipe.recv_bytes()
     cluster.join_launcher(worker)  # First, since unpickling an array starts JAX.
     work, outcome = cloudpickle.loads(payload)
     del payload

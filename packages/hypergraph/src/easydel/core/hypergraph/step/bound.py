@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..graph.dataset import Batch
-from ..graph.executable import ExecutableGraph
-from ..graph.graph import Graph
+from ..graph.graph import ExecutableGraph
 from ..graph.module import ModuleNode, is_variable, value_of
 from ..graph.nodes import MetricNode, Outputs, Scope, current_scope
 from ..graph.placement import copy_of, is_array, is_host_list
@@ -44,14 +43,15 @@ class BoundGraph:
     """An executable graph made ready for one task, for as long as nothing else changes its modules."""
 
     def __init__(self, egraph: ExecutableGraph, task: Task) -> None:
-        graph: Graph = egraph.graph
-        nodes = egraph.nodes
+        graph, nodes = egraph.graph, egraph.nodes
         self.egraph, self.task, self.graph, self.nodes = egraph, task, graph, nodes
         self.placement, self._processes = graph.placement, jax.process_count()
         self.accumulation = graph.gradient_accumulation if task.train else 1
         self.pacer = next(iter(egraph.datasets.values()), None)  # The dataset whose epochs are the task's.
         if self.pacer is None and task.total_epochs is not None:
             raise ValueError(f"{task} counts epochs, but has no DatasetNode among its nodes {list(nodes)}")
+        self.unit = next((node.size[0] for node in egraph.datasets.values() if node.size), None)
+        self.metrics = [name for name, node in nodes.items() if isinstance(node, MetricNode)]
         self.watches = [watch for watch in graph.watches if watch.applies_to(task) and watch.name in nodes]
         self.step: Step | None = None
         if traced := [node for node in nodes.values() if node.traced]:
@@ -133,7 +133,7 @@ class BoundGraph:
         # Processes that hold the same rows each report their share of them.
         shares = self.placement.data_shard[1]
         size = sum(b.size * (1 if b.whole else shares) for m in micro_batches for b in m.values()) / self._processes
-        metrics = {name: self._detach(scope[name]) for name, node in self.nodes.items() if isinstance(node, MetricNode)}
+        metrics = {name: self._detach(scope[name]) for name in self.metrics}
         weights = {name: node.weight for name, node in self.step.losses.items()} if self.step else {}
         return StepResult(report, weights, metrics, size, self._ends_epoch(micro_batches[-1]))
 

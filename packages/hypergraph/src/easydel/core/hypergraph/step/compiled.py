@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..graph.executable import ExecutableGraph
-from ..graph.graph import Graph
+from ..graph.graph import ExecutableGraph
 from ..graph.module import ModuleNode, is_variable, named_leaves, path_name, value_of, widen
 from ..graph.nodes import LossNode, Node, Outputs, Scope
 from ..graph.precision import cast_floats
@@ -97,7 +96,7 @@ class Step:
     """
 
     def __init__(self, egraph: ExecutableGraph, *, train: bool, returned: frozenset[str], return_small: bool) -> None:
-        graph: Graph = egraph.graph
+        graph = egraph.graph
         self.nodes, self.edges, self.returned, self.return_small = egraph.nodes, egraph.edges, returned, return_small
         self.placement, self.compiler_options = graph.placement, dict(graph.compiler_options)
         self.dtype = graph.autocast_dtype if graph.is_autocast_enabled() else None
@@ -281,8 +280,7 @@ class Step:
             for name, node in self.optimized.items():
                 owned, old = self.owned[name], slots[name]
                 params, gradient = (_refill(self.params[name], [t[key] for key in owned]) for t in (trained, grads))
-                norm = jnp.sqrt(squares[name])
-                params, new = node.apply_gradients(params, gradient, _refill(structured[name], old), norm)
+                params, new = node.optimize(params, gradient, _refill(structured[name], old), jnp.sqrt(squares[name]))
                 trained.update(zip(owned, map(value_of, jax.tree.leaves(params, is_variable)), strict=True))
                 slots[name] = [jnp.asarray(a, b.dtype) for a, b in zip(jax.tree.leaves(new), old, strict=True)]
             return trained, slots

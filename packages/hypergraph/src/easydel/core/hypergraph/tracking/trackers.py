@@ -1,5 +1,6 @@
 """Where a run's figures go: the protocol, and the trackers that come with it."""
 
+import contextlib
 import json
 import math
 import os
@@ -34,17 +35,16 @@ class MetricsFile(Tracker):
     def __init__(self, out_dir: Path) -> None:
         self._file = open(out_dir / "metrics.jsonl", "a+b", buffering=0)  # noqa: SIM115
 
-    def rewind(self, size: int) -> list[Line]:
+    def rewind(self, size: int) -> Sequence[Line]:
         """Cuts off what a resumed run is about to write again, and gives the rest."""
         self._file.seek(0)
         kept, lines = self._file.read(size), []
         self._file.truncate(kept.rfind(b"\n") + 1)
         for text in kept.splitlines():
-            try:
-                lines.append(json.loads(text, object_hook=_nan_for_null))
-            except ValueError:  # Cut short by a crash, or edited: the curves do without it.
-                continue
-        return [line for line in lines if isinstance(line, dict) and "step" in line]
+            with contextlib.suppress(ValueError):  # Cut short by a crash, or edited: the curves do without it.
+                if isinstance(line := json.loads(text), dict) and "step" in line:
+                    lines.append({key: math.nan if value is None else value for key, value in line.items()})
+        return lines
 
     def log(self, line: Line) -> None:
         strict = {key: value if math.isfinite(value) else None for key, value in line.items()}  # JSON has no NaN.
@@ -57,10 +57,6 @@ class MetricsFile(Tracker):
 
     def finish(self) -> None:
         self._file.close()
-
-
-def _nan_for_null(line: dict[str, Any]) -> Line:
-    return {key: math.nan if value is None else value for key, value in line.items()}
 
 
 class TensorBoard(Tracker):
