@@ -65,3 +65,9 @@ def test_held_out_rows_are_counted_and_checked_as_in_training(run):
 def test_an_empty_stream_is_an_error(run):
     with pytest.raises(ValueError, match="no row to train on"):
         run([], "mixture.streaming=true", "trainer.max_training_steps=1")
+
+
+def test_a_masked_model_is_previewed_as_the_classifier_that_training_makes(run):
+    rows = [{"text": "a", "label": "no"}, {"text": "b", "label": "yes"}]
+    masked = run(rows, "--json", "model.extra_kwargs.architectures=[DistilBertForMaskedLM]")
+    assert masked == run(rows, "--json", "model.task=sequence-classification") != run(rows, "--json")

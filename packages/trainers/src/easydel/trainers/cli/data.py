@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.infra.elarge_model import Settings, resolve_task
+from easydel.infra.elarge_model import Settings
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
+from easydel.infra.factory import Registry
+from easydel.infra.factory.inference import infer_task
 from easydel.trainers.data.batching.convert import convert
 from easydel.trainers.data.kinds.base import Example, Kind, ids_of, is_target
 from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, prepare_data
@@ -42,7 +44,8 @@ def main(argv: list[str]) -> None:
     check_sources(settings)
     tokenizer = load_tokenizer(settings.model.to_dict(), settings.loader.to_dict())
     hf_config = tokenizer.model_config | settings.model.extra_kwargs
-    name = data_kind(settings, resolve_task(settings))  # infer_task may import a family, and so JAX.
+    # An empty registry, since a family would import JAX.
+    name = data_kind(settings, settings.model.task or infer_task(hf_config, Registry()))
     kind = make_kind(settings, tokenizer, name, hf_config)
     if streaming := settings.mixture.streaming:
         examples = _streamed(settings, kind)
