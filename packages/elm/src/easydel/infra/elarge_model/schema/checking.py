@@ -65,7 +65,7 @@ def _place(kind: Kind, value: Any, error: ErrorDetails) -> tuple[KeyPath, Kind]:
             kind = one.kind
         elif not kind.is_section:
             kind = kind.parts[0]
-        path, value = (*path, step), value[step] if isinstance(value, list | tuple) else (value or {}).get(step)
+        path, value = (*path, step), value[int(step)] if isinstance(value, list | tuple) else (value or {}).get(step)
         if kind.origin is Union:
             options = [option for option in kind.parts if option.origin is not NoneType]
             if len(options) > 1:

@@ -43,7 +43,7 @@ class Key:
         return handler.generate_schema(_constrained(_kind_of(annotation, self)))
 
     def field(self) -> Any:
-        default = self.default if self.usual is None else self.usual
+        default: Any = self.default if self.usual is None else self.usual
         field = pydantic.Field(default, validate_default=bool(self.choices) and isinstance(default, str))
         field.metadata.append(self)
         return field
@@ -171,7 +171,7 @@ def _kind_of(annotation: Any, key: Key) -> Kind:
         limits = {"ge": key.ge, "gt": key.gt, "le": key.le, "lt": key.lt}
         return Kind(origin, bounds={name: limit for name, limit in limits.items() if limit is not None})
     if origin is Literal or isinstance(origin, EnumType):
-        return Kind(str, choices=Choices(arguments or origin))
+        return Kind(str, choices=Choices(arguments or annotation))
     if origin is str and key.choices:
         return Kind(str, choices=Choices(key.choices, key.plugins))
     kind = Kind(section_of(origin) if hasattr(origin, "__required_keys__") else origin)

@@ -102,8 +102,8 @@ def _data(settings: Settings, found: Findings) -> None:
     mixture, trainer = settings.mixture, settings.trainer
     unreadable = {problem.path[:3] for problem in found.errors + found.unknown}
     for index, source in enumerate(mixture.informs):
-        if (path := ("mixture", "informs", index)) not in unreadable:
-            check_source(source, path, found)
+        if (place := ("mixture", "informs", index)) not in unreadable:
+            check_source(source, place, found)
     if mixture.pack_tokens and trainer.method_traits.kind not in (None, "tokens"):
         found.error("mixture.pack_tokens", f"the rows of {trainer.trainer_type} can't be packed; leave it unset")
     if isinstance(mixture.eval_fraction, float) and mixture.eval_fraction >= 1:
