@@ -1,47 +1,59 @@
 """A key that validates and that nothing reads would be an option accepted and ignored."""
 
-import ast
+import re
 from pathlib import Path
 
+import pytest
+
 from easydel.infra.elarge_model.types import schema_keys
+from tests.trainers.key_reads import Reads
 
 PACKAGES = Path(__file__).parents[2] / "packages"
-# The rest of elm declares and checks keys, which is not acting on them.
+# The rest of elm declares and checks keys, and a run's record only copies them, which is not acting on them.
 READERS = (
     "trainers/src/**/*.py",
     "models/src/easydel/infra/**/*.py",
-    "elm/src/**/build*.py",
+    "elm/src/**/builders.py",
     "elm/src/**/normalizer.py",
 )
-# These only restate `quantization.model`: elm checks that they agree with it, and folds them in.
+# This only restates `quantization.model`: elm checks that it agrees, and folds it in.
 FOLDED_IN_BY_ELM = {"quantization.apply_quantization"}
 
 
-def names_read(source):
-    """Strings that the code looks up: subscripts, arguments of calls, and what loops go over. Not other constants."""
-    for node in ast.walk(ast.parse(source)):
-        match node:
-            case ast.Subscript(slice=key, ctx=ast.Load()):
-                keys = [key]
-            case ast.Call(args=arguments, keywords=keywords):
-                keys = [*arguments, *(keyword.value for keyword in keywords)]
-            case ast.For(iter=ast.Tuple(elts=keys)) | ast.comprehension(iter=ast.Tuple(elts=keys)):
-                pass
-            case ast.FunctionDef(name="from_pretrained"):  # build_model passes the loader section by keyword
-                yield from (argument.arg for argument in node.args.kwonlyargs)
-                continue
-            case _:
-                continue
-        keys = [side for key in keys for side in ((key.body, key.orelse) if isinstance(key, ast.IfExp) else [key])]
-        yield from (key.value for key in keys if isinstance(key, ast.Constant))
+def sources():
+    return [path.read_text("utf-8") for files in READERS for path in PACKAGES.glob(files) if path.name != "record.py"]
+
+
+def unread(texts):
+    acting = {path for path, key in schema_keys().items() if not key.no_effect and not key.read_as}
+    assert len(acting) > 100
+    return acting - Reads(texts).paths - FOLDED_IN_BY_ELM
 
 
 def test_every_key_is_read_or_declared_to_have_no_effect():
-    read = {name for files in READERS for path in PACKAGES.glob(files) for name in names_read(path.read_text("utf-8"))}
-    acting = [path for path, key in schema_keys().items() if not key.no_effect and not key.read_as]
-    assert len(acting) > 80
-    assert {path for path in acting if path.rpartition(".")[2] not in read} == FOLDED_IN_BY_ELM
+    assert unread(sources()) == set()
 
 
-def test_a_key_that_is_only_listed_does_not_count_as_read():
-    assert set(names_read('FREE = ("listed",)\nrate = settings["used"]\nsettings["written"] = 1')) == {"used"}
+@pytest.mark.slow
+def test_a_key_is_missed_when_only_its_namesake_is_still_read():
+    cut = [re.sub(r"\balpha\b", "scale", text) if "add_lora(" in text else text for text in sources()]
+    assert unread(cut) == {"trainer.lora.alpha"}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("def f(settings: Settings): return settings.trainer.alpha", {"trainer.alpha"}),
+        ("def f(lora: LoraSettings): return lora.alpha", {"trainer.lora.alpha"}),
+        ("loader = resolve_config(path)['loader']\nprint(loader['cache_dir'])", {"loader.cache_dir"}),
+        ("def f(s: Settings): return [one.weight for one in s.mixture.informs]", {"mixture.informs.weight"}),
+        ("def f(s: Settings): g(s.reward_model)\ndef g(m: ModelSettings): m.tokenizer", {"reward_model.tokenizer"}),
+        ("def f(s: Settings): return [getattr(s, one).task for one in ('model',)]", {"model.task"}),
+        ("class A:\n  def f(self, s: Settings): self.t = s.trainer\n  def g(self): self.t.seed", {"trainer.seed"}),
+        ("def f(s: Settings): g(**s.loader.to_dict())\ndef g(*, dtype, other): pass", {"loader.dtype"}),
+        ("def f(s: Settings, other): other.seed; other['alpha']; FREE = ('seed',)", set()),
+        ("def f(s: Settings): s.to_dict()['trainer']['seed'] = 1; raise ValueError(s.trainer.alpha)", set()),
+    ],
+)
+def test_a_read_counts_for_its_own_path_alone(source, expected):
+    assert Reads([source]).paths & schema_keys().keys() == expected
