@@ -24,12 +24,13 @@ def easydel_seconds(model: str, rows: list[dict[str, str]], folder: str) -> floa
     import jax
 
     from easydel.core.hypergraph import Task
-    from easydel.trainers.job import Job
+    from easydel.infra.elarge_model import load_settings
+    from easydel.trainers.preparation import prepare
     from easydel.trainers.step.assembly import assemble
 
     mixture = {"informs": [{"data_files": rows}], "cache_dir": folder}
-    job = Job.prepare({"model": {"name_or_path": model}, "loader": {"dtype": "fp32"}, "mixture": mixture})
-    graph = assemble(job)
+    settings = load_settings({"model": {"name_or_path": model}, "loader": {"dtype": "fp32"}, "mixture": mixture})
+    graph = assemble(prepare(settings))
     graph.verbose = False
     compiling = []
     jax.monitoring.register_event_duration_secs_listener(

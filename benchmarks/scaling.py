@@ -10,7 +10,8 @@ import psutil
 
 from benchmarks.steppers import Workload, compare
 from easydel.core.hypergraph import HyperGraph, Task
-from easydel.trainers.job import Job
+from easydel.infra.elarge_model import load_settings
+from easydel.trainers.preparation import prepare
 from easydel.trainers.step.assembly import assemble
 from tests.trainers import tiny
 
@@ -23,7 +24,8 @@ def step_times(folder: Path) -> None:
 
 
 def memory(folder: Path) -> None:
-    graph = assemble(Job.prepare(tiny.config(folder, tiny.write_model(folder / "tiny"), tiny.chats(200))))
+    settings = load_settings(tiny.config(folder, tiny.write_model(folder / "tiny"), tiny.chats(200)))
+    graph = assemble(prepare(settings))
     graph.verbose = False
 
     def show(graph: HyperGraph) -> None:

@@ -98,7 +98,8 @@ def _easydel(workload: Workload, rows: list[list[int]], steps: int, done: Done) 
     import jax
 
     from easydel.core.hypergraph import Task
-    from easydel.trainers.job import Job
+    from easydel.infra.elarge_model import load_settings
+    from easydel.trainers.preparation import prepare
     from easydel.trainers.step.assembly import assemble
 
     with tempfile.TemporaryDirectory() as cache:
@@ -118,7 +119,7 @@ def _easydel(workload: Workload, rows: list[list[int]], steps: int, done: Done) 
                 "lora": workload.lora_rank and {"rank": workload.lora_rank, "alpha": 2 * workload.lora_rank},
             },
         }
-        graph = assemble(Job.prepare(config))
+        graph = assemble(prepare(load_settings(config)))
         graph.verbose = False
 
         def after_step(graph: Any) -> None:

@@ -1,6 +1,8 @@
 """Each method learns a small seeded task, judged on rows that it never trained on."""
 
+import json
 import random
+import sys
 from pathlib import Path
 
 import jax
@@ -9,13 +11,19 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from easydel.infra.elarge_model import resolve_config
+from easydel.infra.elarge_model import load_settings
+from easydel.infra.elarge_model.cli import main
+from easydel.infra.elarge_model.schema import RewardSettings
 from easydel.infra.factory import TaskType
 from easydel.modules import load_model
 from easydel.trainers import train
 from easydel.trainers.methods import find_method
 from easydel.trainers.methods import reward_functions as rewards
+from easydel.trainers.run.fingerprint import fingerprint_of
 from tests.trainers import tiny
+from tests.trainers.data.tokenizers import IM_END, IM_START
+
+ROOT = Path(__file__).parents[2]
 
 
 def words(draw, letters, length=4):
@@ -153,7 +161,7 @@ def test_built_in_rewards():
     assert rewards.exact_match()(completions=[" 4\n", "4.", ""], answer=["4", "4", "4"]) == [1, 0, 0]
     last_number = rewards.exact_match(r"(\d+)")
     assert last_number(completions=["2 and 2 make 4", "4 or 5", "none"], answer=["so #### 4", 4, "4"]) == [1, 0, 0]
-    weighted = rewards.from_setting({"type": "regex", "pattern": "^y", "weight": 3.0})
+    weighted = rewards.from_setting(RewardSettings(type="regex", pattern="^y", weight=3.0))
     abstaining = (lambda completions: [None, 0.5], 1.0)
     assert rewards.total_reward([weighted, abstaining], completions=["yes", "nay"]).tolist() == [3, 0.5]
     with pytest.raises(ValueError, match="needs an `answer` column"):
@@ -170,7 +178,7 @@ def test_no_method_holds_a_whole_batch_of_logits(llama, name):
         config["trainer"] |= {"beta": 0.1, "reward_funcs": ["exact_match"]}
     if name == "distillation":
         config["teacher_model"] = config["model"]
-    method = find_method(resolve_config(config), TaskType.CAUSAL_LM)
+    method = find_method(load_settings(config), TaskType.CAUSAL_LM)
     model = load_model(llama, abstract=True, vocab_size=vocabulary, num_hidden_layers=1)
     shape = (rows // 2, 2, length) if method.kind in ("pairs", "unpaired") else (rows, length)
     batch = dict.fromkeys(("input_ids", "segment_ids", "targets"), jax.ShapeDtypeStruct(shape, jnp.int32))
@@ -187,12 +195,84 @@ def test_no_method_holds_a_whole_batch_of_logits(llama, name):
     assert memory.temp_size_in_bytes < rows * length * vocabulary * 4 / 3
 
 
-def test_the_manuals_method_trains_from_another_package(tmp_path, llama, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/methods.md").read_text()
-    (tmp_path / "focal.py").write_text(manual.rpartition("```python")[2].partition("```")[0])
-    (tmp_path / "focal-1.dist-info").mkdir()
-    (tmp_path / "focal-1.dist-info/METADATA").write_text("Name: focal\nVersion: 1\n")
-    (tmp_path / "focal-1.dist-info/entry_points.txt").write_text("[easydel.methods]\nfocal = focal:Focal\n")
-    monkeypatch.syspath_prepend(tmp_path)
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a package of one module, with these lines as its entry points."""
+
+    def package(name, source, *entry_points):
+        (tmp_path / f"{name}.py").write_text(source)
+        (tmp_path / f"{name}-1.dist-info").mkdir()
+        (tmp_path / f"{name}-1.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (tmp_path / f"{name}-1.dist-info/entry_points.txt").write_text("\n".join(entry_points))
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, name, raising=False)
+
+    return package
+
+
+def mean_logprob(model, prompt, reply):
+    """Of a reply and its end token, from whole logits in float64."""
+    ids = [*prompt, *reply]
+    scores = np.asarray(model(np.array([ids + [0] * (32 - len(ids))])).logits[0], np.float64)
+    return np.mean([scores[t - 1, ids[t]] - np.logaddexp.reduce(scores[t - 1]) for t in range(len(prompt), len(ids))])
+
+
+def test_one_file_and_one_entry_point_add_a_method(tmp_path, llama, install, capsys):
+    source = (ROOT / "examples/methods/simpo.py").read_text()
+    install("simpo", source, "[easydel.method_settings]", "simpo = simpo:SimPOSettings")
+    texts = [("2+2", "four", "no"), ("up?", "down", "seventeen")]
+    rows = [
+        {"chosen": tiny.chat(prompt, chosen)["messages"], "rejected": tiny.chat(prompt, rejected)["messages"]}
+        for prompt, chosen, rejected in texts
+    ]
+    config = tiny.config(tmp_path, llama, rows, trainer={"trainer_type": "simpo", "gamma": 0.3})
+    losses = tiny.losses(train(config).folder)
+
+    model, expected = load_model(llama), []
+    for question, *replies in texts:
+        prompt = [IM_START, *f"user\n{question}".encode(), IM_END, 10, IM_START, *b"assistant\n"]
+        chosen, rejected = (mean_logprob(model, prompt, [*reply.encode(), IM_END]) for reply in replies)
+        expected.append(np.logaddexp(0, 0.3 - 2.0 * (chosen - rejected)))
+    assert losses[0] == pytest.approx(np.mean(expected), abs=1e-5)
+    assert losses[-1] < losses[0] / 2
+
+    (path := tmp_path / "run.json").write_text(json.dumps(config))
+    assert main(["data", str(path)]) == 0
+    assert "rejected" in capsys.readouterr().out
+    assert main(["train", str(path), "trainer.gamma=-1"]) == 1
+    assert "trainer.gamma" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"trainer\.gamma was 0\.3 and is now 0\.4"):
+        train(load_settings(config, ["trainer.gamma=0.4"]))
+
+
+def test_the_manuals_method_trains_from_another_package(tmp_path, llama, install):
+    manual = (ROOT / "docs/methods.md").read_text()
+    install("focal", manual.rpartition("```python")[2].partition("```")[0], "[easydel.methods]", "focal = focal:Focal")
     losses = tiny.losses(train(tiny.config(tmp_path, llama, trainer={"trainer_type": "focal"})).folder)
     assert losses[-1] < losses[0] - 0.2
+
+
+OWN_KEY = """
+from typing import TypedDict
+
+from easydel.trainers.methods import Method
+
+
+class Keys(TypedDict, total=False):
+    deterministic: bool
+
+
+class Idle(Method):
+    def terms(self, model, batch, guidance): ...
+"""
+
+
+def test_only_a_plug_ins_own_deterministic_key_must_stay_the_same_on_resume(install):
+    install("idle", OWN_KEY, "[easydel.methods]", "idle = idle:Idle", "[easydel.method_settings]", "idle = idle:Keys")
+
+    def kept(**trainer):
+        return fingerprint_of(load_settings({"model": {"name_or_path": "any"}, "trainer": trainer}), {}, {})["trainer"]
+
+    assert kept(deterministic=True) == {}
+    assert kept(trainer_type="idle", deterministic=False) == {"trainer_type": "idle", "deterministic": False}
+    assert kept(trainer_type="dpo") == {"trainer_type": "dpo"}  # Its usual beta is no part of a stored fingerprint.

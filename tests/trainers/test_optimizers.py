@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from easydel.infra.elarge_model import resolve_config
+from easydel.infra.elarge_model import load_settings
 from easydel.infra.etils import EasyDeLOptimizers
 from easydel.trainers import train
 from easydel.trainers.step.optimizers import build_optimizer
@@ -17,7 +17,7 @@ NAMES = [optimizer.value for optimizer in EasyDeLOptimizers]
 
 
 def settings(**trainer):
-    return resolve_config({"model": {"name_or_path": "any"}, "trainer": trainer})["trainer"]
+    return load_settings({"model": {"name_or_path": "any"}, "trainer": trainer}).trainer
 
 
 def updates_of(trainer, weights, gradients, **metadata):

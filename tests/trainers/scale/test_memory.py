@@ -9,7 +9,7 @@ import jax
 import pytest
 from safetensors.numpy import load_file
 
-from easydel.infra.elarge_model import resolve_config
+from easydel.infra.elarge_model import load_settings
 from easydel.trainers import train
 from easydel.trainers.plan.estimate import compile_step
 from tests.trainers import tiny
@@ -32,7 +32,7 @@ def peaks(config):
     loading = [0]
 
     def watch(frame, event, _):
-        if event == "return" and frame.f_code.co_filename.endswith("base_module/loading.py"):
+        if event == "return" and frame.f_code.co_filename.endswith("base_module/hf/loading.py"):
             loading.append(fullest_device())
         elif frame.f_code.co_name == "run_step":
             raise InterruptedError(max(loading), fullest_device())
@@ -50,7 +50,7 @@ def refusal(config):
 
 
 def compiled_text(config):
-    return compile_step(resolve_config(config)).program.as_text()
+    return compile_step(load_settings(config)).program.as_text()
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_a_device_holds_at_most_15_percent_of_weights_and_optimizer_state(found)
 
 
 def test_a_batch_that_does_not_divide_is_refused_with_sizes_that_would(found):
-    assert found["refusal"].endswith("total_batch_size is 6, but the mesh splits a batch 4 ways: use 4 or 8.")
+    assert found["refusal"].endswith("total_batch_size: 6 rows don't divide over 4 shards (dp x fsdp x ep); use 4 or 8")
 
 
 def shapes(text):

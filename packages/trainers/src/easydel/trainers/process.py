@@ -1,4 +1,4 @@
-"""Settings of the whole process that make training start and run faster."""
+"""This process's part in a run: the settings that make it faster, and whether it is the one that speaks."""
 
 import ctypes
 import os
@@ -26,6 +26,12 @@ def tune_process(deterministic: bool = False) -> None:
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if not tuned and _has_only_cpus() and platform.libc_ver()[0] == "glibc":
         _reuse_freed_memory()
+
+
+def tell(message: str) -> None:
+    """A result for the user, from the first process alone."""
+    if jax.process_index() == 0:
+        print(message, flush=True)
 
 
 def _has_only_cpus() -> bool:

@@ -3,11 +3,12 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from easydel import trainers
-from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
+from easydel.infra.elarge_model import load_settings
+from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
 
 _LAUNCH_OPTIONS = {
     "nnodes": (str, "N", "machines, or MIN:MAX to take the number that the scheduler gave (default: 1)"),
@@ -28,24 +29,24 @@ def train(argv: list[str]) -> int:
     for name, (kind, metavar, meaning) in _LAUNCH_OPTIONS.items():
         launching.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
     args = parser.parse_intermixed_args(argv)
-    config: Any = config_from_arguments(args)
+    settings = settings_from_arguments(args)
     if options := {name: value for name in _LAUNCH_OPTIONS if (value := getattr(args, name)) is not None}:
         from easydel.core.hypergraph import ElasticLauncher
         from easydel.trainers.data import check_sources
 
         if (launcher := ElasticLauncher(**options, tee="3")).needs_workers:
-            check_sources(config)  # No restart would mend this.
+            check_sources(settings)  # No restart would mend this.
             command = [sys.executable, "-m", "easydel.infra.elarge_model", "train", *argv]
-            return launcher.launch(command, config["trainer"]["save_directory"])
-    return _status(trainers.train(config, profile=args.profile))
+            return launcher.launch(command, settings.trainer.save_directory)
+    return _status(trainers.train(settings, profile=args.profile))
 
 
 def evaluate(argv: list[str]) -> None:
     """Prints held-out figures as JSON, for the run's newest checkpoint or, with none, for the model itself."""
     parser = _parser("eval", evaluate)
     add_config_arguments(parser)
-    config = config_from_arguments(parser.parse_intermixed_args(argv))
-    print(json.dumps(trainers.evaluate(config)))
+    settings = settings_from_arguments(parser.parse_intermixed_args(argv))
+    print(json.dumps(trainers.evaluate(settings)))
 
 
 def run(argv: list[str]) -> int:
@@ -53,16 +54,16 @@ def run(argv: list[str]) -> int:
     parser = _parser("run", run)
     add_config_arguments(parser)
     args = parser.parse_intermixed_args(argv)
-    config = config_from_arguments(args)
-    folder = Path(config["trainer"]["save_directory"])
-    for action in config["actions"]:
+    settings = settings_from_arguments(args)
+    folder = Path(settings.trainer.save_directory)
+    for action in settings.actions:
         if action == "validate":
             print(f"{args.config}: ok")
         elif action == "eval":
-            print(json.dumps(trainers.evaluate(config)))
+            print(json.dumps(trainers.evaluate(settings)))
         elif action == "export":
             print(f"The model is in {trainers.export(folder, folder / 'export')}")
-        elif status := _status(trainers.train(config)):
+        elif status := _status(trainers.train(settings)):
             return status
     return 0
 
@@ -107,11 +108,11 @@ def generate(argv: list[str]) -> None:
     from easydel.trainers.cli.reply import stream_reply
 
     config = {"model": {"name_or_path": name, "adapter": adapter}, "loader": {"dtype": dtype, "param_dtype": dtype}}
-    stream_reply(config, prompt, lambda text: print(text, end="", flush=True), **sampling)
+    stream_reply(load_settings(config), prompt, lambda text: print(text, end="", flush=True), **sampling)
     print()
 
 
-def _parser(name: str, command: Any) -> argparse.ArgumentParser:
+def _parser(name: str, command: Callable[[list[str]], object]) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(f"easydel {name}", description=command.__doc__)
 
 

@@ -8,11 +8,11 @@ import logging
 import math
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from easydel.infra.elarge_model.cli import add_config_arguments, config_from_arguments
+from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
 
 if TYPE_CHECKING:
     from easydel.trainers.plan.advice import Change
@@ -39,12 +39,16 @@ def main(argv: list[str]) -> int:
     memory = None if args.memory is None else _parse_size(args.memory)
     if args.devices is not None and args.devices < 1:
         raise ValueError(f"--devices must be at least 1, not {args.devices}.")
-    config: Any = config_from_arguments(args)
+    settings = settings_from_arguments(args)
     if args.dump:
         _check_dump(args.dump)
-    target = None if args.target is None else _choose_target(config, args.target)
-    if target is None:
-        _choose_devices(config, args.devices)
+    within, across = settings.sharding.axis_dims, settings.sharding.dcn_axis_dims or ()
+    target = None if args.target is None else _choose_target(args.target, abs(math.prod(across)))
+    count = len(target.devices) if target else args.devices
+    if -1 in across:
+        settings = settings.with_value("sharding.dcn_axis_dims", _count_slices(within, across, count))
+    if target is None and (count or -1 not in within):  # Otherwise this machine's devices serve.
+        _choose_devices(count or math.prod((*within, *across)))
 
     from easydel.trainers.plan.advice import advise
     from easydel.trainers.plan.estimate import estimate, is_stand_in
@@ -52,13 +56,13 @@ def main(argv: list[str]) -> int:
 
     tune_process()
     logging.getLogger("easydel.kernels").setLevel(logging.WARNING)  # The report names them.
-    if target is None and is_stand_in(config):
+    if target is None and is_stand_in(settings):
         logger.warning("This plan is a stand-in, from the CPU's compiler and kernels. %s", _USE_A_TARGET)
-    elif args.devices and config["loader"]["dtype"] == "bfloat16":
+    elif args.devices and settings.loader.dtype == "bfloat16":
         logger.warning("This plan is for CPUs, which keep bfloat16 activations twice. %s", _USE_A_TARGET)
-    planned = estimate(config, target, args.dump and functools.partial(args.dump.write_text, encoding="utf-8"))
+    planned = estimate(settings, target, args.dump and functools.partial(args.dump.write_text, encoding="utf-8"))
     fits = False if planned.refused else None if memory is None else planned.bytes_per_device <= memory
-    changes = () if memory is None else advise(config, planned, memory, target)
+    changes = () if memory is None else advise(settings, planned, memory, target)
     if args.json:
         verdict = {"fits": fits, "changes": [change._asdict() for change in changes]}
         print(json.dumps(dataclasses.asdict(planned) | {"bytes_per_device": planned.bytes_per_device} | verdict))
@@ -90,44 +94,33 @@ def _check_dump(path: Path) -> None:
                 raise FileExistsError(f"--dump would replace {path}, which is not an earlier dump. Name another file.")
 
 
-def _choose_target(config: dict[str, Any], name: str) -> "Target":
+def _choose_target(name: str, slices: int) -> "Target":
     import jax
 
     from easydel.trainers.plan.target import find_target
 
     jax.config.update("jax_platforms", "cpu")  # Nothing runs, so a card of this machine's own is left alone.
-    target = find_target(name, abs(math.prod(config["sharding"]["dcn_axis_dims"] or ())))
-    _count_slices(config["sharding"], len(target.devices))
-    return target
+    return find_target(name, slices)
 
 
-def _count_slices(sharding: dict[str, Any], devices: int | None) -> None:
-    within, across = sharding["axis_dims"], sharding["dcn_axis_dims"] or ()
-    if -1 not in across:
-        return
-    if devices is None or -1 in within:
-        raise ValueError("sharding.dcn_axis_dims has a -1, but only the cluster knows its slices: give their number.")
-    slices = max(1, devices // -math.prod((*within, *across)))
-    sharding["dcn_axis_dims"] = tuple(slices if size == -1 else size for size in across)
-
-
-def _choose_devices(config: dict[str, Any], count: int | None) -> None:
-    """Makes `count` virtual CPU devices, and settles the number of slices. With no count, this machine's serve."""
+def _choose_devices(count: int) -> None:
+    """Makes `count` virtual CPU devices."""
     import jax
 
-    sharding = config["sharding"]
-    within, across = sharding["axis_dims"], sharding["dcn_axis_dims"] or ()
-    if count is None and -1 not in (*within, *across):
-        count = math.prod((*within, *across))
-    _count_slices(sharding, count)
-    if count is None:
-        return
     try:
         jax.config.update("jax_num_cpu_devices", count)
         jax.config.update("jax_platforms", "cpu")
     except RuntimeError:
         if jax.device_count() != count:
             raise ValueError(f"JAX has started without {count} devices: run `easydel plan` in a new process.") from None
+
+
+def _count_slices(within: Sequence[int], across: Sequence[int], devices: int | None) -> tuple[int, ...]:
+    """`across` with the number of slices in place of its -1."""
+    if devices is None or -1 in within:
+        raise ValueError("sharding.dcn_axis_dims has a -1, but only the cluster knows its slices: give their number.")
+    slices = max(1, devices // -math.prod((*within, *across)))
+    return tuple(slices if size == -1 else size for size in across)
 
 
 def _print_estimate(planned: "Estimate") -> None:

@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
-from easydel.infra.elarge_model import build_model, find_model, resolve_config
+from easydel.infra.elarge_model import Settings, build_model, find_model
 from easydel.trainers.data import load_tokenizer
 from easydel.trainers.process import tune_process
 
 
-def stream_reply(source: Any, prompt: str, write: Callable[[str], None], **sampling: Any) -> None:
-    config: Any = resolve_config(source)
+def stream_reply(settings: Settings, prompt: str, write: Callable[[str], None], **sampling: Any) -> None:
     tune_process()
-    _, registration, hf_config = find_model(config)
+    _, registration, hf_config = find_model(settings)
     if not hasattr(registration.module, "generate"):
-        raise ValueError(f"{config['model']['name_or_path']} is a {registration.module.__name__}: it writes no text.")
-    tokenizer = load_tokenizer(config["model"], config["loader"])
+        raise ValueError(f"{settings.model.name_or_path} is a {registration.module.__name__}: it writes no text.")
+    tokenizer = load_tokenizer(settings.model, settings.loader)
     ids = tokenizer.encode_prompt(prompt)
     if not ids:
         raise ValueError("--prompt is empty.")
@@ -28,6 +27,6 @@ def stream_reply(source: Any, prompt: str, write: Callable[[str], None], **sampl
         if (token := int(tokens[0])) not in tokenizer.stop_ids:
             write(decoder.step(tokenizer.backend, token) or "")
 
-    build_model(config).generate(
+    build_model(settings).generate(
         np.array([ids]), eos_token_id=tokenizer.stop_ids or None, on_token=on_token, **sampling
     )

@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from easydel.core.hypergraph import HyperGraph
+from easydel.infra.factory.hub import Json
+from easydel.trainers.job import Job
 
-if TYPE_CHECKING:
-    from easydel.trainers.job import Job
-
+SettingsType = TypeVar("SettingsType")
+Model = TypeVar("Model")
 Batch = Mapping[str, Any]
 Term = tuple[jax.Array, jax.Array]
 """A sum and the count that divides it. Counts add up over micro-batches and devices before they divide."""
@@ -24,10 +25,11 @@ class Terms(NamedTuple):
     balance: jax.Array | None = None
 
 
-class Method(ABC):
+class Method(ABC, Generic[SettingsType, Model]):
     """A loss on one kind of batch. Packing, accumulation, evaluation, resume and export come from the loop.
 
-    A third party registers a subclass under its `trainer_type` in the `easydel.methods` entry-point group.
+    It is given the `MethodSettings` that name it. One that is registered in the entry-point group `easydel.methods`
+    is given the `trainer` section as a dict, and names its own `kind`.
     """
 
     kind: str = "tokens"
@@ -39,8 +41,10 @@ class Method(ABC):
     metrics: tuple[str, ...] = ()
     """The names of the terms that are only reported."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: SettingsType, kind: str | None = None) -> None:
         self.settings = settings
+        if kind:
+            self.kind = kind
 
     @property
     def weights(self) -> dict[str, float]:
@@ -51,20 +55,20 @@ class Method(ABC):
     def needs_guide(self) -> bool:
         return self.guide is not None
 
-    def setting(self, key: str, default: float) -> float:
-        """A trainer key whose default differs from method to method."""
+    def setting(self: "Method[Json, Model]", key: str, default: float) -> float:
+        """From settings that are a dict, a key whose default differs from method to method."""
         return default if self.settings[key] is None else self.settings[key]
 
-    def add_host_nodes(self, graph: HyperGraph, job: "Job") -> str:
+    def add_host_nodes(self, graph: HyperGraph, job: Job[Self]) -> str:
         """Adds any nodes between the data and the model, and names the node whose output is the batch."""
         return "data"
 
-    def consult(self, guide: Any, batch: Batch) -> Any:
+    def consult(self, guide: Model, batch: Batch) -> Any:
         """What the frozen model says about a batch. It reaches `terms` with no gradient."""
         return None
 
     @abstractmethod
-    def terms(self, model: Any, batch: Batch, guidance: Any) -> Terms:
+    def terms(self, model: Model, batch: Batch, guidance: Any) -> Terms:
         """Every term named in `weights` and `metrics`. Counts must depend on the batch alone."""
 
 

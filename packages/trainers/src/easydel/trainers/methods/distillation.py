@@ -1,11 +1,12 @@
 """`distillation`: learning a teacher's softened next-token distribution (Hinton et al., 2015)."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from easydel.infra.base_module import Features, GenerativeModule
+from easydel.infra.elarge_model.methods.distillation import DistillationSettings
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch, Method, Terms
 from easydel.trainers.methods.scoring import flat_rows
@@ -13,28 +14,31 @@ from easydel.trainers.methods.scoring import flat_rows
 _TOKENS_PER_CHUNK = 256
 
 
-class Distillation(Method):
+class Distillation(Method[DistillationSettings, GenerativeModule]):
     """`alpha` T² KL(teacher ‖ student) at temperature T, plus (1 - `alpha`) cross-entropy, per target token."""
 
     guide = "teacher_model"
 
     @property
     def weights(self) -> dict[str, float]:
-        alpha = self.settings["alpha"]
-        return {"kl": alpha * self.setting("temperature", 2.0) ** 2, "cross_entropy": 1 - alpha}
+        alpha, temperature = self.settings.alpha, self.settings.temperature
+        return {"kl": alpha * temperature**2, "cross_entropy": 1 - alpha}
 
-    def consult(self, guide: Any, batch: Batch) -> Any:
+    def consult(self, guide: GenerativeModule, batch: Batch) -> Features:
         return guide.features(**flat_rows(batch))
 
-    def terms(self, model: Any, batch: Batch, guidance: Any) -> Terms:
+    def terms(self, model: GenerativeModule, batch: Batch, guidance: Features) -> Terms:
         student, targets = model.features(**flat_rows(batch)), batch["targets"]
-        temperature = self.setting("temperature", 2.0)
-        kl, cross_entropy = _chunked_sums(student, guidance, targets, temperature, model.runtime.precision)
+        kl, cross_entropy = _chunked_sums(
+            student, guidance, targets, self.settings.temperature, model.runtime.precision
+        )
         count = (targets != IGNORED).sum()
         return Terms({"kl": (kl, count), "cross_entropy": (cross_entropy, count)}, student.aux_loss)
 
 
-def _chunked_sums(student: Any, teacher: Any, targets: jax.Array, temperature: float, precision: Any) -> jax.Array:
+def _chunked_sums(
+    student: Features, teacher: Features, targets: jax.Array, temperature: float, precision: jax.lax.PrecisionLike
+) -> jax.Array:
     """Both sums, a few positions of every row at a time. Rows stay whole, and so stay on their devices."""
     rows, length = targets.shape
     width = min(length, max(1, _TOKENS_PER_CHUNK * jax.device_count() // rows))

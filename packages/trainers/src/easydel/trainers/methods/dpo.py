@@ -1,28 +1,27 @@
 """`dpo`: direct preference optimisation (Rafailov et al., 2023), with its IPO and hinge variants."""
 
-from typing import Any
-
 import jax
 
+from easydel.infra.base_module import GenerativeModule
+from easydel.infra.elarge_model.methods.preferences import DPOSettings
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import lengths, score
 
 
-class DPO(Method):
-    kind = "pairs"
+class DPO(Method[DPOSettings, GenerativeModule]):
     guide = "reference_model"
     dropout = False
     metrics = ("accuracy", "margin")
 
-    def consult(self, guide: Any, batch: Batch) -> jax.Array:
+    def consult(self, guide: GenerativeModule, batch: Batch) -> jax.Array:
         return score(guide, batch).logprobs
 
-    def terms(self, model: Any, batch: Batch, guidance: jax.Array) -> Terms:
-        beta, smoothing = self.setting("beta", 0.1), self.settings["label_smoothing"]
+    def terms(self, model: GenerativeModule, batch: Batch, guidance: jax.Array) -> Terms:
+        beta, smoothing = self.settings.beta, self.settings.label_smoothing
         logprobs, balance = score(model, batch)
         gains = (logprobs - guidance).sum(-1)
         margin = beta * (gains[:, 0] - gains[:, 1])
-        match self.settings["loss_type"]:
+        match self.settings.loss_type:
             case "ipo":
                 per_token = gains / lengths(batch)
                 losses = (per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta)) ** 2

@@ -1,7 +1,7 @@
 """`grpo`: group relative policy optimisation (Shao et al., 2024), with one update per round of samples."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,48 +9,47 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from easydel.core.hypergraph import HyperGraph, Node
+from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model import build_model
-from easydel.trainers.data import load_tokenizer
+from easydel.infra.elarge_model.methods.grpo import GRPOSettings
+from easydel.trainers.data import Tokenizer, load_tokenizer
 from easydel.trainers.data.kinds.base import IGNORED
-from easydel.trainers.methods import reward_functions as rewards
+from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
+from easydel.trainers.methods.reward_functions import Weighted, from_setting, model_reward, total_reward
 from easydel.trainers.methods.scoring import score
 
-if TYPE_CHECKING:
-    from easydel.trainers.job import Job
 
-
-class GRPO(Method):
+class GRPO(Method[GRPOSettings, GenerativeModule]):
     """TRL's default objective: every sampled token counts alike, and `beta` weighs the KL to the reference."""
 
-    kind = "prompts"
     guide = "reference_model"
     dropout = False
     metrics = ("reward", "completion_length")
 
     @property
     def needs_guide(self) -> bool:
-        return self.setting("beta", 0.0) > 0
+        return self.settings.beta > 0
 
-    def add_host_nodes(self, graph: HyperGraph, job: "Job") -> str:
-        if jax.process_count() > 1 and job.config["reward_model"]:
+    def add_host_nodes(self, graph: HyperGraph, job: Job[Self]) -> str:
+        if jax.process_count() > 1 and job.resolved.reward_model:
             raise ValueError("reward_model scores in one process: use the devices of one host, or reward_funcs alone.")
-        functions = [rewards.from_setting(setting) for setting in self.settings["reward_funcs"]]
-        if section := job.config["reward_model"]:
-            tokenizer = load_tokenizer(section, job.config["loader"])
-            functions.append((rewards.model_reward(build_model(job.config, "reward_model"), tokenizer), 1.0))
+        functions = [from_setting(setting) for setting in self.settings.reward_funcs]
+        if section := job.resolved.reward_model:
+            tokenizer = load_tokenizer(section, job.resolved.loader)
+            functions.append((model_reward(build_model(job.resolved, "reward_model"), tokenizer), 1.0))
         graph.add("rollouts", Rollouts(job.tokenizer, self.settings, functions))
         return "rollouts"
 
-    def consult(self, guide: Any, batch: Batch) -> jax.Array:
-        return score(guide, batch, self.setting("temperature", 1.0)).logprobs
+    def consult(self, guide: GenerativeModule, batch: Batch) -> jax.Array:
+        return score(guide, batch, self.settings.temperature).logprobs
 
-    def terms(self, model: Any, batch: Batch, guidance: jax.Array | None) -> Terms:
-        logprobs, balance = score(model, batch, self.setting("temperature", 1.0))
+    def terms(self, model: GenerativeModule, batch: Batch, guidance: jax.Array | None) -> Terms:
+        logprobs, balance = score(model, batch, self.settings.temperature)
         losses = -batch["advantages"][:, None]
         if guidance is not None:
             drift = guidance - logprobs
-            losses = losses + self.setting("beta", 0.0) * (jnp.expm1(drift) - drift)
+            losses = losses + self.settings.beta * (jnp.expm1(drift) - drift)
         # The samples come from these very weights: the probability ratio is 1, and only its gradient matters.
         losses = losses * jnp.exp(logprobs - jax.lax.stop_gradient(logprobs))
         sampled = batch["targets"] != IGNORED
@@ -70,17 +69,12 @@ def advantages(scores: np.ndarray) -> np.ndarray:
 class Rollouts(Node):
     """Turns a batch of prompts into a batch of scored samples from the current weights."""
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        settings: Mapping[str, Any],
-        functions: Sequence[tuple[rewards.RewardFunction, float]],
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: GRPOSettings, functions: Sequence[Weighted]) -> None:
         super().__init__()
         self.tokenizer, self.settings, self.functions = tokenizer, settings, functions
 
     def forward_impl(self, x: Any) -> dict[str, np.ndarray]:
-        batch, group = x["data"], self.settings["num_return_sequences"]
+        batch, group = x["data"], self.settings.num_return_sequences
         prompts, mask, valid = (
             np.repeat(batch[key], group, axis=0) for key in ("input_ids", "attention_mask", "valid")
         )
@@ -97,7 +91,7 @@ class Rollouts(Node):
         scores = np.zeros(len(valid), np.float32)
         if rows:
             columns |= {"prompts": columns.pop("prompt"), "completions": texts}
-            scores[real] = rewards.total_reward(self.functions, **columns)
+            scores[real] = total_reward(self.functions, **columns)
 
         targets = np.full((len(valid), prompts.shape[1] + completions.shape[1]), IGNORED, np.int32)
         targets[:, prompts.shape[1] - 1 : -1] = np.where(kept, completions, IGNORED)
@@ -113,8 +107,8 @@ class Rollouts(Node):
     def _sample(self, prompts: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Completions of one fixed width, and which of their tokens come no later than the first stop id."""
         settings, tokenizer = self.settings, self.tokenizer
-        width = settings["max_completion_length"] or settings["max_length"] - (
-            settings["max_prompt_length"] or settings["max_length"] // 2
+        width = settings.max_completion_length or settings.max_length - (
+            settings.max_prompt_length or settings.max_length // 2
         )
         (share, shares), rows = self.graph.data_shard, len(prompts)
         if shares > 1:  # The processes sample the whole batch together, and each scores its own rows.
@@ -125,9 +119,9 @@ class Rollouts(Node):
             attention_mask=mask,
             max_new_tokens=width,
             do_sample=True,
-            temperature=settings["temperature"] or 1.0,
-            top_k=settings["top_k"] or 0,
-            top_p=settings["top_p"] or 1.0,
+            temperature=settings.temperature,
+            top_k=settings.top_k or 0,
+            top_p=settings.top_p or 1.0,
             repetition_penalty=1.0,
             eos_token_id=list(tokenizer.stop_ids),
             pad_token_id=tokenizer.pad_id,

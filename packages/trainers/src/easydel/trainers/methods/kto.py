@@ -1,26 +1,25 @@
 """`kto`: Kahneman-Tversky optimisation (Ethayarajh et al., 2024) on replies that are each good or bad."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from easydel.infra.base_module import GenerativeModule
+from easydel.infra.elarge_model.methods.preferences import KTOSettings
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import score
 
 
-class KTO(Method):
+class KTO(Method[KTOSettings, GenerativeModule]):
     """Side 0 of a row is its own reply; side 1 joins its prompt to another row's, to estimate the KL baseline."""
 
-    kind = "unpaired"
     guide = "reference_model"
     dropout = False
     metrics = ("accuracy", "kl")
 
-    def consult(self, guide: Any, batch: Batch) -> jax.Array:
+    def consult(self, guide: GenerativeModule, batch: Batch) -> jax.Array:
         return score(guide, batch).logprobs
 
-    def terms(self, model: Any, batch: Batch, guidance: jax.Array) -> Terms:
+    def terms(self, model: GenerativeModule, batch: Batch, guidance: jax.Array) -> Terms:
         # Two passes, so that the baseline's has no backward pass and keeps no activations.
         own, mismatched = (
             score(model, {key: batch[key][:, side] for key in ("input_ids", "segment_ids", "targets")})
@@ -31,8 +30,8 @@ class KTO(Method):
         baseline = jax.nn.relu(drift / rows.clip(min=1))
         gain = (own.logprobs - guidance[:, 0]).sum(-1)
         sign = jnp.where(good, 1, -1)
-        weight = jnp.where(good, self.settings["desirable_weight"], self.settings["undesirable_weight"])
-        losses = weight * jax.nn.sigmoid(self.setting("beta", 0.1) * sign * (baseline - gain))
+        weight = jnp.where(good, self.settings.desirable_weight, self.settings.undesirable_weight)
+        losses = weight * jax.nn.sigmoid(self.settings.beta * sign * (baseline - gain))
         values = {
             "objective": over_rows(losses, valid),
             "accuracy": over_rows(wins(sign * gain), valid),

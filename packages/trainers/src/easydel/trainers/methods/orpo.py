@@ -1,25 +1,24 @@
 """`orpo`: odds-ratio preference optimisation (Hong et al., 2024), which needs no reference model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from easydel.infra.base_module import GenerativeModule
+from easydel.infra.elarge_model.methods.preferences import ORPOSettings
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
 from easydel.trainers.methods.scoring import lengths, score
 
 
-class ORPO(Method):
-    kind = "pairs"
+class ORPO(Method[ORPOSettings, GenerativeModule]):
     dropout = False
     metrics = ("accuracy",)
 
     @property
     def weights(self) -> dict[str, float]:
-        return {"cross_entropy": 1.0, "odds_ratio": self.setting("beta", 0.1)}
+        return {"cross_entropy": 1.0, "odds_ratio": self.settings.beta}
 
-    def terms(self, model: Any, batch: Batch, guidance: None) -> Terms:
+    def terms(self, model: GenerativeModule, batch: Batch, guidance: None) -> Terms:
         # As in TRL, the cross-entropy term covers the chosen side's prompt as well as its reply.
         has_next = jnp.pad(batch["segment_ids"][:, 0, 1:] > 0, ((0, 0), (0, 1)))
         following = jnp.where(has_next, jnp.roll(batch["input_ids"][:, 0], -1, axis=-1), IGNORED)

@@ -5,13 +5,18 @@ length, and returns one number per completion. None or NaN means that it has no 
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
+from easydel.infra.elarge_model.schema import RewardSettings
+from easydel.trainers.data import Tokenizer
+from easydel.trainers.methods.scoring import Classifier
+
 RewardFunction = Callable[..., Sequence[float | None]]
+Weighted = tuple[RewardFunction, float]
 
 
 def exact_match(pattern: str | None = None) -> RewardFunction:
@@ -36,7 +41,7 @@ def regex(pattern: str) -> RewardFunction:
     return lambda completions, **_: [float(re.search(pattern, text) is not None) for text in completions]
 
 
-def model_reward(model: Any, tokenizer: Any) -> RewardFunction:
+def model_reward(model: Classifier, tokenizer: Tokenizer) -> RewardFunction:
     """The one output of a sequence classifier on each prompt with its completion, in the classifier's own template."""
     forward = nnx.jit(lambda model, ids, mask: model(ids, attention_mask=mask).logits)
 
@@ -52,16 +57,14 @@ def model_reward(model: Any, tokenizer: Any) -> RewardFunction:
     return reward
 
 
-def from_setting(setting: RewardFunction | str | Mapping[str, Any]) -> tuple[RewardFunction, float]:
+def from_setting(setting: RewardFunction | str | RewardSettings) -> Weighted:
     """One entry of `trainer.reward_funcs` as a function and its weight."""
-    if callable(setting):
-        return setting, 1.0
-    options: Mapping[str, Any] = {"type": setting} if isinstance(setting, str) else setting
-    function = regex(options["pattern"]) if options["type"] == "regex" else exact_match(options.get("pattern"))
-    return function, 1.0 if options.get("weight") is None else options["weight"]
+    if not isinstance(setting, RewardSettings):
+        return setting if callable(setting) else exact_match(), 1.0
+    return regex(setting.pattern or "") if setting.type == "regex" else exact_match(setting.pattern), setting.weight
 
 
-def total_reward(functions: Sequence[tuple[RewardFunction, float]], **columns: list[Any]) -> np.ndarray:
+def total_reward(functions: Sequence[Weighted], **columns: list[Any]) -> np.ndarray:
     total = np.zeros(len(columns["completions"]))
     for function, weight in functions:
         values = np.array(function(**columns), float)

@@ -1,10 +1,13 @@
-"""Log-probabilities of whole batches through the chunked kernels, which never form their logits."""
+"""What models say of whole batches. Log-probabilities come from the chunked kernels, which never form logits."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
+import numpy as np
 
+from easydel.infra.base_module import GenerativeModule
 from easydel.kernels import token_logprobs
+from easydel.modules.decoder.tasks import Logits
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch
 
@@ -15,12 +18,16 @@ class Scores(NamedTuple):
     balance: jax.Array | None
 
 
+class Classifier(Protocol):
+    def __call__(self, *args: jax.Array | np.ndarray, **inputs: jax.Array | np.ndarray) -> Logits: ...
+
+
 def flat_rows(batch: Batch) -> dict[str, jax.Array]:
     """The model's inputs, with the two sides of a pair as neighbouring rows so that they stay on one device."""
     return {key: batch[key].reshape(-1, batch[key].shape[-1]) for key in ("input_ids", "segment_ids")}
 
 
-def score(model: Any, batch: Batch, temperature: float = 1.0) -> Scores:
+def score(model: GenerativeModule, batch: Batch, temperature: float = 1.0) -> Scores:
     """The log-probability of each of the batch's `targets`."""
     features = model.features(**flat_rows(batch))
     targets = batch["targets"]

@@ -1,76 +1,69 @@
 """`sft` and `base`: supervised training, with the loss that the model's task calls for."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from easydel.infra.base_module import EasyDeLBaseModule, GenerativeModule
+from easydel.infra.elarge_model.methods.supervised import SupervisedSettings
 from easydel.kernels import linear_cross_entropy
+from easydel.modules.dual_encoder import DualEncoder
+from easydel.modules.encoder_decoder import EncoderDecoder
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
+from easydel.trainers.methods.scoring import Classifier
 
 
-def _inputs(batch: Batch) -> dict[str, Any]:
-    return {key: value for key, value in batch.items() if key not in ("targets", "labels", "valid")}
+class Supervised(Method[SupervisedSettings, EasyDeLBaseModule]):
+    def __init__(self, settings: SupervisedSettings, kind: str) -> None:
+        super().__init__(settings, kind)
+        self._loss = _LOSSES.get(kind, _next_token)
+        self.metrics = ("perplexity",) if self._loss is _next_token else ("accuracy",)
+
+    def terms(self, model: EasyDeLBaseModule, batch: Batch, guidance: None) -> Terms:
+        inputs = {key: value for key, value in batch.items() if key not in ("targets", "labels", "valid")}
+        return self._loss(model, batch, inputs)
 
 
-class NextToken(Method):
+def _next_token(model: GenerativeModule, batch: Batch, inputs: Batch) -> Terms:
     """Cross-entropy on the target tokens of a decoder, which may also look at an encoder or at images."""
-
-    metrics = ("perplexity",)
-
-    def terms(self, model: Any, batch: Batch, guidance: None) -> Terms:
-        inputs = _inputs(batch)
-        if "labels" in batch:
-            targets = batch["labels"]
-            inputs["decoder_input_ids"] = model.shift_right(targets)
-        else:
-            targets = batch["targets"]
-        features = model.features(**inputs)
-        term = linear_cross_entropy(
-            features.hidden, features.weight, targets, softcap=features.softcap, **model.kernel_options
-        )
-        return Terms({"objective": term, "perplexity": term}, features.aux_loss)
+    if "labels" in batch:
+        targets = batch["labels"]
+        inputs = {**inputs, "decoder_input_ids": cast(EncoderDecoder, model).shift_right(targets)}
+    else:
+        targets = batch["targets"]
+    features = model.features(**inputs)
+    term = linear_cross_entropy(
+        features.hidden, features.weight, targets, softcap=features.softcap, **model.kernel_options
+    )
+    return Terms({"objective": term, "perplexity": term}, features.aux_loss)
 
 
-class Classification(Method):
+def _classification(model: Classifier, batch: Batch, inputs: Batch) -> Terms:
     """Cross-entropy on one label per text, image or sound."""
-
-    metrics = ("accuracy",)
-
-    def terms(self, model: Any, batch: Batch, guidance: None) -> Terms:
-        output = model(**_inputs(batch))
-        logits, labels, valid = output.logits.astype(jnp.float32), batch["labels"].clip(min=0), batch["valid"]
-        values = {
-            "objective": over_rows(optax.softmax_cross_entropy_with_integer_labels(logits, labels), valid),
-            "accuracy": over_rows(logits.argmax(-1) == labels, valid),
-        }
-        return Terms(values, getattr(output, "aux_loss", None))
+    output = model(**inputs)
+    logits, labels, valid = output.logits.astype(jnp.float32), batch["labels"].clip(min=0), batch["valid"]
+    values = {
+        "objective": over_rows(optax.softmax_cross_entropy_with_integer_labels(logits, labels), valid),
+        "accuracy": over_rows(logits.argmax(-1) == labels, valid),
+    }
+    return Terms(values, getattr(output, "aux_loss", None))
 
 
-class Contrastive(Method):
+def _contrastive(model: DualEncoder, batch: Batch, inputs: Batch) -> Terms:
     """Matches each image with its own text among those of the micro-batch, by the loss the model was made with."""
-
-    metrics = ("accuracy",)
-
-    def terms(self, model: Any, batch: Batch, guidance: None) -> Terms:
-        logits = model(**_inputs(batch)).logits_per_image.astype(jnp.float32)
-        valid = batch["valid"]
-        real = (valid[:, None] * valid[None, :]) > 0
-        masked = jnp.where(real, logits, -1e30)
-        if model.contrastive_loss == "sigmoid":
-            pairs = optax.sigmoid_binary_cross_entropy(logits, jnp.eye(len(valid)))
-            losses = jnp.where(real, pairs, 0).sum(-1)
-        else:
-            losses = -(jax.nn.log_softmax(masked, 1) + jax.nn.log_softmax(masked, 0)).diagonal() / 2
-        correct = masked.argmax(-1) == jnp.arange(len(valid))
-        return Terms({"objective": over_rows(losses, valid), "accuracy": over_rows(correct, valid)})
+    logits, valid = model(**inputs).logits_per_image.astype(jnp.float32), batch["valid"]
+    real = (valid[:, None] * valid[None, :]) > 0
+    masked = jnp.where(real, logits, -1e30)
+    if model.contrastive_loss == "sigmoid":
+        pairs = optax.sigmoid_binary_cross_entropy(logits, jnp.eye(len(valid)))
+        losses = jnp.where(real, pairs, 0).sum(-1)
+    else:
+        losses = -(jax.nn.log_softmax(masked, 1) + jax.nn.log_softmax(masked, 0)).diagonal() / 2
+    correct = masked.argmax(-1) == jnp.arange(len(valid))
+    return Terms({"objective": over_rows(losses, valid), "accuracy": over_rows(correct, valid)})
 
 
-BY_KIND: dict[str, type[Method]] = {
-    "tokens": NextToken,
-    "seq2seq": NextToken,
-    "vision_chat": NextToken,
-    "labelled": Classification,
-    "image_text": Contrastive,
-}
+_LOSSES: dict[str, Callable[..., Terms]] = {"labelled": _classification, "image_text": _contrastive}

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -13,15 +14,17 @@ from flax import nnx
 
 from easydel import kernels
 from easydel.core.hypergraph import DatasetNode, Task
+from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.base_module.parallel.mesh import build_mesh
-from easydel.infra.elarge_model import build_model, deep_merge
+from easydel.infra.elarge_model import Settings, build_model
+from easydel.infra.elarge_model.schema import TrainerSettings
+from easydel.infra.factory.hub import Json
 from easydel.modules import lora
-from easydel.trainers.job import check_model, find_models
 from easydel.trainers.methods import Method, find_method
 from easydel.trainers.plan.program import kernels_in, product_flops
 from easydel.trainers.plan.target import Target
 from easydel.trainers.step.assembly import add_objective, new_graph
-from easydel.trainers.step.models import load_trained_model
+from easydel.trainers.step.models import check_model, find_models, load_guide, load_trained_model
 
 _MEDIA_KEYS = ("vision_config", "image_size", "patch_size", "num_mel_bins")
 _TOO_LARGE = re.compile(r"(?is)out of memory.{0,30}?hbm.{0,80}?([\d.]+)([KMGT])\b")
@@ -56,16 +59,16 @@ class Step(NamedTuple):
     """None if it doesn't fit a TPU, whose compiler then tells only the `needed_bytes`."""
     method: Method
     batch: dict[str, jax.ShapeDtypeStruct]
-    model: Any
-    guide: Any | None
+    model: EasyDeLBaseModule
+    guide: EasyDeLBaseModule | None
     lowered: jax.stages.Lowered
     needed_bytes: int = 0
 
 
-def compile_step(config: Mapping[str, Any], target: Target | None = None) -> Step:
+def compile_step(settings: Settings, target: Target | None = None) -> Step:
     """The program that `easydel train` runs on a batch of the longest rows. No weights or data are read."""
-    with _as_seen_from(config, target) as (compilable, options):
-        step = _lower(compilable, config["loader"]["dtype"] == "float16", options)
+    with _as_seen_from(settings, target) as (compilable, options):
+        step = _lower(compilable, settings.loader.dtype == "float16", options)
         try:
             return step._replace(program=step.lowered.compile(target.compiler_options if target else None))
         except jax.errors.JaxRuntimeError as error:
@@ -75,50 +78,47 @@ def compile_step(config: Mapping[str, Any], target: Target | None = None) -> Ste
 
 
 @contextlib.contextmanager
-def _as_seen_from(config: Mapping[str, Any], target: Target | None) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Gives the config to compile, and the options with which its models are declared."""
+def _as_seen_from(settings: Settings, target: Target | None) -> Iterator[tuple[Settings, dict[str, object]]]:
+    """Gives the settings to compile, and the options with which their models are declared."""
     if target is None:
-        yield _compilable(config), {"abstract": True}
+        yield _compilable(settings), {"abstract": True}
         return
     with kernels.compiling_for(kernels.Device.of(target.devices[0], local=False)):
-        yield config, {"abstract": True, "sharding": build_mesh(config["sharding"], devices=target.devices)}
+        yield settings, {"abstract": True, "sharding": build_mesh(settings.sharding.to_dict(), devices=target.devices)}
 
 
-def _lower(config: Mapping[str, Any], scaled: bool, options: Mapping[str, Any]) -> Step:
-    task, hf_config = find_models(config)
-    method = find_method(config, task)
+def _lower(settings: Settings, scaled: bool, options: Mapping[str, object]) -> Step:
+    task, hf_config = find_models(settings)
+    trainer, method = settings.trainer, find_method(settings, task)
     if any(key in hf_config for key in _MEDIA_KEYS):
         raise ValueError(
-            f"{config['model']['name_or_path']} reads images or sound, whose sizes config.json doesn't give: "
+            f"{settings.model.name_or_path} reads images or sound, whose sizes config.json doesn't give: "
             "`easydel plan` is for text models. Train for a step instead, with trainer.max_training_steps=1."
         )
-    model = load_trained_model(config, **options)
-    check_model(config, model)
-    batch = _longest_batch(method.kind, config["trainer"], hf_config)
-    graph = new_graph(config, model)
-    graph.init_grad_scaler(scaled)
+    model = load_trained_model(settings, **options)
+    check_model(settings, model)
+    batch = _longest_batch(method.kind, trainer, hf_config)
+    graph, guide = new_graph(trainer, model, scaled), load_guide(settings, method, model, **options)
     graph.add("data", DatasetNode([batch]))
-    add_objective(graph, config, method, model, "data", config["trainer"]["max_training_steps"] or 1000, **options)
+    add_objective(graph, trainer, method, model, guide, "data", trainer.max_training_steps or 1000)
     lowered = graph.lower(Task(train=True, steps=1), {"data": batch})
-    return Step(None, method, batch, model, graph["*/guide"].module if "*/guide" in graph.nodes else None, lowered)
+    return Step(None, method, batch, model, guide, lowered)
 
 
-def estimate(
-    config: Mapping[str, Any], target: Target | None = None, dump: Callable[[str], Any] | None = None
-) -> Estimate:
+def estimate(settings: Settings, target: Target | None = None, dump: Callable[[str], object] | None = None) -> Estimate:
     """`dump` is given the program's text: the compiled one, unless the compiler refused it."""
-    step = compile_step(config, target)
+    step = compile_step(settings, target)
     program, method, batch, model, guide, lowered, _ = step
-    with _as_seen_from(config, target) as (config, options):
-        judge = config["reward_model"] and build_model(config, "reward_model", **options)
-        unquantized = load_trained_model({**config, "quantization": {"model": None}}, **options)
+    with _as_seen_from(settings, target) as (settings, options):
+        judge = build_model(settings, "reward_model", **options) if settings.reward_model else None
+        unquantized = load_trained_model(settings.with_value("quantization.model", None), **options)
         on_gpu = kernels.current_device().backend == "gpu"
     text = (program.as_text() or "") if program else lowered.as_text()
     if dump:
         dump(text)
 
     *rows, length = batch["input_ids"].shape
-    sequences = math.prod(rows) * config["trainer"]["gradient_accumulation_steps"]
+    sequences = math.prod(rows) * settings.trainer.gradient_accumulation_steps
     forward, backward = unquantized.row_flops(length)
     flops = forward + backward // (2 if method.kind == "unpaired" else 1)  # KTO's baseline has no backward pass.
     if method.needs_guide:
@@ -129,7 +129,7 @@ def estimate(
         trained_parameters=_count(model, lora.trainable_filter(model)),
         tokens_per_step=sequences * length,
         flops_per_step=sequences * flops,
-        bytes_by_kind=_bytes_by_kind(step, judge, config["trainer"]["optimizer"] == "adamw_8bit"),
+        bytes_by_kind=_bytes_by_kind(step, judge, settings.trainer.optimizer == "adamw_8bit"),
         target=target.name if target else None,
         kernels=kernels_in(lowered.as_text(debug_info=True)),
         host_bytes=getattr(program and program.memory_analysis(), "host_temp_size_in_bytes", 0),
@@ -138,7 +138,7 @@ def estimate(
     )
 
 
-def _bytes_by_kind(step: Step, judge: Any, narrow_gradients: bool) -> dict[str, int]:
+def _bytes_by_kind(step: Step, judge: EasyDeLBaseModule | None, narrow_gradients: bool) -> dict[str, int]:
     """The step donates the trained weights and the optimizer's state, and nothing else."""
     trained = nnx.state(step.model, lora.trainable_filter(step.model))
     weights = _shard_bytes(trained)
@@ -161,33 +161,28 @@ def _bytes_by_kind(step: Step, judge: Any, narrow_gradients: bool) -> dict[str, 
     }
 
 
-def names_accelerator(config: Mapping[str, Any]) -> bool:
-    chosen = {*config["platform"].values(), config["base_config"]["values"]["attn_mechanism"]}
-    return bool(chosen & {"gpu", "tpu", "pallas", "triton", *_NATIVE_ATTENTION})
-
-
-def is_stand_in(config: Mapping[str, Any]) -> bool:
+def is_stand_in(settings: Settings) -> bool:
     """Whether, with no target, CPUs would stand in for the accelerators that the config names."""
-    return jax.default_backend() == "cpu" and names_accelerator(config)
+    chosen = {settings.platform.platform, settings.platform.backend, settings.base_config.values.attn_mechanism}
+    return jax.default_backend() == "cpu" and bool(chosen & {"gpu", "tpu", "pallas", "triton", *_NATIVE_ATTENTION})
 
 
-def _compilable(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def _compilable(settings: Settings) -> Settings:
     """A config for accelerators as CPUs can stand in for it: with the portable kernels, and float16 for bfloat16.
 
     The CPU compiler keeps float32 copies of bfloat16 arrays. It leaves float16 as narrow as an accelerator would.
     """
-    if not is_stand_in(config):
-        return config
-    loader, values = (
-        {key: "float16" for key, value in section.items() if str(value).startswith(("bfloat16", "float8"))}
-        for section in (config["loader"], config["base_config"]["values"])
-    )
-    if config["base_config"]["values"]["attn_mechanism"] in _NATIVE_ATTENTION:
-        values["attn_mechanism"] = "auto"
-    return {**deep_merge(config, {"loader": loader, "base_config": {"values": values}}), "platform": {}}
+    if not is_stand_in(settings):
+        return settings
+    for path in ("loader.dtype", "loader.param_dtype", "base_config.values.attn_dtype", "base_config.values.kvdtype"):
+        if str(attrgetter(path)(settings)).startswith(("bfloat16", "float8")):
+            settings = settings.with_value(path, "float16")
+    if settings.base_config.values.attn_mechanism in _NATIVE_ATTENTION:
+        settings = settings.with_value("base_config.values.attn_mechanism", "auto")
+    return settings.with_value("platform.platform", None).with_value("platform.backend", None)
 
 
-def _weights(model: Any) -> nnx.State:
+def _weights(model: EasyDeLBaseModule) -> nnx.State:
     return nnx.state(model, nnx.Not(nnx.RngState))
 
 
@@ -203,12 +198,12 @@ def _shard_bytes(tree: Any, itemsize: int | None = None) -> int:
     )
 
 
-def _longest_batch(kind: str, settings: Mapping[str, Any], hf_config: Mapping[str, Any]) -> dict[str, Any]:
-    rows, length = settings["total_batch_size"], settings["max_length"]
+def _longest_batch(kind: str, trainer: TrainerSettings, hf_config: Json) -> dict[str, jax.ShapeDtypeStruct]:
+    rows, length = trainer.total_batch_size, trainer.max_length
     if kind == "prompts":  # The step reads the sampled completions.
-        rows *= settings["num_return_sequences"]
-        if settings["max_prompt_length"] and settings["max_completion_length"]:
-            length = settings["max_prompt_length"] + settings["max_completion_length"]
+        rows *= trainer.to_dict()["num_return_sequences"]
+        if trainer.max_prompt_length and trainer.max_completion_length:
+            length = trainer.max_prompt_length + trainer.max_completion_length
     elif kind == "labelled":
         length = min(length, hf_config.get("max_position_embeddings") or length)
     ids, pairs, whole = (

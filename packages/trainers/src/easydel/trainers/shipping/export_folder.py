@@ -7,20 +7,20 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-from easydel.infra.base_module.text.tokenizer import FILES as TOKENIZER_FILES
-from easydel.trainers.run import record
+from easydel.infra.base_module.text.tokenizer import ALL_FILES, OVERRIDING
+from easydel.infra.factory.hub import Json
+from easydel.trainers.run.fingerprint import weights_identity
+from easydel.trainers.run.folder import read_config
 
 MARK = ".easydel-export.json"
 FORMAT_VERSION = 1
-MODEL_FILES = ("config.json", "generation_config.json")
 ADAPTER_FILES = ("adapter/adapter_config.json", "adapter/adapter_model.safetensors")
 
 # Left beside a new export, any of these would change what transformers loads.
 _OVERRIDING = (
     *("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors", "adapter_config.json"),
-    *("chat_template.jinja", "chat_template.json", "special_tokens_map.json", "added_tokens.json"),
+    *OVERRIDING,
 )
 _STAGING = ".exporting-"
 
@@ -61,7 +61,7 @@ def replacing(folder: Path, run: str | None) -> Iterator[Path]:
         new = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
         old = _present(folder, [*new, *_ours(folder), *_OVERRIDING])
         during, after = Path(scratch, "during"), Path(scratch, "after")
-        for path, files, weights in (during, {*old, *new}, None), (after, new, record.weights_identity(str(staging))):
+        for path, files, weights in (during, {*old, *new}, None), (after, new, weights_identity(str(staging))):
             mark = {"format_version": FORMAT_VERSION, "files": sorted(files), "weights": weights, "run": run}
             path.write_text(json.dumps(mark, indent=2) + "\n", encoding="utf-8")
         for name in new:
@@ -76,23 +76,20 @@ def replacing(folder: Path, run: str | None) -> Iterator[Path]:
 
 def _ours(folder: Path) -> set[str]:
     """The files that an earlier export wrote. In a run's `export`, those are all that one could have."""
-    possible = _present(folder, [*MODEL_FILES, *ADAPTER_FILES, *TOKENIZER_FILES, *_OVERRIDING])
+    possible = _present(folder, [*ALL_FILES, *ADAPTER_FILES, *_OVERRIDING])
     if folder.resolve().name == "export":
         with contextlib.suppress(OSError, ValueError):
-            record.read_config(folder.resolve().parent)
+            read_config(folder.resolve().parent)
             return possible
     return {name for name in possible if name in _read_mark(folder).get("files", ())}
 
 
-def _read_mark(folder: Path) -> dict[str, Any]:
+def _read_mark(folder: Path) -> Json:
     """Empty unless it describes the weights that are there: something else may have saved over them since."""
     try:
         mark = json.loads((folder / MARK).read_bytes())
         usable = mark["format_version"] == FORMAT_VERSION and isinstance(mark["files"], list)
-        changed = any(folder.glob("*.safetensors")) and mark["weights"] not in (
-            None,
-            record.weights_identity(str(folder)),
-        )
+        changed = any(folder.glob("*.safetensors")) and mark["weights"] not in (None, weights_identity(str(folder)))
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     return mark if usable and not changed else {}

@@ -2,18 +2,20 @@
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
 
-from easydel.infra.elarge_model import resolve_config
+from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.base_module.text.tokenizer import MODEL_FILES
+from easydel.infra.elarge_model import load_settings
+from easydel.infra.elarge_model.schema import ModelSettings
+from easydel.infra.factory.hub import Json
 from easydel.modules import lora
 from easydel.trainers.data import Tokenizer, load_tokenizer
-from easydel.trainers.run import record
+from easydel.trainers.run.fingerprint import check_same_model
+from easydel.trainers.run.folder import inputs, load_weights, read_config
 from easydel.trainers.shipping import export_folder
 from easydel.trainers.step.models import load_trained_model
 
@@ -38,36 +40,33 @@ def export(
         raise ValueError(
             f"An export would replace the run's own config.json: choose a folder such as {out / 'export'}."
         )
-    saved = record.read_config(folder)
+    saved = read_config(folder)
     # Only what shapes the weights: the run's devices, data and reward functions need not be at hand.
     wanted = {key: saved[key] for key in ("model", "loader", "quantization")}
     wanted["trainer"] = {key: saved["trainer"][key] for key in ("lora", "seed")}
-    config: Any = resolve_config(wanted | {"actions": ["export"]})
-    tokenizer = load_tokenizer(config["model"], config["loader"])
+    settings = load_settings(wanted | {"actions": ["export"]})
+    tokenizer = load_tokenizer(settings.model, settings.loader)
     check_destination(out, saved, tokenizer, force)
-    if _is_adapted(config):  # Such a checkpoint lacks the frozen weights.
+    if _is_adapted(saved):  # Such a checkpoint lacks the frozen weights.
         cure = f"Name the weights that the run started from in {folder / 'config.json'}, under model.name_or_path."
-        record.check_same_model(source, config, cure)
+        check_same_model(source, settings, cure)
     out.mkdir(parents=True, exist_ok=True)
-    model = load_trained_model(config)
-    record.load_weights(model, source)
-    write_model(model, tokenizer, config["model"], out)
+    model = load_trained_model(settings)
+    load_weights(model, source)
+    write_model(model, tokenizer, settings.model, out)
     return out
 
 
-def check_destination(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer, force: bool = False) -> None:
-    """Raises if the export of a run of `config` may not go to `folder`."""
-    with tempfile.TemporaryDirectory() as scratch:
-        tokenizer.save_pretrained(scratch)
-        names = [path.relative_to(scratch).as_posix() for path in Path(scratch).rglob("*") if path.is_file()]
-    names += [*export_folder.MODEL_FILES, *(export_folder.ADAPTER_FILES if _is_adapted(config) else ())]
-    export_folder.check(folder, names, [*record.inputs(config), *tokenizer.sources], force)
+def check_destination(folder: Path, config: Json, tokenizer: Tokenizer, force: bool = False) -> None:
+    """Raises if the export of a run with this stored `config` may not go to `folder`."""
+    names = [*tokenizer.contents(), *MODEL_FILES, *(export_folder.ADAPTER_FILES if _is_adapted(config) else ())]
+    export_folder.check(folder, names, [*inputs(config), *tokenizer.sources], force)
 
 
 def write_model(
-    model: Any,
+    model: EasyDeLBaseModule,
     tokenizer: Tokenizer,
-    base: Mapping[str, Any],
+    base: ModelSettings,
     folder: Path,
     adapter: Path | None = None,
     run: str | None = None,
@@ -78,17 +77,15 @@ def write_model(
     """
     writes = jax.process_index() == 0
     with export_folder.replacing(folder, run) if writes else contextlib.nullcontext(folder) as staging:
-        model.save_pretrained(staging, stop_ids=tokenizer.stop_ids)
-        if writes:
-            tokenizer.save_pretrained(staging)
+        model.save_pretrained(staging, tokenizer=tokenizer)
         if lora.has_adapter(model):
             target = adapter or staging / "adapter"
-            lora.save_adapter(model, target, base_model=base["name_or_path"], revision=base["revision"])
+            lora.save_adapter(model, target, base_model=base.name_or_path, revision=base.revision)
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("exported")
 
 
-def _is_adapted(config: Mapping[str, Any]) -> bool:
+def _is_adapted(config: Json) -> bool:
     return bool(config["trainer"]["lora"] or config["model"]["adapter"])
 
 

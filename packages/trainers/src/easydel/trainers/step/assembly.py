@@ -5,7 +5,7 @@ data ─ (host nodes of the method) ─┬─ guide ─┐
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,59 +13,67 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, MetricNode, ModuleNode
+from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, MetricNode, ModuleNode, Node
+from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.elarge_model.schema import MethodSettings, TrainerSettings
 from easydel.kernels import current_device
 from easydel.modules import lora
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
-from easydel.trainers.methods import Method
+from easydel.trainers.methods.base import Batch, Method, Term
 from easydel.trainers.process import DETERMINISTIC_FLAGS
 from easydel.trainers.step.models import load_guide, load_trained_model
 from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule
 
 
-def assemble(job: Job) -> HyperGraph:
+def assemble(job: Job[Method]) -> HyperGraph:
     """Loads the job's models and joins them to its data, under the tags `train` and `eval`."""
-    config, settings, method = job.config, job.settings, job.method
-    model = load_trained_model(config)
-    graph = new_graph(config, model)
-    add_data(graph, job.data.train, "train", settings["total_batch_size"], settings["gradient_accumulation_steps"])
+    settings, trainer, method = job.resolved, job.resolved.trainer, job.method
+    model = load_trained_model(settings)
+    graph = new_graph(trainer, model, scaled=settings.loader.dtype == "float16")
+    add_data(graph, job.data.train, "train", trainer)
     if job.data.eval:
-        add_data(graph, job.data.eval, "eval", settings["eval_batch_size"] or settings["total_batch_size"])
+        add_data(graph, job.data.eval, "eval", trainer)
     source = method.add_host_nodes(graph, job)
-    add_objective(graph, config, method, model, source, job.total_steps)
+    guide = load_guide(settings, method, model)
+    add_objective(graph, trainer, method, model, guide, source, job.total_steps)
     return graph
 
 
-def new_graph(config: Mapping[str, Any], model: Any) -> HyperGraph:
+def new_graph(trainer: MethodSettings, model: EasyDeLBaseModule, scaled: bool) -> HyperGraph:
     mesh = model.mesh
-    rows = mesh and jax.P(tuple(axis for axis in model.runtime.mesh_axes("batch") if axis in mesh.shape))
-    repeatable = config["trainer"]["deterministic"] and not model.runtime.on_cpu
+    rows = jax.P(tuple(axis for axis in model.runtime.mesh_axes("batch") if axis in mesh.shape)) if mesh else None
+    repeatable = trainer.built_in("deterministic") and not model.runtime.on_cpu
     options = dict.fromkeys(DETERMINISTIC_FLAGS, True) if repeatable and current_device().backend == "gpu" else {}
-    scaled = config["loader"]["dtype"] == "float16"
     graph = HyperGraph(grad_scaler=scaled, mesh=mesh, batch_spec=rows, compiler_options=options)
-    graph.set_gradient_accumulate(config["trainer"]["gradient_accumulation_steps"])
+    graph.set_gradient_accumulate(trainer.gradient_accumulation_steps)
     return graph
 
 
-def add_data(graph: HyperGraph, split: Split, tag: str, batch_size: int, accumulation: int = 1) -> None:
-    def batches(epoch: int) -> Any:
-        return split.batches(epoch if tag == "train" else 0, batch_size, accumulation, shard=graph.data_shard)
+def add_data(graph: HyperGraph, split: Split, tag: str, trainer: TrainerSettings) -> None:
+    def batches(epoch: int) -> Iterable[Batch]:
+        if tag == "eval":
+            return split.batches(0, trainer.eval_batch_size or trainer.total_batch_size, shard=graph.data_shard)
+        return split.batches(epoch, trainer.total_batch_size, trainer.gradient_accumulation_steps, graph.data_shard)
 
     graph.add("data", DatasetNode(batches, size=("tokens", _count_tokens)), tags=tag)
 
 
 def add_objective(
-    graph: HyperGraph, config: Mapping[str, Any], method: Method, model: Any, source: str, steps: int, **options: Any
+    graph: HyperGraph,
+    trainer: TrainerSettings,
+    method: Method,
+    model: EasyDeLBaseModule,
+    guide: EasyDeLBaseModule | None,
+    source: str,
+    steps: int,
 ) -> None:
-    """Adds all that is traced. `source` names the node that gives the batch; `options` go to the guide's loader."""
-    settings = config["trainer"]
-    guide = load_guide(config, method.guide, model, **options) if method.guide and method.needs_guide else None
+    """Adds all that is traced. `source` names the node that gives the batch."""
     if guide is not None:
         graph.add("guide", ModuleNode(guide, lambda n, x: method.consult(n.module, x[source]), save_frozen=False))
 
-    def forward(node: ModuleNode, x: Any) -> dict[str, Any]:
+    def forward(node: ModuleNode, x: Any) -> dict[str, Term]:
         batch, guidance = x[source], None
         if method.needs_guide:
             guidance = x["guide"] if guide is not None else method.consult(lora.without_adapter(node.module), batch)
@@ -80,30 +88,30 @@ def add_objective(
             values[name] = total / jnp.maximum(count, 1), count
         return values
 
-    trainable, schedule = lora.trainable_filter(model), build_schedule(settings, steps)
+    trainable, schedule = lora.trainable_filter(model), build_schedule(trainer, steps)
     node = ModuleNode(
         model,
         forward,
-        build_optimizer(settings, schedule, nnx.state(model, trainable), model.runtime.precision),
+        build_optimizer(trainer, schedule, nnx.state(model, trainable), model.runtime.precision),
         trainable=trainable,
         learning_rate=schedule,
-        clip_grad=settings["clip_grad"],
+        clip_grad=trainer.clip_grad,
         dropout=method.dropout,
-        stochastic_rounding=settings["optimizer"] == "adamw_8bit",
+        stochastic_rounding=trainer.optimizer == "adamw_8bit",
         save_frozen=False,
     )
     graph.add("model", node)
 
     for name, weight in method.weights.items():
         graph.add(name, LossNode(_reader(name), weight=weight))
-    balance_weight = settings["router_aux_loss_coef"]
+    balance_weight = trainer.router_aux_loss_coef
     if balance_weight := model.aux_loss_coef if balance_weight is None else balance_weight:
         graph.add("balance", LossNode(lambda n, x: x["model"].get("balance", jnp.zeros(())), weight=balance_weight))
     for name in method.metrics:
         graph.add(name, MetricNode(_reader(name), transform=_perplexity if name == "perplexity" else None))
 
 
-def _reader(name: str) -> Callable[[Any, Any], Any]:
+def _reader(name: str) -> Callable[[Node, Any], Term]:
     return lambda node, x: x["model"][name]
 
 
@@ -111,7 +119,7 @@ def _perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
-def _count_tokens(batch: Mapping[str, Any]) -> int:
+def _count_tokens(batch: Batch) -> int:
     """Without padding. An image or a sound with no text counts as one."""
     for key in ("segment_ids", "attention_mask", "valid"):
         if key in batch:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.etils import EasyDeLOptimizers
 from easydel.kernels import current_device
 from easydel.trainers.step.adam_8bit import scale_by_adam_8bit
@@ -26,7 +27,7 @@ class Role(NamedTuple):
 
 
 def build_optimizer(
-    settings: Mapping[str, Any], schedule: optax.Schedule, parameters: nnx.State, precision: Any = None
+    trainer: TrainerSettings, schedule: optax.Schedule, parameters: nnx.State, precision: jax.lax.PrecisionLike = None
 ) -> Transform:
     """The optimizer that a config's `trainer` section describes. `precision` is that of its own products, if any."""
     roles = {
@@ -35,45 +36,45 @@ def build_optimizer(
     }
     decayed = {name: role.kind not in ("norm", "bias") for name, role in roles.items()}
     chain = optax.chain(
-        _direction(settings, roles),
-        optax.add_decayed_weights(settings["weight_decay"], decayed),
+        _direction(trainer, roles),
+        optax.add_decayed_weights(trainer.weight_decay, decayed),
         optax.scale_by_learning_rate(schedule),
     )
     return _by_name(chain, list(roles), precision)
 
 
-def _direction(settings: Mapping[str, Any], roles: dict[str, Role]) -> Transform:
-    def given(**arguments: str) -> dict[str, Any]:
-        """The moment settings that the user set, under this optimizer's names for them."""
-        return {argument: settings[key] for argument, key in arguments.items() if settings[key] is not None}
+def _direction(trainer: TrainerSettings, roles: dict[str, Role]) -> Transform:
+    def given(**arguments: float | None) -> dict[str, Any]:
+        """Those that the user set. The others keep this optimizer's own defaults."""
+        return {name: value for name, value in arguments.items() if value is not None}
 
-    adam_names = {"b1": "adam_beta1", "b2": "adam_beta2", "eps": "adam_epsilon"}
-    if settings["optimizer"] == "adamw_8bit":
-        return scale_by_adam_8bit(**given(**adam_names))
-    match name := EasyDeLOptimizers(settings["optimizer"]):
+    b1, b2, eps = trainer.adam_beta1, trainer.adam_beta2, trainer.adam_epsilon
+    if trainer.optimizer == "adamw_8bit":
+        return scale_by_adam_8bit(**given(b1=b1, b2=b2, eps=eps))
+    match name := EasyDeLOptimizers(trainer.optimizer):
         case EasyDeLOptimizers.ADAMW:
-            return optax.scale_by_adam(**given(**adam_names))
+            return optax.scale_by_adam(**given(b1=b1, b2=b2, eps=eps))
         case EasyDeLOptimizers.LION:
-            return optax.scale_by_lion(**given(b1="adam_beta1", b2="adam_beta2"))
+            return optax.scale_by_lion(**given(b1=b1, b2=b2))
         case EasyDeLOptimizers.RMSPROP:
-            options = {"decay": 0.99, **given(decay="adam_beta2", eps="adam_epsilon")}
+            options = {"decay": 0.99, **given(decay=b2, eps=eps)}
             return optax.scale_by_rms(**options, eps_in_sqrt=False)
         case EasyDeLOptimizers.ADAFACTOR:
-            factored = optax.scale_by_factored_rms(**given(epsilon="adam_epsilon"))
+            factored = optax.scale_by_factored_rms(**given(epsilon=eps))
             adafactor = optax.chain(factored, optax.clip_by_block_rms(1.0))
             return _per_matrix(lambda role, shape: adafactor, roles)
         case EasyDeLOptimizers.MUON:
-            adam = optax.scale_by_adam(**given(**adam_names))
+            adam = optax.scale_by_adam(**given(b1=b1, b2=b2, eps=eps))
             return _per_matrix(lambda role, shape: _muon(shape) if _is_hidden_matrix(role, shape) else adam, roles)
         case EasyDeLOptimizers.MARS:
             from eformer.optimizers._tx.mars import scale_by_mars
 
-            return scale_by_mars(**given(**adam_names), max_grad_norm=0)
+            return scale_by_mars(**given(b1=b1, b2=b2, eps=eps), max_grad_norm=0)
         case EasyDeLOptimizers.QUAD | EasyDeLOptimizers.SKEW:
             from eformer.optimizers._tx import white_kron
 
             scale_by = white_kron.scale_by_quad if name is EasyDeLOptimizers.QUAD else white_kron.scale_by_skew
-            options = given(b1="adam_beta1")
+            options = given(b1=b1)
             return _per_matrix(
                 lambda role, shape: scale_by(**options, dtype=jnp.float32, block_size=min(256, max(shape, default=1))),
                 roles,
@@ -115,7 +116,7 @@ def _per_matrix(choose: Callable[[Role, tuple[int, ...]], Transform], roles: dic
     return Transform(init, update)
 
 
-def _by_name(inner: Transform, names: list[str], precision: Any) -> Transform:
+def _by_name(inner: Transform, names: list[str], precision: jax.lax.PrecisionLike) -> Transform:
     """Shows `inner` one flat dict of arrays, which also names its state plainly in checkpoints."""
     precision = current_device().precision(jnp.float32, precision)
     name = getattr(precision, "name", "").lower() or precision

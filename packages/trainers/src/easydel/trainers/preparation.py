@@ -1,0 +1,50 @@
+"""From settings to a job: every check that needs no weights, and the data."""
+
+import importlib.util
+
+from easydel.core.hypergraph import ElasticLauncher
+from easydel.infra.elarge_model import Settings
+from easydel.infra.elarge_model.schema import TrainerSettings
+from easydel.infra.factory import TaskType
+from easydel.infra.factory.hub import Json
+from easydel.trainers.data import check_sources, load_tokenizer, prepare_data
+from easydel.trainers.job import Job
+from easydel.trainers.methods import Method, find_method
+from easydel.trainers.process import tune_process
+from easydel.trainers.step.models import check_model, find_models, load_trained_model
+from easydel.trainers.step.schedules import count_steps
+
+
+def prepare(settings: Settings) -> Job[Method]:
+    """Raises for every mistake that can be found before weights load, the quickest to find first."""
+    trainer = settings.trainer
+    _check_packages(trainer)
+    tune_process(trainer.built_in("deterministic"))
+    ElasticLauncher().join()
+    check_sources(settings)
+    task, hf_config = find_models(settings)
+    check_model(settings, load_trained_model(settings, abstract=True, adapter=None))
+    method = find_method(settings, task)
+    tokenizer = load_tokenizer(settings.model, settings.loader)
+    data = prepare_data(settings, tokenizer, method.kind, hf_config)
+    sizes = trainer.total_batch_size, trainer.gradient_accumulation_steps
+    steps = count_steps(trainer, lambda epoch: data.train.steps(epoch, *sizes))
+
+    head: Json = {}
+    if data.label_names:
+        head["id2label"] = {str(index): name for index, name in enumerate(data.label_names)}
+        head["label2id"] = {name: index for index, name in enumerate(data.label_names)}
+    if task is TaskType.SEQUENCE_CLASSIFICATION and hf_config.get("pad_token_id") is None:
+        head["pad_token_id"] = tokenizer.pad_id  # transformers finds a row's last token by it
+    labelled = settings.with_value("model.extra_kwargs", settings.model.extra_kwargs | head)
+    return Job(labelled, hf_config | head, method, tokenizer, data, steps)
+
+
+def _check_packages(trainer: TrainerSettings) -> None:
+    needs = {
+        "trainer.use_wandb": trainer.use_wandb and "wandb",
+        "trainer.optimizer": trainer.optimizer in ("mars", "quad", "skew") and "eformer",
+    }
+    for key, package in needs.items():
+        if package and importlib.util.find_spec(package) is None:
+            raise ImportError(f"{key} needs the {package} package: pip install {package}")
