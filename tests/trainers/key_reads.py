@@ -5,12 +5,14 @@ attributes or as dicts. Functions and attributes are known by their names alone,
 """
 
 import ast
+import re
 from collections import defaultdict
 from functools import cache
 
 from easydel.infra.elarge_model.schema.registry import built_in_methods, catalog
 
 LOADERS = ("load_settings", "resolve_config", "normalize", "settings_from_arguments", "config_from_arguments")
+CAN_HOLD_A_SECTION = ("Settings", "Mapping", "dict", "Dict", "Json", "Any", "object")
 
 
 class Held(dict):
@@ -55,6 +57,9 @@ class Reads:
             fields = [("field", one.target.id) for one in node.body if isinstance(one, ast.AnnAssign)]
             made_by = [slots(one) for one in node.body if getattr(one, "name", "") == "__init__"]
             self.parameters[node.name] += made_by or [fields]
+            for call in ast.walk(node):
+                if isinstance(call, ast.Call) and getattr(call.func, "id", "") == "cls":
+                    call.func.id = node.name
 
     def under(self, sections, names):
         """Records the keys that these names pick from these sections, and gives those that are sections again."""
@@ -96,7 +101,7 @@ class Reads:
             case ast.FunctionDef():
                 return self.function(node, scope)
             case ast.Return(value=result) if result:
-                self.held["result", scope.name] |= self.value(result, scope)
+                self.held["result", self.within.name] |= admitted(self.value(result, scope), self.within.returns)
                 return set()
             case ast.Assign(targets=[target, *_], value=source) | ast.NamedExpr(target=target, value=source):
                 self.bind(target, found := self.value(source, scope), scope)
@@ -104,7 +109,7 @@ class Reads:
             case ast.For(target=target, iter=source) | ast.comprehension(target=target, iter=source):
                 self.bind(target, self.value(source, scope), scope)
             case ast.AnnAssign(target=target, value=source):
-                self.bind(target, annotated(node.annotation) | (self.value(source, scope) if source else set()), scope)
+                self.bind(target, admitted(self.value(source, scope) if source else set(), node.annotation), scope)
                 return set()
             case ast.Dict(keys=names, values=items):  # What is under a fixed name is found by that name.
                 found = set()
@@ -120,13 +125,15 @@ class Reads:
         scope = node if outer == "global" else outer
         arguments = node.args
         for argument in arguments.args + arguments.kwonlyargs:
-            self.held[scope, argument.arg] |= self.held[node, argument.arg] | annotated(argument.annotation)
+            self.held[scope, argument.arg] |= admitted(self.held[("given", node), argument.arg], argument.annotation)
         for argument, default in zip(reversed(arguments.args), reversed(arguments.defaults), strict=False):
             self.held[scope, argument.arg] |= self.value(default, scope)
         if arguments.kwarg:
             self.held[scope, arguments.kwarg.arg] |= self.held["keywords", node.name]
         for statement in node.body:
+            self.within = node
             self.value(statement, scope)
+        self.within = scope
         if any("property" in ast.unparse(one) for one in node.decorator_list):
             self.held["field", node.name] |= self.held["result", node.name]
         return set()
@@ -162,7 +169,7 @@ def only(kind, values):
 
 def slots(function):
     arguments = function.args.args + function.args.kwonlyargs
-    return [(function, one.arg) for one in arguments if one.arg not in ("self", "cls")]
+    return [(("given", function), one.arg) for one in arguments if one.arg not in ("self", "cls")]
 
 
 @cache
@@ -176,6 +183,9 @@ def places():
     return {name: paths for name, paths in found.items() if len(paths) == 1}
 
 
-def annotated(annotation):
-    names = (node.id for node in ast.walk(annotation) if isinstance(node, ast.Name)) if annotation else ()
-    return set().union(*(places().get(name, ()) for name in names))
+def admitted(values, annotation):
+    """An annotation that names a section settles the matter, and one that can't hold a section rules them out."""
+    names = re.findall(r"\w+", ast.unparse(annotation)) if annotation else ["Any"]
+    if named := set().union(*(places().get(name, ()) for name in names)):
+        return named
+    return values if any(name.endswith(CAN_HOLD_A_SECTION) for name in names) else only(str, values)
