@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import yaml
 
+from easydel.infra.elarge_model import resolve_config
 from easydel.infra.elarge_model.cli import doctor
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from easydel.infra.elarge_model.types import schema_keys
 from tests.trainers.key_reads import Reads
 
 PACKAGES = Path(__file__).parents[2] / "packages"
-# The rest of elm declares and checks keys, and a run's record only copies them, which is not acting on them.
+# The rest of elm declares and checks keys, and a run's fingerprint only copies them, which is not acting on them.
 READERS = (
     "trainers/src/**/*.py",
     "models/src/easydel/infra/**/*.py",
@@ -21,7 +21,7 @@ FOLDED_IN_BY_ELM = {"quantization.apply_quantization"}
 
 
 def sources():
-    return [path.read_text("utf-8") for files in READERS for path in PACKAGES.glob(files) if path.name != "record.py"]
+    return [path.read_text("utf-8") for files in READERS for path in PACKAGES.glob(files) if path.stem != "fingerprint"]
 
 
 def unread(texts):
