@@ -104,10 +104,10 @@ class VisionChat(Tokens):
         if family not in _EXPANSIONS:
             raise ValueError(f"chats with images work for {', '.join(_EXPANSIONS)}, but not for {family}")
         self._expansion = _EXPANSIONS[family]
-        self._image_id = self.hf_config.get("image_token_id", self.hf_config.get("image_token_index"))
-        if self._image_id is None or not (token := self.tokenizer.backend.id_to_token(self._image_id)):
-            raise ValueError(f"the tokenizer lacks config.json's image_token_id, {self._image_id}")
-        self._token: str = token
+        image_id = self.hf_config.get("image_token_id", self.hf_config.get("image_token_index"))
+        if image_id is None or not (token := self.tokenizer.backend.id_to_token(image_id)):
+            raise ValueError(f"the tokenizer lacks config.json's image_token_id, {image_id}")
+        self._image_id, self._token = int(image_id), str(token)
 
     @cached_property
     def _processor(self) -> Any:
