@@ -110,7 +110,7 @@ def read_arrays(folder: Path, content: Content, wanted: dict[str, Stored]) -> di
     checked = [key for key in content.get("digests", ()) if key in wanted and arrays[key].dtype == item[key].dtype]
     with ThreadPoolExecutor(4) as pool:
         mine = np.array([*pool.map(lambda key: digest(own_shards(_alias(arrays[key]))), checked)], np.uint64)
-    rows = exchange(mine.view(np.uint16).tolist())() if checked else [[]]  # Float32 carries 16 bits exactly.
+    rows = exchange(mine.view(np.uint16).tolist())() if checked else mine[None]  # Float32 carries 16 bits exactly.
     for key, found in zip(checked, np.array(rows, np.uint16, order="C").view(np.uint64).sum(0).tolist(), strict=True):
         if found != content["digests"][key]:
             raise DamagedCheckpoint(f"checkpoint {folder} is damaged: {key} has changed since it was written")

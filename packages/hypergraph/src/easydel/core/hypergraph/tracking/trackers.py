@@ -17,16 +17,18 @@ _SECONDS_BETWEEN_FLUSHES = 5.0
 
 @runtime_checkable
 class Tracker(Protocol):
-    """Takes a run's figures, in its first process. A subclass overrides only what it needs."""
+    """Takes a run's figures, in its first process. A subclass needs only `log`."""
 
     def start(self, history: Sequence[Line]) -> None:
         """Called before the first step, with the lines that a resumed run keeps. Later steps will be logged again."""
+        return
 
     def log(self, line: Line) -> None:
         """Called while the next step runs on the device. A value may be non-finite."""
 
     def finish(self) -> None:
         """Called when the run ends, however it ends."""
+        return
 
 
 class MetricsFile(Tracker):
