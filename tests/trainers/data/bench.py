@@ -41,7 +41,7 @@ class Bench:
     def prepare(self, data, kind="tokens", *, hf_config=(), **settings):
         """`data` is `data_files`, or a tuple of informs."""
         cfg = self.config(data, kind, **settings)
-        return prepare_data(cfg, load_tokenizer(cfg.model.to_dict(), cfg.loader.to_dict()), kind, dict(hf_config))
+        return prepare_data(cfg, load_tokenizer(cfg.model, cfg.loader), kind, dict(hf_config))
 
     def read(self, data, **settings):
         return documents(self.prepare(data, **settings).train.batches(0, 4))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from easydel.trainers.data.kinds.base import IGNORED, Batch, Example, ids_of, is_target
+from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, Batch, Example, ids_of, is_target
 
 
 def round_up(length: int, multiple: int) -> int:
@@ -18,7 +18,8 @@ def pad(sequences: Sequence[np.ndarray], width: int, filler: int, left: bool = F
     return padded
 
 
-def padded_text(sequences: Sequence[np.ndarray], width: int, pad_id: int, left: bool = False) -> Batch:
+def padded_text(rows: list[list[Example]], width: int, pad_id: int, left: bool = False) -> Batch:
+    sequences = [row[0].first if row else NO_TOKENS for row in rows]
     return {
         "input_ids": pad([ids_of(tokens) for tokens in sequences], width, pad_id, left),
         "attention_mask": pad([np.ones_like(tokens) for tokens in sequences], width, 0, left),

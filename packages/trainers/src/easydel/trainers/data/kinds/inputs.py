@@ -15,12 +15,6 @@ from easydel.trainers.data.sources.columns import AUDIO, IMAGE, Columns, as_text
 from easydel.trainers.data.sources.readers import Row
 
 
-def cut(tokenizer: Tokenizer, tokens: np.ndarray, limit: int) -> np.ndarray:
-    """Shorten a text, but keep what the tokenizer ends it with: encoders rely on that."""
-    suffix = len(tokenizer.affixes[1])
-    return np.delete(tokens, slice(limit - suffix, len(tokens) - suffix)) if len(tokens) > limit else tokens
-
-
 def filled_text(columns: Columns, name: str) -> str:
     return as_text(filled(columns, name), name)
 

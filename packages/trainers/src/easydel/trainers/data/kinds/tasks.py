@@ -13,7 +13,7 @@ from easydel.trainers.data.chat.messages import holds_messages
 from easydel.trainers.data.chat.passages import Passage, as_text_chat, joined, text_passage
 from easydel.trainers.data.kinds.arrays import pad, padded_text, round_up, validity
 from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, Batch, Draft, Example, Kind, ids_of
-from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, cut, filled_text, media_input
+from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, filled_text, media_input
 from easydel.trainers.data.sources.columns import LABEL, PROMPT, REPLY, TEXT, Columns, as_text, find, unknown_columns
 from easydel.trainers.data.sources.readers import Row
 
@@ -45,14 +45,13 @@ class _Encoded(Kind):
         return lengths[:, 0]
 
     def _with_text(self, example: Example, tokens: np.ndarray) -> Example:
-        return example._replace(
-            first=cut(self.tokenizer, tokens, self.max_length), truncated=len(tokens) > self.max_length
-        )
+        """A text that is cut keeps what the tokenizer ends it with: encoders rely on that."""
+        suffix, truncated = len(self.tokenizer.affixes[1]), len(tokens) > self.max_length
+        kept = np.delete(tokens, slice(self.max_length - suffix, len(tokens) - suffix)) if truncated else tokens
+        return example._replace(first=kept, truncated=truncated)
 
     def _inputs(self, rows: list[list[Example]], width: int) -> Batch:
-        if self.media:
-            return self.media.collate(rows)
-        return padded_text([row[0].first if row else NO_TOKENS for row in rows], width, self.tokenizer.pad_id)
+        return self.media.collate(rows) if self.media else padded_text(rows, width, self.tokenizer.pad_id)
 
 
 def _label(columns: Columns, name: str, row: Row) -> str:
@@ -220,8 +219,7 @@ class ImageText(_Encoded):
         return [self._with_text(draft.example, tokens[0])]
 
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
-        captions = [row[0].first if row else NO_TOKENS for row in rows]
-        text = padded_text(captions, self.max_length if self._fixed else width, self.tokenizer.pad_id)
+        text = padded_text(rows, self.max_length if self._fixed else width, self.tokenizer.pad_id)
         if self._fixed:
             text["attention_mask"][:] = 1
         return text | self.media.collate(rows) | {"valid": validity(rows)}

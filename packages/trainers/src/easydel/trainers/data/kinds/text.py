@@ -11,7 +11,7 @@ from easydel.trainers.data.chat.conversations import bare_pair_of, chat_of, pair
 from easydel.trainers.data.chat.messages import holds_messages, is_message
 from easydel.trainers.data.chat.passages import Passage, as_text_chat, chat_passage, completion_passage, joined
 from easydel.trainers.data.kinds.arrays import padded_text, token_rows, validity
-from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, TARGET, Batch, Draft, Example, Kind, ids_of, is_target
+from easydel.trainers.data.kinds.base import IGNORED, TARGET, Batch, Draft, Example, Kind, ids_of, is_target
 from easydel.trainers.data.sources.columns import (
     CHAT,
     LABEL,
@@ -244,8 +244,7 @@ class Prompts(Kind):
         return [draft.example._replace(first=_keep_end(self.tokenizer, tokens[0], excess), truncated=excess > 0)]
 
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
-        prompts = [row[0].first if row else NO_TOKENS for row in rows]
-        return padded_text(prompts, width, self.tokenizer.pad_id, left=True) | {
+        return padded_text(rows, width, self.tokenizer.pad_id, left=True) | {
             "valid": validity(rows),
             "rows": [dict(row[0].extra) if row else {} for row in rows],
         }

@@ -1,7 +1,6 @@
 """Chats with images. transformers' own processors for them need torchvision, so only its image processors are used."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +12,8 @@ from easydel.infra.factory.hub import Json
 from easydel.trainers.data.chat.conversations import Chat, chat_of
 from easydel.trainers.data.chat.passages import Passage, chat_passage
 from easydel.trainers.data.kinds.base import Batch, Draft, Example, ids_of
-from easydel.trainers.data.kinds.media import decode_image, load_processor, read_media
+from easydel.trainers.data.kinds.inputs import ImageInput
+from easydel.trainers.data.kinds.media import decode_image, read_media
 from easydel.trainers.data.kinds.text import Tokens
 from easydel.trainers.data.sources.columns import IMAGE, TEXT, Columns, as_text, find, is_blank, unknown_columns
 from easydel.trainers.data.sources.readers import Row
@@ -108,13 +108,10 @@ class VisionChat(Tokens):
         if image_id is None or not (token := self.tokenizer.backend.id_to_token(image_id)):
             raise ValueError(f"the tokenizer lacks config.json's image_token_id, {image_id}")
         self._image_id, self._token = int(image_id), str(token)
-
-    @cached_property
-    def _processor(self) -> Any:
-        return load_processor(self.tokenizer)
+        self._input = ImageInput(self.tokenizer)
 
     def _expand(self, image: Image.Image) -> _Expansion:
-        return self._expansion(self._processor, image, self.hf_config, self._token)
+        return self._expansion(self._input.processor, image, self.hf_config, self._token)
 
     def select(self, columns: Columns, content_field: str) -> Columns:
         return super().select(columns, content_field) | {n: columns[n] for n in IMAGE if n in columns}
