@@ -39,7 +39,7 @@ class EncoderDecoder(GenerativeModule):
     def start_id(self) -> int:
         """The decoder's first input."""
         start = self.config.decoder_start_token_id
-        return self.config.pad_token_id if start is None else start
+        return (self.config.pad_token_id or 0) if start is None else start
 
     def shift_right(self, labels: Ids) -> Ids:
         """The decoder's inputs for these labels: the start token first, and padding in place of -100."""

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from easydel.infra.base_module.shapes import Ids, Mask, Real
 
 
-def check_ids(ids: Ids | None, name: str = "input_ids") -> Ids:
+def check_ids(ids: Ids | np.ndarray | None, name: str = "input_ids") -> Ids:
     if ids is None or ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
         found = None if ids is None else f"{ids.dtype} of shape {ids.shape}"
         raise ValueError(f"{name} must be integers of shape [batch, length], not {found}")
-    return ids
+    return cast(Ids, ids)
 
 
 def check_aligned(array: Mask | None, shape: Sequence[int], name: str) -> None:

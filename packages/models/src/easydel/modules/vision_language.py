@@ -5,7 +5,7 @@ rows can be sharded, or, as transformers' processors return them, one group hold
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ class VisionLanguageModel(CausalLM):
     language_names: ClassVar[dict[str, str]] = {}  # applied after the decoder's own renamings
 
     def __init__(self, config: VisionLanguageConfig, runtime: Runtime) -> None:
-        super().__init__(config, runtime)
+        super().__init__(cast(DecoderConfig, config), runtime)
         ids = {key: getattr(config.text_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         ids = {key: value for key, value in ids.items() if value is not None}
         self.generation_config = EasyDeLBaseConfig(**ids | self.generation_config.to_dict())
@@ -121,8 +121,8 @@ class VisionLanguageModel(CausalLM):
     def features(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Features:
         """`inputs` are the processor's other outputs, `segment_ids` (0 is padding) and `position_ids`."""
         text = {name: inputs.pop(name, None) for name in ("segment_ids", "position_ids")}
-        images = self._checked_images(as_array(input_ids), inputs)
-        return self._features(input_ids, attention_mask, images, **text)
+        ids = as_array(input_ids)
+        return self._features(ids, attention_mask, self._checked_images(ids, inputs), **text)
 
     def prompt(self, input_ids: Any, attention_mask: Any, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
         return input_ids, attention_mask, self._checked_images(input_ids, inputs)

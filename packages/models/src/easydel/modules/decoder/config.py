@@ -1,9 +1,9 @@
 """From config.json to a decoder's spec."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from easydel.infra.base_module import ModelConfig, WeightTable
+from easydel.infra.factory.hub import Json
 
 from ..layers import AttentionSpec, ExpertsSpec, MLPSpec, NormSpec, Rotary
 from .network import DecoderSpec, LayerSpec
@@ -119,7 +119,7 @@ class DecoderConfig(ModelConfig):
         return super().exported() | self.rope_spellings()
 
     @classmethod
-    def with_overrides(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+    def with_overrides(cls, values: Json, overrides: Json) -> Self:
         # An exported config.json has both spellings, and an override of one must not lose to the other.
         if overrides.keys() & {"rope_theta", "rope_scaling", "partial_rotary_factor"}:
             values = {**values, **cls(**values).rope_spellings(), "rope_parameters": None}

@@ -1,9 +1,10 @@
 """The parts of config.json that encoder families share."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from easydel.infra.base_module import ModelConfig
+from easydel.infra.factory.hub import Json
 
 from .network import EncoderSpec
 
@@ -31,8 +32,8 @@ class CompositeConfig(ModelConfig):
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
-        self.text_config = self.read_text_config(vars(self).get("text_config") or {})
-        self.vision_config = self.read_vision_config(vars(self).get("vision_config") or {})
+        self.text_config = self.read_text_config(cast(Json, self.text_config or {}))
+        self.vision_config = self.read_vision_config(cast(Json, self.vision_config or {}))
 
     def read_text_config(self, values: dict[str, Any]) -> ModelConfig:
         raise NotImplementedError
@@ -41,7 +42,7 @@ class CompositeConfig(ModelConfig):
         raise NotImplementedError
 
     @classmethod
-    def with_overrides(cls, values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+    def with_overrides(cls, values: Json, overrides: Json) -> Self:
         """An override of a tower's config changes only the keys that it names."""
         towers = {}
         for name in overrides.keys() & {"text_config", "vision_config"}:

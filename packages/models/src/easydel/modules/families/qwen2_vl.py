@@ -64,6 +64,7 @@ class Qwen2VLVisionConfig(ModelConfig):
 
 class Qwen2VLConfig(VisionLanguageConfig):
     model_type = "qwen2_vl"
+    vision_config: Qwen2VLVisionConfig
     image_token_id = 151655
 
     def __init__(self, **values: Any) -> None:

@@ -76,11 +76,14 @@ class Rotary:
     def angles(self, positions: Positions, lengths: Ids | None = None) -> Angles:
         """`lengths` has that of each token's sequence."""
         frequencies = jnp.asarray(self.frequencies, jnp.float32)
-        if self.long_frequencies and lengths is not None:
-            frequencies = jnp.where(lengths[..., None] > self.limit, jnp.asarray(self.long_frequencies), frequencies)
-        if self.dynamic_factor and self.limit and lengths is not None:
-            stretch = self.dynamic_factor * (jnp.maximum(lengths[..., None] / self.limit, 1) - 1) + 1
-            frequencies = frequencies * stretch ** -np.linspace(0, 1, len(self.frequencies), dtype=np.float32)
+        if self.limit:
+            assert lengths is not None
+            lengths = lengths[..., None]
+            if self.long_frequencies:
+                frequencies = jnp.where(lengths > self.limit, jnp.asarray(self.long_frequencies), frequencies)
+            if self.dynamic_factor:
+                stretch = self.dynamic_factor * (jnp.maximum(lengths / self.limit, 1) - 1) + 1
+                frequencies = frequencies * stretch ** -np.linspace(0, 1, len(self.frequencies), dtype=np.float32)
         if positions.ndim == 3:
             if self.sections is None:
                 raise ValueError("position_ids with three axes need a model with multimodal rotary positions")
