@@ -131,6 +131,21 @@ def test_build_model_hands_the_config_over(toy, caplog):
     assert not caplog.messages
 
 
+def test_the_model_judges_its_dtypes_and_axes_and_training_its_data(toy, easydel, caplog):
+    config = {
+        "model": {"name_or_path": "toy"},
+        "loader": {"dtype": "fp64", "param_dtype": "fp8"},
+        "sharding": {"partition_axis": {"colour": "tp"}},
+        "mixture": {"informs": [{"data_files": "a", "type": "cvs"}]},
+        "trainer": {"keep_best": True},
+    }
+    _, options = build_model(config)
+    assert (options["dtype"], options["param_dtype"]) == ("float64", "float8_e5m2")
+    assert options["base_config"]["partition_axis"] == {"colour": "tp"} and not caplog.messages
+    result = easydel("validate", "run.yaml", "--check-model", "--devices", "4", "sharding.partition_axis.colour=tp")
+    assert "6 rows don't divide over 4 shards (dp x fsdp x ep)" in result.err and result.err.count("error:") == 1
+
+
 def test_build_model_refuses_early(toy, write):
     write("other/config.json", '{"model_type": "toys"}')
     for model, message in (

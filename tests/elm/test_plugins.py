@@ -113,6 +113,18 @@ def test_a_typed_dicts_keys_are_checked(focal):
     ]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["schema", "model_config", "_hidden", "to_dict", "built_in", "lambda"])
+def test_a_typed_dicts_key_may_have_any_name(write, install, name):
+    fields = f"{{{name!r}: Annotated[int, Key('', 2)]}}"
+    write(f"odd{name}.py", f"{TYPED_DICT}\nOdd = TypedDict('Odd', {fields})")
+    install("odd", {"easydel.method_settings": {"odd": f"odd{name}:Odd"}})
+    config = MODEL | {"trainer": {"trainer_type": "odd"}}
+    assert resolve_config(config)["trainer"][name] == 2
+    assert resolve_config(config, [f"trainer.{name}=3"])["trainer"][name] == 3
+    assert problems(config, f"trainer.{name}=x") == [f"trainer.{name}: expected an integer, got 'x'"]
+
+
 def test_a_plugins_key_wins_over_a_newer_one_of_ours(focal):
     theirs, ours = load_settings(focal).trainer, load_settings(MODEL, ["trainer.deterministic=true"]).trainer
     assert (theirs.deterministic, theirs.built_in("deterministic")) == (True, False)

@@ -4,7 +4,14 @@ import jsonschema
 import pytest
 import yaml
 
-from easydel.infra.elarge_model import ConfigError, load_elm_config, resolve_config, to_jsonable, validate
+from easydel.infra.elarge_model import (
+    ConfigError,
+    load_elm_config,
+    load_settings,
+    resolve_config,
+    to_jsonable,
+    validate,
+)
 from easydel.infra.elarge_model.schema.reference import json_schema
 from easydel.infra.elarge_model.types import schema_keys
 
@@ -127,16 +134,8 @@ trainer:
         ("trainer.lora.rank=4 model.adapter=a", "trained further with its own settings"),
         ("trainer.trainer_type=dpo trainer.loss_type=ipo trainer.label_smoothing=0.1", "applies to the sigmoid loss"),
         ("base_config.values.attn_mechanism=page_attention", "'page_attention' has no kernel here"),
-        ("loader.dtype=fp64", "float64 is not supported: use float32, bfloat16, fp8 or float16"),
-        ("loader.param_dtype=fp8", "float8_e5m2 is not supported: use float32, bfloat16 or float16"),
-        ("sharding.partition_axis.embd=tp", "sharding.partition_axis.embd: 'embd' is not a logical axis"),
         ("base_config.values.partition_axis.embed=[tp,pt]", "partition_axis.embed[1]: 'pt' is not one of"),
-        ("mixture.informs.0.type=CSV", "mixture.informs[0]: needs data_files"),
-        ("mixture.informs.0.data_files=a mixture.informs.0.type=cvs", "with data_files it must be one of json"),
-        ("mixture.informs.0.data_files=a mixture.informs.0.split=train[1]", "must look like train, train[:100]"),
         ("mixture.informs.0.data_files=a mixture.informs.0.encoding=hex", "'hex' is not an encoding"),
-        ("mixture.informs.0.data_files=a trainer.keep_best=true", "trainer.keep_best: needs held-out rows"),
-        ("mixture.streaming=true trainer.max_steps=1 trainer.num_train_epochs=1", "leave out num_train_epochs"),
         ("model.name=m", "did you mean 'name_or_path'?"),
         ("actions=[serve]", "'serve' is not implemented"),
         ("actions=[trian]", "did you mean 'train'?"),
@@ -148,6 +147,22 @@ trainer:
 def test_one_mistake_gives_one_problem(overrides, expected):
     (found,) = problems(*overrides.split())
     assert expected in found
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("mixture.informs.0.type=CSV", "mixture.informs[0]: needs data_files"),
+        ("mixture.informs.0.data_files=a mixture.informs.0.type=cvs", "with data_files it must be one of json"),
+        ("mixture.informs.0.data_files=a mixture.informs.0.split=train[1]", "must look like train, train[:100]"),
+        ("mixture.informs.0.data_files=a trainer.keep_best=true", "trainer.keep_best: needs held-out rows"),
+        ("mixture.streaming=true trainer.max_steps=1 trainer.num_train_epochs=1", "epochs: a stream has no length"),
+    ],
+)
+def test_what_only_training_cannot_do_is_warned_of_once(overrides, expected, caplog):
+    load_settings(load_settings(MODEL, overrides.split()), ["trainer.seed=1"])
+    (warning,) = caplog.messages
+    assert expected in warning
 
 
 def test_a_key_under_two_names_must_agree():

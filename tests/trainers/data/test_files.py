@@ -297,6 +297,7 @@ def test_slices(bench, inform, kept):
         ({"data_files": "a.txt", "eval_split": "test[:1]"}, "has no splits"),
         ({"data_files": "a.txt", "split": "train[x]"}, "must look like"),
         ({"data_files": "a.txt", "type": "jsno"}, "one of json"),
+        ({"type": "csv"}, "needs data_files"),
         ({"data_files": "s3://bucket/a.jsonl"}, "local files"),
         ({"data_files": iter([{"text": "a"}])}, "only once"),
         ({"type": "./nowhere"}, "not a folder"),

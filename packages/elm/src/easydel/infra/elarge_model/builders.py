@@ -1,21 +1,25 @@
 """From a config to a model, through the registry: nothing here imports a model package."""
 
-import os
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from easydel.infra.factory import ModuleRegistration, TaskType, registry
 from easydel.infra.factory.hub import Json, read_hf_config
 from easydel.infra.factory.inference import infer_task
 
+from .files.document import ConfigSource
 from .normalizer import materialize_base_config
 from .schema import MODEL_SECTIONS, ModelSettings, Settings
 from .validation import inspect_config
 
-Config = Settings | Mapping[str, Any] | str | os.PathLike[str]
+
+class Model(Protocol):
+    """An instance of a registered class. Ours are all `EasyDeLBaseModule`s; a plug-in's need not be."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
 
 
-def find_model(cfg: Config, section: str = "model") -> tuple[TaskType, ModuleRegistration, Json]:
+def find_model(cfg: ConfigSource, section: str = "model") -> tuple[TaskType, ModuleRegistration, Json]:
     """A model's task, its classes and its config.json with `extra_kwargs` applied. No weights are read.
 
     Raises:
@@ -23,18 +27,21 @@ def find_model(cfg: Config, section: str = "model") -> tuple[TaskType, ModuleReg
         OSError: config.json can't be read.
         ValueError: the config is wrong, or no installed package has this architecture for this task.
     """
-    return _find(_resolved(cfg, section, warn=False), section)
+    settings = _resolved(cfg, section, warn=False)
+    _require_models()
+    hf_config = hf_config_of(settings, section)
+    return *registration_of(getattr(settings, section), hf_config), hf_config
 
 
-def build_model(cfg: Config, section: str = "model", **kwargs: Any) -> Any:
+def build_model(cfg: ConfigSource, section: str = "model", **kwargs: Any) -> Model:
     """Loads the model in `section` of a config. Keywords go to `from_pretrained`.
 
-    The model is of whatever class is registered. Raises what `find_model` does, before any weights are read.
+    Raises what `find_model` does, before any weights are read.
     """
     settings = _resolved(cfg, section, warn=True)
-    _, registration, _ = _find(settings, section)
+    _, registration, _ = find_model(settings, section)
     model: ModelSettings = getattr(settings, section)
-    base_config = materialize_base_config(settings.to_dict())
+    base_config = materialize_base_config(settings)
     for name in ("attn_dtype", "kvdtype"):
         if getattr(settings.base_config.values, name) is None and settings.loader.dtype.startswith("float8"):
             base_config[name] = "bfloat16"  # type: ignore[literal-required]
@@ -64,18 +71,12 @@ def registration_of(model: ModelSettings, hf_config: Json) -> tuple[TaskType, Mo
         raise ValueError(f"Can't load {name}. {error}") from None
 
 
-def _find(settings: Settings, section: str) -> tuple[TaskType, ModuleRegistration, Json]:
-    _require_models()
-    hf_config = hf_config_of(settings, section)
-    return *registration_of(getattr(settings, section), hf_config), hf_config
-
-
 def _require_models() -> None:
     if not registry.model_types():
         raise ImportError("No model package is installed: install easydel-models")
 
 
-def _resolved(cfg: Config, section: str, warn: bool) -> Settings:
+def _resolved(cfg: ConfigSource, section: str, warn: bool) -> Settings:
     if section not in MODEL_SECTIONS:
         raise ValueError(f"section is one of {', '.join(MODEL_SECTIONS)}, not {section!r}")
     if not isinstance(cfg, Settings):

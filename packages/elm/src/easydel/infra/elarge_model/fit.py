@@ -1,18 +1,18 @@
 """Checks of a config against facts outside it: a number of devices, and each model's config.json."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from easydel.infra.etils.axes import axis_rules
+from easydel.infra.etils.axes import LOGICAL_AXES, axis_rules
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json
 from easydel.infra.factory.inference import task_of
 
 from .builders import hf_config_of, registration_of
-from .problems import Findings
-from .schema import MODEL_SECTIONS, Settings, ShardingSettings
+from .problems import ConfigError, Problem, dotted, split
+from .schema import MODEL_SECTIONS, Settings
 from .schema.rules import task_mismatch
+from .schema.sections import ShardingSettings
 from .validation import Inspection
 from .values import lookup
 
@@ -30,53 +30,56 @@ def check_fit(inspection: Inspection, devices: int | None, models: bool) -> None
         needed = f"{'a multiple of ' * (-1 in dims)}{abs(math.prod(dims))}"
         found.error("sharding.axis_dims", f"the mesh needs {needed} devices, not {devices}")
     elif devices and sizes and (settings.trains or "trainer" in inspection.given):
-        _check_batch(settings, sizes, found)
+        found.errors += [one for one in _batch_problems(settings, sizes) if found.sound(dotted(one.path))]
     read = {}
     for section in MODEL_SECTIONS if models else ():
         if getattr(settings, section) and found.sound(section) and (model := _check_model(inspection, section, sizes)):
             read[section] = model
-    _check_parts(settings, read, found)
+    found.errors += _part_problems(settings, read)
 
 
 def check_batch(settings: Settings, mesh_shape: Mapping[str, int]) -> None:
     """Raises `ConfigError` unless each batch divides over a mesh with these sizes."""
-    _check_batch(settings, mesh_shape, found := Findings())
-    found.raise_errors()
+    if problems := list(_batch_problems(settings, mesh_shape)):
+        raise ConfigError(problems)
 
 
 def check_models(settings: Settings, models: Mapping[str, tuple[TaskType, Json]]) -> None:
     """Raises `ConfigError` unless each section's model, given by its task and config.json, can play its part."""
-    _check_parts(settings, models, found := Findings())
-    found.raise_errors()
+    if problems := list(_part_problems(settings, models)):
+        raise ConfigError(problems)
 
 
 def _ways(settings: Settings, sizes: Mapping[str, int], logical: str) -> tuple[int, str]:
     """Over how many devices a logical axis is split, and along which mesh axes."""
-    axes = dict(axis_rules(settings.base_config.values.partition_axis or settings.sharding.partition_axis))[logical]
+    try:
+        axes = dict(axis_rules(settings.base_config.values.partition_axis or settings.sharding.partition_axis))[logical]
+    except ValueError:  # Names that we lack are for the model to accept or refuse.
+        axes = LOGICAL_AXES[logical]
     return math.prod(sizes.get(axis, 1) for axis in axes), " x ".join(axes)
 
 
-def _check_batch(settings: Settings, sizes: Mapping[str, int], found: Findings) -> None:
+def _batch_problems(settings: Settings, sizes: Mapping[str, int]) -> Iterator[Problem]:
     shards, axes = _ways(settings, sizes, "batch")
     for path in ("trainer.total_batch_size", "trainer.eval_batch_size"):
-        if (rows := lookup(settings, path)) and rows % shards and found.sound(path):
+        if (rows := lookup(settings, path)) and rows % shards:
             fitting = " or ".join(str(size) for size in (rows - rows % shards, rows - rows % shards + shards) if size)
-            found.error(path, f"{rows} rows don't divide over {shards} shards ({axes}); use {fitting}")
+            yield Problem(split(path), f"{rows} rows don't divide over {shards} shards ({axes}); use {fitting}")
 
 
-def _check_parts(settings: Settings, models: Mapping[str, tuple[TaskType | None, Json]], found: Findings) -> None:
+def _part_problems(settings: Settings, models: Mapping[str, tuple[TaskType | None, Json]]) -> Iterator[Problem]:
     for section, (task, hf_config) in models.items():
         if task and (why := task_mismatch(settings, section, task.value)):
-            found.error(f"{section}.name_or_path", f"{why}, which its config.json shows; set {section}.task")
+            yield Problem((section, "name_or_path"), f"{why}, which its config.json shows; set {section}.task")
         if section in ("reference_model", "teacher_model") and "model" in models:
             ours, theirs = models["model"][1].get("vocab_size"), hf_config.get("vocab_size")
             if ours != theirs:
-                found.error(section, f"has a vocabulary of {theirs} and model one of {ours}: they must share one")
+                yield Problem((section,), f"has a vocabulary of {theirs} and model one of {ours}: they must share one")
 
 
 def _check_model(inspection: Inspection, section: str, mesh: Mapping[str, int]) -> tuple[TaskType | None, Json] | None:
     """Gives the task that config.json alone shows, and that file, if it can be read."""
-    config, found = inspection.settings.to_dict(), inspection.found
+    model, found = getattr(inspection.settings, section), inspection.found
     try:
         hf_config = hf_config_of(inspection.settings, section)
     except OSError as error:
@@ -90,12 +93,12 @@ def _check_model(inspection: Inspection, section: str, mesh: Mapping[str, int]) 
         found.error("sharding.axis_dims", f"{axes}={ways} doesn't divide the {heads} heads of {section}; use {fitting}")
     _check_context(inspection, section, sizes)
     try:
-        registration_of(getattr(inspection.settings, section), hf_config)
+        registration_of(model, hf_config)
     except ValueError as error:
         found.error(f"{section}.name_or_path", str(error))
     except ImportError as error:
         found.notes.append(f"can't check the architecture of {section}. {error}")
-    return None if config[section]["task"] else task_of(hf_config), hf_config
+    return None if model.task else task_of(hf_config), hf_config
 
 
 def _axis_sizes(sharding: ShardingSettings, devices: int | None) -> dict[str, int]:
@@ -108,7 +111,7 @@ def _axis_sizes(sharding: ShardingSettings, devices: int | None) -> dict[str, in
     return dict(zip(sharding.axis_names, sizes, strict=True))
 
 
-def _check_context(inspection: Inspection, section: str, sizes: Mapping[str, Any]) -> None:
+def _check_context(inspection: Inspection, section: str, sizes: Json) -> None:
     limit = _first(sizes, _CONTEXT_LENGTHS)
     path = next((path for path in _ROW_LENGTHS if lookup(inspection.given, path)), None)
     if not limit or not (path or inspection.settings.trains):
@@ -125,5 +128,5 @@ def _check_context(inspection: Inspection, section: str, sizes: Mapping[str, Any
             inspection.found.notes.append(f"trainer.max_length is unset, and its default of {message}")
 
 
-def _first(values: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
+def _first(values: Json, names: tuple[str, ...]) -> int | None:
     return next((values[name] for name in names if isinstance(values.get(name), int)), None)

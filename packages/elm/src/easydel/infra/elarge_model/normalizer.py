@@ -1,6 +1,5 @@
 """From a config as written to the forms that other code reads. Only `resolve_task` may use the network."""
 
-from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, Literal, cast
 
@@ -9,9 +8,9 @@ from easydel.infra.factory import TaskType
 from easydel.infra.factory.inference import infer_task_from_hf_config
 
 from .defaults import DEFAULTS
-from .files.document import tidied
+from .files.document import ConfigSource, tidied
 from .problems import ConfigError, Problem
-from .types import ELMConfig
+from .types import Config, ELMConfig
 from .validation import inspect_config
 from .values import coerce_dtype, layered, lookup, normalize_task, prune_nones
 
@@ -20,7 +19,7 @@ __all__ = ["materialize_base_config", "normalize", "resolve_task", "validate"]
 _LENGTHS = ("mask_max_position_embeddings", "freq_max_position_embeddings")
 
 
-def normalize(cfg: ELMConfig | Mapping[str, Any]) -> ELMConfig:
+def normalize(cfg: Config) -> ELMConfig:
     """A copy with `DEFAULTS` filled in, aliases renamed, and enums, dtypes and paths as text.
 
     It keeps the keys that it doesn't know, and the values that are wrong: `validate` finds those.
@@ -37,7 +36,7 @@ def normalize(cfg: ELMConfig | Mapping[str, Any]) -> ELMConfig:
     return config
 
 
-def validate(cfg_like: Any, *, lenient: bool = False) -> None:
+def validate(cfg_like: ConfigSource, *, lenient: bool = False) -> None:
     """Checks a mapping or a file, and logs one warning for the keys that have no effect.
 
     With `lenient`, unknown keys are warnings too.
@@ -48,27 +47,24 @@ def validate(cfg_like: Any, *, lenient: bool = False) -> None:
     inspect_config(cfg_like).accept(lenient)
 
 
-def resolve_task(cfg: ELMConfig | Mapping[str, Any]) -> TaskType:
+def resolve_task(cfg: Config) -> TaskType:
     """`model.task`; if that is unset or `AUTO_BIND`, the task that config.json shows; failing that, `CAUSAL_LM`."""
     config = normalize(cfg)
     model, loader = config["model"], config["loader"]
-    task = normalize_task(model.get("task"))
-    if task not in (None, TaskType.AUTO_BIND):
-        return cast(TaskType, task)
+    if (task := normalize_task(model.get("task"))) and task is not TaskType.AUTO_BIND:
+        return task
     access = {"revision": model.get("revision"), "token": loader.get("token"), "cache_dir": loader.get("cache_dir")}
     return infer_task_from_hf_config(model["name_or_path"], **prune_nones(access)) or TaskType.CAUSAL_LM
 
 
-def materialize_base_config(
-    cfg: ELMConfig | Mapping[str, Any], prefer: Literal["base", "sections"] = "base"
-) -> EasyDeLBaseConfigDict:
+def materialize_base_config(cfg: Config, prefer: Literal["base", "sections"] = "base") -> EasyDeLBaseConfigDict:
     """`base_config.values` joined with what the other sections say about running the model. Unset keys are left out.
 
     Where both set a key, `prefer` picks the winner.
     """
     if prefer not in ("base", "sections"):
         raise ValueError(f"prefer is 'base' or 'sections', not {prefer!r}")
-    config = cast(dict[str, Any], normalize(cfg))
+    config = normalize(cfg)
     format_ = lookup(config, "quantization.model.dtype") or lookup(config, "quantization.model")
     block_size = lookup(config, "quantization.block_size") or lookup(config, "quantization.model.group_size")
     sections: dict[str, Any] = {

@@ -45,9 +45,8 @@ class Findings:
     def error(self, path: KeyPath | str, message: str) -> None:
         self.errors.append(Problem(split(path), message))
 
-    def raise_errors(self) -> None:
-        if self.errors:
-            raise ConfigError(self.errors)
+    def caution(self, path: KeyPath | str, message: str) -> None:
+        self.cautions.append(Problem(split(path), message))
 
     def sound(self, *paths: str) -> bool:
         """Whether no error touches these keys, so that a rule about them would report no mere echo."""

@@ -1,8 +1,10 @@
 """A config as the plain mappings that the seed API takes and returns. Its keys are declared in `schema`."""
 
+from collections.abc import Mapping
 from typing import Any, Required, TypedDict
 
-from .schema import Key
+from .schema import Settings
+from .schema.keys import Key
 from .schema.registry import catalog
 
 __all__ = ["ELMConfig", "Key", "schema_keys"]
@@ -28,6 +30,9 @@ class ELMConfig(TypedDict, total=False):
     actions: list[str | dict[str, Any]]
     format_version: int | None
     versions: dict[str, str] | None
+
+
+Config = ELMConfig | Mapping[str, Any] | Settings
 
 
 def schema_keys() -> dict[str, Key]:

@@ -1,7 +1,6 @@
 """Loading and saving configs, and the conversions that go with them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from easydel.infra.factory.inference import infer_task_from_hf_config
 
@@ -9,7 +8,7 @@ from .files import storage, writing
 from .files.document import read
 from .normalizer import normalize
 from .problems import ConfigError
-from .types import ELMConfig
+from .types import Config, ELMConfig
 from .values import as_map, coerce_dtype, coerce_precision, deep_merge, normalize_task, prune_nones
 
 __all__ = [
@@ -25,7 +24,7 @@ __all__ = [
 ]
 
 
-def load_elm_config(json_file_path: Any, overrides: Sequence[str] = ()) -> ELMConfig:
+def load_elm_config(json_file_path: object, overrides: Sequence[str] = ()) -> ELMConfig:
     """Reads a JSON, YAML or TOML file, with the files that it `extends`, and normalizes it. It doesn't validate.
 
     The path may be text, a `PathLike`, an object with `read_text`, or a `gs://` or `s3://` URL.
@@ -43,7 +42,7 @@ def load_elm_config(json_file_path: Any, overrides: Sequence[str] = ()) -> ELMCo
         raise ConfigError([document.locate(problem) for problem in error.problems]) from None
 
 
-def save_elm_config(config: ELMConfig | Mapping[str, Any], json_file_path: Any) -> None:
+def save_elm_config(config: Config, json_file_path: object) -> None:
     """Writes a config in one atomic step, leaving out every token. The suffix picks YAML or TOML; JSON otherwise.
 
     Raises:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from .compat import upstream
-from .files.document import Document, read
+from .files.document import ConfigSource, Document, read
 from .problems import ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
 from .schema import Settings
 from .schema.checking import check
@@ -56,7 +56,7 @@ class Inspection:
         return sorted([*placed, *map(self.document.locate, problems)], key=position)
 
 
-def inspect_config(source: Any, overrides: Sequence[str] = ()) -> Inspection:
+def inspect_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Inspection:
     """Raises only if the source can't be read at all."""
     document = read(source, overrides)
     model = model_for(document.data)
@@ -65,6 +65,8 @@ def inspect_config(source: Any, overrides: Sequence[str] = ()) -> Inspection:
     found = Findings()
     settings = complete(check(model, given, found), given, found)
     apply_rules(settings, found)
+    if isinstance(source, Settings):
+        found.cautions.clear()  # They were told when it was made.
     # A search costs a few milliseconds, and a file that isn't a config at all can have thousands of keys.
     found.unknown[:_MAX_SUGGESTIONS] = [
         Problem(problem.path, problem.message + _suggestion(problem.path, model))
@@ -73,12 +75,12 @@ def inspect_config(source: Any, overrides: Sequence[str] = ()) -> Inspection:
     return Inspection(settings, given, found, document)
 
 
-def load_settings(source: Any, overrides: Sequence[str] = ()) -> Settings:
+def load_settings(source: ConfigSource, overrides: Sequence[str] = ()) -> Settings:
     """What `resolve_config` gives, as frozen objects. Settings with no overrides are returned as they are."""
     return source if isinstance(source, Settings) and not overrides else inspect_config(source, overrides).accept()
 
 
-def resolve_config(source: Any, overrides: Sequence[str] = ()) -> ELMConfig:
+def resolve_config(source: ConfigSource, overrides: Sequence[str] = ()) -> ELMConfig:
     """Loads a path or a mapping, applies `section.key=value` overrides, and validates the result.
 
     Returns plain dicts with every key present under its own name, enums as their values and dtypes by their full

@@ -84,9 +84,8 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 def is_record(value: Any) -> bool:
     """Whether a value is a mapping, typed settings, or a dataclass instance that is data rather than a function."""
-    return (
-        isinstance(value, Mapping) or _is_settings(value) or (dataclasses.is_dataclass(value) and not callable(value))
-    )
+    is_data = dataclasses.is_dataclass(value) and not callable(value)
+    return is_data or isinstance(value, Mapping) or _is_settings(value)
 
 
 def is_rows(value: Any) -> bool:
@@ -114,19 +113,18 @@ def fields_of(record: Any) -> Mapping[Any, Any]:
 def lookup(config: object, path: str) -> Any:
     """The value at a dotted path in dicts or typed settings, or None."""
     for name in path.split("."):
-        config = (
-            config.get(name) if isinstance(config, dict) else vars(config).get(name) if _is_settings(config) else None
-        )
+        values = vars(config) if _is_settings(config) else config
+        config = values.get(name) if isinstance(values, dict) else None
     return config
 
 
-def as_map(cfg: Any) -> dict[str, Any]:
+def as_map(cfg: object) -> dict[str, Any]:
     """A new dict with the contents of a mapping, or of a dataclass without its `None` values.
 
     Raises:
         TypeError: `cfg` is neither.
     """
-    if is_record(cfg) and not isinstance(cfg, Mapping | BaseModel):
+    if dataclasses.is_dataclass(cfg) and not callable(cfg) and not isinstance(cfg, Mapping):
         return prune_nones(dataclasses.asdict(cfg))
     return _rebuild(fields_of(cfg), keep_nones=True)
 

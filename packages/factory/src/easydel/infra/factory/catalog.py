@@ -21,29 +21,23 @@ class Registry:
     That module is imported when the type is first looked up.
     """
 
+    # The classes imported so far.
+    config_registry: dict[ConfigType, dict[str, type[Any]]]
+    task_registry: dict[TaskType, dict[str, ModuleRegistration]]
+
     def __init__(self, entry_point_group: str | None = None) -> None:
         self._group = entry_point_group
-        self._configs: dict[ConfigType, dict[str, type[Any]]] = {field: {} for field in ConfigType}
-        self._modules: dict[TaskType, dict[str, ModuleRegistration]] = {task: {} for task in TaskType}
-
-    @property
-    def config_registry(self) -> dict[ConfigType, dict[str, type[Any]]]:
-        """The config classes imported so far."""
-        return self._configs
-
-    @property
-    def task_registry(self) -> dict[TaskType, dict[str, ModuleRegistration]]:
-        """The model classes imported so far."""
-        return self._modules
+        self.config_registry = {field: {} for field in ConfigType}
+        self.task_registry = {task: {} for task in TaskType}
 
     def model_types(self) -> list[str]:
         """Every `model_type` that is registered or installed. Imports none of them."""
-        return sorted({point.name for point in self._entry_points}.union(*self._modules.values()))
+        return sorted({point.name for point in self._entry_points}.union(*self.task_registry.values()))
 
     def classes(self, model_type: str) -> dict[TaskType, type[Any]]:
         """The model class for each task that a `model_type` can do."""
         self.load(model_type)
-        return {task: modules[model_type].module for task, modules in self._modules.items() if model_type in modules}
+        return {task: held[model_type].module for task, held in self.task_registry.items() if model_type in held}
 
     def register_config(
         self, config_type: str, config_field: ConfigType = ConfigType.MODULE_CONFIG
@@ -53,7 +47,7 @@ class Registry:
         def register(cls: Any) -> Any:
             if cls.__repr__ is object.__repr__:
                 cls.__repr__ = _show_values
-            self._configs[ConfigType(config_field)][config_type] = cls
+            self.config_registry[ConfigType(config_field)][config_type] = cls
             return cls
 
         return register
@@ -71,14 +65,15 @@ class Registry:
 
         def register(cls: Any) -> Any:
             cls._model_task, cls._model_type = task, model_type
-            self._modules[task][model_type] = ModuleRegistration(cls, config, embedding_layer_names, layernorm_names)
+            registration = ModuleRegistration(cls, config, embedding_layer_names, layernorm_names)
+            self.task_registry[task][model_type] = registration
             return cls
 
         return register
 
     def get_config(self, config_type: str, config_field: ConfigType = ConfigType.MODULE_CONFIG) -> type[Any]:
         """The config class of a `model_type`. Raises `KeyError` if there is none."""
-        configs = self._configs[ConfigType(config_field)]
+        configs = self.config_registry[ConfigType(config_field)]
         if config_type not in configs:
             self.load(config_type)
         if config_type not in configs:
@@ -93,10 +88,10 @@ class Registry:
             tasks = [task.value for task in TaskType]
             near = get_close_matches(str(task_type), tasks) or tasks
             raise AssertionError(f"Unknown task {task_type!r}. Did you mean {' or '.join(near)}?") from None
-        if model_type not in self._modules[task]:
+        if model_type not in self.task_registry[task]:
             self.load(model_type)
-        if model_type in self._modules[task]:
-            return self._modules[task][model_type]
+        if model_type in self.task_registry[task]:
+            return self.task_registry[task][model_type]
         others = [other.value for other in self.classes(model_type)]
         advice = f"Its tasks are: {', '.join(others)}." if others else self._advice(model_type)
         raise AssertionError(f"No {task.value} model is registered as {model_type!r}. {advice}")

@@ -30,17 +30,14 @@ class ModuleRegistration(NamedTuple):
 
     def to_json(self, **kwargs: Any) -> str:
         """Writes classes as import paths. Keywords go to `json.dumps`."""
-        paths = {"module": _import_path(self.module), "config": _import_path(self.config)}
+        classes = {"module": self.module, "config": self.config}
+        paths = {name: f"{cls.__module__}:{cls.__qualname__}" for name, cls in classes.items()}
         return json.dumps(self.to_dict() | paths, **kwargs)
 
     @classmethod
     def from_json(cls, json_str: str) -> "ModuleRegistration":
         """Imports the modules that the text names."""
         return cls.from_dict(json.loads(json_str))
-
-
-def _import_path(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _as_class(value: Any) -> Any:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -110,7 +110,9 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
     step = compile_step(settings, target)
     program, method, batch, model, guide, lowered, _ = step
     with _as_seen_from(settings, target) as (settings, options):
-        judge = build_model(settings, "reward_model", **options) if settings.reward_model else None
+        judge = None
+        if settings.reward_model:
+            judge = cast(EasyDeLBaseModule, build_model(settings, "reward_model", **options))
         unquantized = load_trained_model(settings.with_value("quantization.model", None), **options)
         on_gpu = kernels.current_device().backend == "gpu"
     text = (program.as_text() or "") if program else lowered.as_text()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from typing import cast
 
 import jax
 
@@ -43,7 +44,7 @@ def check_model(settings: Settings, model: EasyDeLBaseModule) -> None:
 
 def load_trained_model(settings: Settings, **options: object) -> EasyDeLBaseModule:
     """The model as training starts. An adapter given in `model.adapter` is trained further."""
-    model = build_model(settings, "model", **options)
+    model = cast(EasyDeLBaseModule, build_model(settings, "model", **options))
     if new := settings.trainer.lora:
         seed, targets = settings.trainer.seed, new.target_modules
         lora.add_lora(model, rank=new.rank, alpha=new.alpha, dropout=new.dropout, target_modules=targets, seed=seed)
@@ -60,4 +61,4 @@ def load_guide(
     is_base = getattr(settings, source).to_dict() == settings.model.to_dict() | {"adapter": None}
     if section == "reference_model" and is_base and lora.has_adapter(model):
         return None
-    return build_model(settings, source, **options)
+    return cast(EasyDeLBaseModule, build_model(settings, source, **options))

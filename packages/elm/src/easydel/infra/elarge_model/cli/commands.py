@@ -1,23 +1,38 @@
-"""The commands that need no JAX."""
+"""The commands that need no JAX, and the arguments by which any command names a config."""
 
 import argparse
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ..files.writing import to_jsonable
 from ..fit import check_fit
 from ..normalizer import normalize
-from ..schema import reference
-from ..validation import inspect_config
+from ..schema import Settings, reference
+from ..types import ELMConfig
+from ..validation import inspect_config, load_settings, resolve_config
 from . import doctor
-from .arguments import add_config_arguments
 
 Command = Callable[[list[str]], int | None]
 
 USER_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds `CONFIG [section.key=value ...]`. Parse with `parse_intermixed_args`, so options may come in between."""
+    parser.add_argument("config", metavar="CONFIG", help="a JSON, YAML or TOML file")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="section.key=value", help="wins over the file")
+
+
+def config_from_arguments(args: argparse.Namespace) -> ELMConfig:
+    """The resolved config that those arguments name."""
+    return resolve_config(args.config, args.overrides)
+
+
+def settings_from_arguments(args: argparse.Namespace) -> Settings:
+    """The same, as typed settings."""
+    return load_settings(args.config, args.overrides)
 
 
 def complain(error: object) -> None:
@@ -69,7 +84,7 @@ def _show(argv: list[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     inspection = inspect_config(args.config, args.overrides)
     resolved = inspection.accept()
-    _print_json(to_jsonable(resolved if args.resolved else normalize(inspection.document.data)))
+    print(json.dumps(to_jsonable(resolved if args.resolved else normalize(inspection.document.data)), indent=2))
 
 
 def _schema(argv: list[str]) -> None:
@@ -79,7 +94,7 @@ def _schema(argv: list[str]) -> None:
     if parser.parse_args(argv).markdown:
         print(reference.markdown(), end="")
     else:
-        _print_json(reference.json_schema())
+        print(json.dumps(reference.json_schema(), indent=2))
 
 
 def _doctor(argv: list[str]) -> int:
@@ -94,7 +109,3 @@ BUILT_IN: dict[str, Command] = {"validate": _validate, "show": _show, "schema": 
 
 def _parser(command: Command) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(f"easydel {command.__name__.lstrip('_')}", description=command.__doc__)
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))

@@ -17,6 +17,8 @@ from .syntax import NULLS, Malformed, parse
 
 MAX_FILES = 32
 
+ConfigSource = object  # a path, an object with `read_text`, a mapping, a dataclass or a `Settings`
+
 
 @dataclass
 class Document:
@@ -38,7 +40,7 @@ class Document:
         return Document(layered(self.data, top.data), self.origins | top.origins, self.repeats + top.repeats)
 
 
-def read(source: Any, overrides: Sequence[str] = ()) -> Document:
+def read(source: ConfigSource, overrides: Sequence[str] = ()) -> Document:
     """Reads a path, a mapping or a dataclass, follows `extends`, and applies `section.key=value` overrides."""
     document = _extended(unwrap(source), "", (), []) if is_record(source) else _read_file(source, (), [])
     for override in [overrides] if isinstance(overrides, str) else overrides:
@@ -53,7 +55,7 @@ def read(source: Any, overrides: Sequence[str] = ()) -> Document:
     return document
 
 
-def unwrap(config: Any) -> Document:
+def unwrap(config: object) -> Document:
     """Lifts the keys under `config:` to the top, and gives aliased keys their own names."""
     data = dict(fields_of(config))
     data.pop("$schema", None)  # for editors
@@ -66,7 +68,7 @@ def unwrap(config: Any) -> Document:
     return Document(_renamed(data, ()), {}, repeats)
 
 
-def tidied(config: Any) -> dict[str, Any]:
+def tidied(config: object) -> dict[str, Any]:
     """A copy of a mapping, unwrapped, with one spelling for each value."""
     document = unwrap(config)
     if document.repeats:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..problems import KeyPath, dotted, schema_path
-from ..schema import Settings
 from ..schema.registry import catalog
+from ..types import Config
 from ..values import Bare
 from .document import tidied
 from .syntax import MAX_BYTES, NULLS
@@ -17,12 +17,12 @@ _SECRET = re.compile(r"((hf|hub|access|api|(\w+_)?auth)_)?token", re.IGNORECASE)
 _USER_NAMES = ("data_files", "eval_files", "format_fields", "label2id")
 
 
-def to_jsonable(config: Mapping[str, Any] | Settings) -> dict[str, Any]:
+def to_jsonable(config: Config) -> dict[str, Any]:
     """A copy that `json.dumps` takes, with no token. Functions and data set objects become their names."""
     return _exported(tidied(config), (), strict=False)
 
 
-def dumps(config: Any, syntax: str) -> str:
+def dumps(config: Config, syntax: str) -> str:
     """Text that loads to the same config. Raises `ValueError` for a value that no file can hold."""
     data = _exported(tidied(config), (), strict=True)
     text = {"json": _json, "yaml": _yaml, "toml": _toml}[syntax](data)

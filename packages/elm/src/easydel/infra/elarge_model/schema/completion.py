@@ -82,9 +82,7 @@ def _quantization(settings: Settings, found: Findings) -> Changes:
     given = settings.quantization
     format_ = given.model.dtype if isinstance(given.model, QuantizedFormatSettings) else given.model
     if given.apply_quantization not in (None, bool(format_)) and found.sound("quantization"):
-        cure = (
-            "set quantization.model to nf4 or int8" if given.apply_quantization else "remove it or quantization.model"
-        )
+        cure = "remove it or quantization.model" if format_ else "set quantization.model to nf4 or int8"
         found.error("quantization.apply_quantization", f"contradicts quantization.model; {cure}")
     yield "quantization.model", format_
     yield "quantization.apply_quantization", None

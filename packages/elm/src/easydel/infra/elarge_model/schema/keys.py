@@ -64,9 +64,10 @@ class Section(pydantic.BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts with every key. Functions and in-memory rows pass through uncopied."""
-        keys = declared(type(self))
-        unset = [name for name in keys if keys[name].key.usual is not None and name not in self.model_fields_set]
-        return {name: None if name in unset else _dumped(value) for name, value in self}
+        return {
+            name: _dumped(vars(self)[one.field]) if one.key.usual is None or name in self.model_fields_set else None
+            for name, one in declared(type(self)).items()
+        }
 
     def with_value(self, path: str, value: object) -> Self:
         """A copy with the key at a dotted path changed. As with `model_copy`, the value isn't checked."""
@@ -99,7 +100,7 @@ class Section(pydantic.BaseModel):
         except pydantic.ValidationError:
             if info.context != SALVAGE:
                 raise
-        one = declared(cls)[str(info.field_name)]
+        one = next(one for one in declared(cls).values() if one.field == info.field_name)
         return validate({}) if one.kind.is_section else None if one.required else deepcopy(one.key.default)
 
 
@@ -120,6 +121,7 @@ class Kind(NamedTuple):
 
 
 class Declared(NamedTuple):
+    field: str
     annotation: Any
     key: Key
     kind: Kind
@@ -133,7 +135,8 @@ def declared(section: type[Section]) -> dict[str, Declared]:
         key = next((extra for extra in field.metadata if isinstance(extra, Key)), Key(field.description or ""))
         if key.default is None and key.usual is None and field.default is not None and not field.is_required():
             key = replace(key, default=field.default)
-        found[name] = Declared(field.annotation, key, _kind_of(field.annotation, key), field.is_required())
+        kind = _kind_of(field.annotation, key)
+        found[field.alias or name] = Declared(name, field.annotation, key, kind, field.is_required())
     return found
 
 
@@ -155,7 +158,9 @@ def section_of(typed_dict: Any, base: type[Section] = Section) -> type[Section]:
             annotation, *extras = get_args(annotation)
             key = next((extra for extra in extras if isinstance(extra, Key)), key)
         required = name in typed_dict.__required_keys__ and key.default is None
-        fields[name] = Annotated[annotation, key], ... if required else key.default
+        # A key may be called `schema` or `model_config`, which a field can't.
+        field = f"key_{name}" if name.startswith("_") or hasattr(base, name) else name
+        fields[field] = Annotated[annotation, key], pydantic.Field(... if required else key.default, alias=name)
     return pydantic.create_model(typed_dict.__name__, __base__=base, **fields)
 
 

@@ -1,6 +1,8 @@
-"""The rules that span keys and hold for every method."""
+"""The rules that span keys and hold for every method.
 
-from easydel.infra.etils.axes import axis_rules
+What only training can't do is a caution here and an error there, since the same config may just load or plan a model.
+"""
+
 from easydel.infra.factory import TaskType
 
 from ..compat import upstream
@@ -15,16 +17,10 @@ _LACKING = {
     "adafactor": ("adam_beta1", "adam_beta2"),
     **dict.fromkeys(("quad", "skew"), ("adam_beta2", "adam_epsilon")),
 }
-_TAKES_FLOAT8 = {
-    "loader.dtype": True,
-    "loader.param_dtype": False,
-    "base_config.values.attn_dtype": False,
-    "base_config.values.kvdtype": True,
-}
 
 
 def apply_rules(settings: Settings, found: Findings) -> None:
-    for rule in (_models, _numbers, _mesh, _quantization, settings.trainer.check_rules, _data, _run):
+    for rule in (_models, _mesh, _quantization, settings.trainer.check_rules, _data, _run):
         rule(settings, found)
 
 
@@ -51,13 +47,6 @@ def _models(settings: Settings, found: Findings) -> None:
             found.error(f"{section}.task", why)
 
 
-def _numbers(settings: Settings, found: Findings) -> None:
-    for path, takes_float8 in _TAKES_FLOAT8.items():
-        dtype = lookup(settings, path) or ""
-        if dtype == "float64" or (dtype.startswith("float8") and not takes_float8):
-            found.error(path, f"{dtype} is not supported: use float32, bfloat16{', fp8' * takes_float8} or float16")
-
-
 def _mesh(settings: Settings, found: Findings) -> None:
     names, named = settings.sharding.axis_names, found.sound("sharding.axis_names")
     if not names:
@@ -75,10 +64,6 @@ def _mesh(settings: Settings, found: Findings) -> None:
             found.error(path, f"at most one size may be -1; got {dims.count(-1)}")
     for path in ("sharding.partition_axis", "base_config.values.partition_axis"):
         for logical, axes in (lookup(settings, path) or {}).items():
-            try:
-                axis_rules({logical: axes})
-            except ValueError as error:
-                found.error((*split(path), logical), str(error).removeprefix("partition_axis: "))
             for axis in axes if isinstance(axes, list) else [axes]:
                 if axis and axis not in names:
                     found.error((*split(path), logical), f"{axis} is not among sharding.axis_names")
@@ -112,16 +97,15 @@ def _data(settings: Settings, found: Findings) -> None:
         found.error("mixture.eval_fraction", "needs the whole data; a stream takes eval_files or eval_split")
     if not settings.trains:
         return
-    endless = not trainer.max_training_steps or trainer.num_train_epochs
-    if mixture.streaming and endless and found.sound("trainer.max_training_steps"):
-        cure = "set trainer.max_training_steps" + " and leave out num_train_epochs" * bool(trainer.num_train_epochs)
-        found.error("mixture.streaming", f"a stream has no length; {cure}")
+    if mixture.streaming and not trainer.max_training_steps and found.sound("trainer.max_training_steps"):
+        found.error("mixture.streaming", "a stream has no length; set trainer.max_training_steps")
+    if mixture.streaming and trainer.num_train_epochs:
+        found.caution("trainer.num_train_epochs", "a stream has no length; leave this out")
     held_out = mixture.eval_fraction or any(one.eval_files is not None or one.eval_split for one in mixture.informs)
     for path in ("trainer.evaluation_steps", "trainer.keep_best"):
         if lookup(settings, path) and mixture.informs and not held_out and found.sound("mixture"):
-            found.error(
-                path, "needs held-out rows: set mixture.eval_fraction, or give a source eval_files or eval_split"
-            )
+            cure = "set mixture.eval_fraction, or give a source eval_files or eval_split"
+            found.caution(path, f"needs held-out rows: {cure}")
 
 
 def _run(settings: Settings, found: Findings) -> None:

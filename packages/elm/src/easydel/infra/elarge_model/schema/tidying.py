@@ -54,14 +54,10 @@ def tidy(value: Any, kind: Kind) -> Any:
 
 def _section(given: Any, section: Kind) -> dict[str, Any]:
     fields = declared(section.origin)
-    kinds = {alias: one.kind for one in fields.values() for alias in one.key.aliases}
-    kinds = {name: one.kind for name, one in fields.items()} | kinds
-    return {
-        str(name): tidy(item, kinds[name])
-        if name in kinds and (item is not None or kinds[name].is_section)
-        else plain(item)
-        for name, item in given.items()
-    }
+    kinds = {name: one.kind for name, one in fields.items()}
+    kinds |= {alias: one.kind for one in fields.values() for alias in one.key.aliases}
+    known = {name for name in given if name in kinds and (given[name] is not None or kinds[name].is_section)}
+    return {str(name): tidy(item, kinds[name]) if name in known else plain(item) for name, item in given.items()}
 
 
 def _number(value: Any, whole: bool) -> Any:

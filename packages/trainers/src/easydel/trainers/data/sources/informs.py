@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from easydel.infra.elarge_model import Settings
+from easydel.infra.elarge_model import ConfigError, Settings
 from easydel.infra.elarge_model.schema import InformSettings
-from easydel.infra.elarge_model.schema.sources import FILE_TYPES, SPLIT
+from easydel.infra.elarge_model.schema.sources import FILE_TYPES, SPLIT, source_faults
 from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.sources.data_sets import Datasets, is_saved_dataset
 from easydel.trainers.data.sources.files import Files, expand
@@ -19,6 +19,9 @@ def open_sources(settings: Settings, evaluation: bool = False) -> list[Source]:
     """Each inform's training rows, or the evaluation rows of those that name any."""
     if not settings.mixture.informs:
         raise ValueError("mixture.informs is empty; add an entry such as {data_files: train.jsonl}")
+    for number, inform in enumerate(settings.mixture.informs):
+        if faults := list(source_faults(inform, ("mixture", "informs", number))):
+            raise ConfigError(faults)
     return [
         _open(inform, f"mixture.informs[{number}]", evaluation, settings)
         for number, inform in enumerate(settings.mixture.informs)
