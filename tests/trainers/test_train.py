@@ -175,7 +175,7 @@ def test_a_stalled_run_stops_and_keeps_its_best_checkpoint(tmp_path, llama):
         ("mixture.informs=[{data_files: nowhere.jsonl}]", "nowhere.jsonl"),
         ("trainer.save_directory={tmp}/rows.jsonl/run", "trainer.save_directory: can't write"),
         ("trainer.save_directory={model}", "is not a run folder"),
-        ("trainer.keep_best=true", "trainer.keep_best needs held-out rows"),
+        ("trainer.keep_best=true", "trainer.keep_best: needs held-out rows"),
         ("trainer.metric_for_best_model=bleu", "this method has eval_loss, eval_perplexity"),
         ("trainer.lora.target_modules=[q_prj]", "q_prj"),
         ("platform.platform=pallas", "TPU"),

@@ -144,7 +144,8 @@ def _bytes_by_kind(step: Step, judge: EasyDeLBaseModule | None, narrow_gradients
     """The step donates the trained weights and the optimizer's state, and nothing else."""
     trained = nnx.state(step.model, lora.trainable_filter(step.model))
     weights = _shard_bytes(trained)
-    frozen = sum(_shard_bytes(_weights(m)) for m in (step.model, step.guide, judge) if m is not None) - weights
+    models = [model for model in (step.model, step.guide, judge) if model is not None]
+    frozen = _shard_bytes([nnx.state(model, nnx.Not(nnx.RngState)) for model in models]) - weights
     if step.program:
         memory: Any = step.program.memory_analysis()
         donated = memory.alias_size_in_bytes
@@ -184,10 +185,6 @@ def _compilable(settings: Settings) -> Settings:
     return settings.with_value("platform.platform", None).with_value("platform.backend", None)
 
 
-def _weights(model: EasyDeLBaseModule) -> nnx.State:
-    return nnx.state(model, nnx.Not(nnx.RngState))
-
-
 def _whole_bytes(arrays: list[Any]) -> int:
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
@@ -208,10 +205,8 @@ def _longest_batch(kind: str, trainer: TrainerSettings, hf_config: Json) -> dict
             length = trainer.max_prompt_length + trainer.max_completion_length
     elif kind == "labelled":
         length = min(length, hf_config.get("max_position_embeddings") or length)
-    ids, pairs, whole = (
-        jax.ShapeDtypeStruct(shape, np.int32) for shape in ((rows, length), (rows, 2, length), (rows,))
-    )
-    real = jax.ShapeDtypeStruct((rows,), np.float32)
+    ids, pairs = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((rows, length), (rows, 2, length)))
+    whole, real = (jax.ShapeDtypeStruct((rows,), dtype) for dtype in (np.int32, np.float32))
     packed = "input_ids", "segment_ids", "targets"
     return {
         "tokens": dict.fromkeys(packed, ids),

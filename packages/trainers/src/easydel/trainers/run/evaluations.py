@@ -27,9 +27,9 @@ class Evaluations(Node):
         self.best: float | None = None
         self.misses = 0
 
-        for key in ("evaluation_steps", "early_stopping_patience", "keep_best"):
+        for key in ("evaluation_steps", "keep_best"):  # Validation lets them pass if `actions` leaves out train.
             if getattr(trainer, key) and not enabled:
-                raise ValueError(f"trainer.{key} needs held-out rows: {HOLD_OUT}")
+                raise ValueError(f"trainer.{key}: needs held-out rows: {HOLD_OUT}")
         losses = list(method.weights) if len(method.weights) > 1 else []
         known = [f"eval_{name}" for name in ("loss", *losses, *method.metrics)]
         if self.watched not in known:

@@ -65,7 +65,9 @@ def _direction(trainer: TrainerSettings, roles: dict[str, Role]) -> Transform:
             return _per_matrix(lambda role, shape: adafactor, roles)
         case EasyDeLOptimizers.MUON:
             adam = optax.scale_by_adam(**given(b1=b1, b2=b2, eps=eps))
-            return _per_matrix(lambda role, shape: _muon(shape) if _is_hidden_matrix(role, shape) else adam, roles)
+            return _per_matrix(
+                lambda role, shape: _muon(shape) if role.kind == "matrix" and len(shape) == 2 else adam, roles
+            )
         case EasyDeLOptimizers.MARS:
             from eformer.optimizers._tx.mars import scale_by_mars
 
@@ -79,10 +81,6 @@ def _direction(trainer: TrainerSettings, roles: dict[str, Role]) -> Transform:
                 lambda role, shape: scale_by(**options, dtype=jnp.float32, block_size=min(256, max(shape, default=1))),
                 roles,
             )
-
-
-def _is_hidden_matrix(role: Role, shape: tuple[int, ...]) -> bool:
-    return role.kind == "matrix" and len(shape) == 2
 
 
 def _muon(shape: tuple[int, ...]) -> Transform:
