@@ -57,5 +57,24 @@ def test_another_tokenizer_leaves_no_template_of_the_old_one_to_win(base, tmp_pa
         assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == IM_END
     else:
         other.save_pretrained(out)
-    assert Tokenizer.from_pretrained(out).template().source == CHATML
+    saved = Tokenizer.from_pretrained(out)
+    assert saved.template().source == saved.template(tools=[{"name": "add"}]).source == CHATML
     assert json.loads((out / "preprocessor_config.json").read_text()) == {"size": 8}
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["as an argument", "saved afterwards"])
+@pytest.mark.parametrize("place", ["mine", "base"])
+def test_a_file_of_the_user_stays_with_a_warning(base, tmp_path, caplog, given, place):
+    other = Tokenizer.from_pretrained(base, tokenizer=write_tokenizer(tmp_path / "other"))
+    (out := tmp_path / place).mkdir(exist_ok=True)
+    mine = {"chat_template.jinja": "{{ 'mine' }}", "added_tokens.json": '{"<mine>": 300}'}
+    for name, text in (mine | {"tokenizer_config.json": "{}"}).items():
+        (out / name).write_text(text)
+    if given:
+        load_model(base).save_pretrained(out, tokenizer=other)
+    else:
+        other.save_pretrained(out)
+    assert (out / "tokenizer_config.json").read_bytes() == (tmp_path / "other/tokenizer_config.json").read_bytes()
+    for name, text in mine.items():
+        assert (out / name).read_text() == text
+        assert f"{out / name} overrides the tokenizer" in caplog.text

@@ -100,8 +100,7 @@ class Linear(nnx.Module):
 def multiply(x: Inputs, matrix: Kernel, group_sizes: GroupSizes, runtime: Runtime, float8: bool = False) -> Outputs:
     """`x @ matrix`; with `group_sizes`, each run of rows by its own expert's matrix."""
     if group_sizes is not None:
-        options: dict[str, Any] = {"platform": runtime.platform, "precision": runtime.precision, "rules": runtime.rules}
-        return kernels.grouped_matmul(x, matrix, group_sizes, float8=float8, **options)
+        return kernels.grouped_matmul(x, matrix, group_sizes, float8=float8, **runtime.kernel_options)
     # One row axis: XLA then takes the weight gradient as a plain product, with no transposed copy.
     product = kernels.float8_matmul if float8 else functools.partial(jnp.matmul, precision=runtime.precision)
     return product(x.reshape(-1, x.shape[-1]), matrix).reshape(*x.shape[:-1], -1)

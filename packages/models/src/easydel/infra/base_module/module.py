@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from easydel import kernels
@@ -26,7 +26,7 @@ from .lora.factors import trainable_filter
 from .lora.reading import AdapterSource, StoredAdapter
 from .quant.format import find_formats
 from .runtime import Runtime
-from .text.tokenizer import FILES, OVERRIDING, Tokenizer
+from .text.tokenizer import FILES, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class EasyDeLBaseModule(NamedWeights):
     @property
     def kernel_options(self) -> dict[str, Any]:
         """Keyword arguments that make a loss kernel run as the model's own kernels do."""
-        return {"platform": self.runtime.platform, "precision": self.runtime.precision, "rules": self.runtime.rules}
+        return self.runtime.kernel_options
 
     @property
     def aux_loss_coef(self) -> float:
@@ -133,8 +133,7 @@ class EasyDeLBaseModule(NamedWeights):
     def _declare(cls, config: ModelConfig, runtime: Runtime, seed: int) -> Self:
         model = cls(config, runtime)
         declare(model)
-        everywhere = None if runtime.mesh is None else NamedSharding(runtime.mesh, PartitionSpec())
-        new_rngs = jax.jit(_new_rngs, out_shardings=everywhere)
+        new_rngs = jax.jit(_new_rngs, out_shardings=runtime.weight_sharding((), ()))
         model.rngs = new_rngs(seed) if kernels.current_device().local else new_rngs.eval_shape(seed)
         return model
 
@@ -164,7 +163,9 @@ class EasyDeLBaseModule(NamedWeights):
             files |= tokenizer.contents()
         elif not any((folder / name).exists() for name in FILES):
             files |= self._text_files.contents
-        export(self, folder, files, max_shard_bytes, OVERRIDING if tokenizer else ())
+        export(self, folder, files, max_shard_bytes)
+        if tokenizer and jax.process_index() == 0:
+            tokenizer.check_leftovers(folder)
 
     def _read_extras(self, source: Source) -> None:
         """Reads what a subclass needs beside config.json and the weights."""

@@ -81,6 +81,10 @@ class Runtime:
     def on_cpu(self) -> bool:
         return (jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform) == "cpu"
 
+    @property
+    def kernel_options(self) -> dict[str, Any]:
+        return {"platform": self.platform, "precision": self.precision, "rules": self.rules}
+
     def mesh_axes(self, *logical: str | None) -> tuple[str, ...]:
         return tuple(name for axis in logical if axis for name in dict(self.rules)[axis])
 

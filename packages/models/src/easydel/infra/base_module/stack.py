@@ -136,10 +136,11 @@ def _repeated(layer: nnx.Module, count: int) -> nnx.Module:
 
 def _by_layer(trees: Sequence[Any], spans: Sequence[range]) -> dict[int, Any]:
     """Splits a tree for each run into one for each layer, in the layers' order."""
-    layers = {}
+    layers: dict[int, Any] = {}
     for tree, span in zip(trees, spans, strict=True):
         # The gradient of a split is one concatenation; that of an index would be a padded copy per layer.
         leaves, structure = jax.tree.flatten(tree)
         parts = [jnp.unstack(leaf) for leaf in leaves]
-        layers |= {index: structure.unflatten([part[row] for part in parts]) for row, index in enumerate(span)}
+        for row, index in enumerate(span):
+            layers[index] = jax.tree.unflatten(structure, [part[row] for part in parts])
     return dict(sorted(layers.items()))

@@ -69,7 +69,7 @@ def compiled(method: Method) -> Method:
     @functools.wraps(method)
     def call(model: Placed, *args: Any, **kwargs: Any) -> Any:
         key = next_key()
-        if key is None and any(isinstance(part, Dropout) and part.active for _, part in nnx.iter_modules(model)):
+        if key is None and any(isinstance(part, Dropout) and part.active for _, part in nnx.iter_graph(model)):
             key = model.rngs.dropout()
         arguments = [as_array(value) for value in args], {name: as_array(value) for name, value in kwargs.items()}
         return run(model, key, freeze(arguments))

@@ -17,17 +17,15 @@ from safetensors.numpy import save_file
 from easydel.infra.factory.hub import Json
 
 from .source import INDEX, WEIGHTS
-from .table import NamedWeights, entries
+from .table import Entry, NamedWeights, entries
 
 Shard = dict[str, np.ndarray]
 
 
-def export(
-    model: NamedWeights, folder: Path, files: Mapping[str, bytes], max_shard_bytes: int, stale: Iterable[str]
-) -> None:
-    """Writes the weights beside `files`. `stale` are patterns of other files that would contradict them."""
-    stale = (*stale, WEIGHTS, INDEX, "model-?????-of-?????.safetensors")
-    write_folder(folder, _shards(_tensors(model), max_shard_bytes), files, WEIGHTS, stale)
+def export(model: NamedWeights, folder: Path, files: Mapping[str, bytes], max_shard_bytes: int) -> None:
+    """Writes the weights beside `files`, in place of any earlier ones."""
+    stale = WEIGHTS, INDEX, "model-?????-of-?????.safetensors"
+    write_folder(folder, _shards(model, max_shard_bytes), files, WEIGHTS, stale)
 
 
 def write_folder(
@@ -57,13 +55,13 @@ def json_bytes(values: Json) -> bytes:
     return (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
 
 
-def _tensors(model: NamedWeights) -> Iterator[tuple[str, np.ndarray]]:
-    for entry in entries(model):
-        read = reader(entry.linear.merged() if entry.linear else entry.variable.get_value())
-        for position, name in entry.tensors():
-            tensor = read(position)
-            # safetensors writes an array's memory as it lies, whatever its strides.
-            yield name, np.asarray(tensor.swapaxes(-1, -2) if entry.transposed else tensor, order="C")
+def stored_tensors(entry: Entry, weight: jax.Array) -> Iterator[tuple[str, np.ndarray]]:
+    """A value of `entry` as a checkpoint names it and lays it out."""
+    read = reader(weight)
+    for position, name in entry.tensors():
+        tensor = read(position)
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        yield name, np.asarray(tensor.swapaxes(-1, -2) if entry.transposed else tensor, order="C")
 
 
 def reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
@@ -77,15 +75,17 @@ def reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
     return lambda position: np.asarray(gather(weight, position))
 
 
-def _shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[Shard]:
+def _shards(model: NamedWeights, limit: int) -> Iterator[Shard]:
     shard: Shard = {}
     size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > limit:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor
-        size += tensor.nbytes
+    for entry in entries(model):
+        weight = entry.linear.merged() if entry.linear else entry.variable.get_value()
+        for name, tensor in stored_tensors(entry, weight):
+            if shard and size + tensor.nbytes > limit:
+                yield shard
+                shard, size = {}, 0
+            shard[name] = tensor
+            size += tensor.nbytes
     yield shard
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..hf.export import json_bytes, reader, write_folder
+from ..hf.export import json_bytes, reader, stored_tensors, write_folder
 from ..hf.table import NamedWeights, entries, matches
 from .factors import has_adapter, in_adapter
 from .peft_config import CONFIG, PREFIX, WEIGHTS
@@ -101,11 +101,9 @@ def _whole(model: NamedWeights) -> Iterator[tuple[str, str, np.ndarray]]:
     table = model.weight_table
     for entry in entries(model):
         if in_adapter((), entry.variable):
-            values = reader(entry.variable.get_value())(())
-            for position, name in entry.tensors():
+            for name, tensor in stored_tensors(entry, entry.variable.get_value()):
                 owners = _owners(name) or [name]
                 module = next((owner for owner in owners if matches(table.heads, owner)), owners[-1])
-                tensor = values[position].swapaxes(-1, -2) if entry.transposed else values[position]
                 yield table.module(module), table.module(name), tensor
 
 

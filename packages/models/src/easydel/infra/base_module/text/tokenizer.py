@@ -10,11 +10,13 @@ from typing import Any, Self
 
 import tokenizers
 
+from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
 from .template import ChatTemplate, Message
 
 VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 FILES = (
     *VOCABULARIES,
@@ -23,9 +25,8 @@ FILES = (
     "normalizer.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
-    "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
+    *TEMPLATES.values(),
     *PROCESSOR_FILES,
     "video_preprocessor_config.json",
 )
@@ -47,6 +48,7 @@ class Tokenizer:
     ):
         self.processor_kwargs = dict(processor_kwargs or {})
         self._name, self._files, self._template_override = name, files, chat_template
+        self._originals: Mapping[str, Path] = {}  # the model's own files, which settings may have replaced
         self.model_config, self.generation_config = map(self._json, MODEL_FILES)
 
     @classmethod
@@ -66,13 +68,13 @@ class Tokenizer:
         Older models have a bare vocabulary. `convert(name, files)` gives their files with a tokenizer.json.
         """
         name = str(name_or_path)
-        files = ModelFiles(name, revision, **access).find_all(ALL_FILES)
+        files = originals = ModelFiles(name, revision, **access).find_all(ALL_FILES)
         if tokenizer and str(tokenizer) != name:
             name = str(tokenizer)
             kept = {file: path for file, path in files.items() if file in MODEL_FILES or "processor" in file}
             files = ModelFiles(name, **access).find_all(ALL_FILES) | kept
         if convert and "tokenizer.json" not in files and any(file in files for file in VOCABULARIES):
-            files.update(convert(name, files))
+            files = {**files, **convert(name, files)}
         if processor_kwargs and not any(file in files for file in PROCESSOR_FILES):
             raise ValueError(f"model.processor_kwargs is set, but {name} has no processor for images or audio")
         if template := _template_text(chat_template, access):
@@ -80,7 +82,9 @@ class Tokenizer:
                 ChatTemplate(template, {}, (), ())  # Otherwise the first row would be blamed.
             except ValueError as error:
                 raise ValueError(f"model.chat_template: {error}") from None
-        return cls(name, files, template, processor_kwargs)
+        made = cls(name, files, template, processor_kwargs)
+        made._originals = originals
+        return made
 
     @property
     def sources(self) -> list[Path]:
@@ -126,15 +130,21 @@ class Tokenizer:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, the chat template and the processor's files, as transformers reads them."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        new = {Path(folder, name): content for name, content in self.contents().items()}
-        differing = [path for path in new if not path.is_file() or path.read_bytes() != new[path]]
-        if any(map(Path.is_file, differing)):  # The folder held another tokenizer.
-            for stale in {Path(folder, name) for name in OVERRIDING} - new.keys():
-                if stale.resolve() not in map(Path.resolve, self.sources):
-                    stale.unlink(missing_ok=True)
-        for path in differing:
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(new[path])
+        for name, content in self.contents().items():
+            path = Path(folder, name)
+            if not path.is_file() or path.read_bytes() != content:
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
+        self.check_leftovers(folder)
+
+    def check_leftovers(self, folder: str | os.PathLike[str]) -> None:
+        """Warns of files that would override `contents`. Copies of the model's own, which it saves itself, can go."""
+        for name in sorted({*OVERRIDING, *TEMPLATES.values()} - self.contents().keys()):
+            path, original = Path(folder, name), self._originals.get(name)
+            if path.is_file() and original and _is_copy(path, original):
+                path.unlink()
+            elif path.is_file():
+                warn_once(f"{path} overrides the tokenizer that was saved beside it; remove it unless you want that.")
 
     def contents(self) -> dict[str, bytes]:
         """What `save_pretrained` writes, by file name."""
@@ -242,10 +252,7 @@ class Tokenizer:
         inline = self._json("chat_template.json").get("chat_template")
         inline = inline or self._json("tokenizer_config.json").get("chat_template") or []
         sources = {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
-        for name, file in (
-            ("default", "chat_template.jinja"),
-            ("tool_use", "additional_chat_templates/tool_use.jinja"),
-        ):
+        for name, file in TEMPLATES.items():
             if file in self._files:
                 sources[name] = self._files[file].read_text(encoding="utf-8-sig")
         return sources
@@ -272,6 +279,10 @@ def _template_text(setting: str | None, access: Mapping[str, Any]) -> str | None
     if path.suffix in (".jinja", ".j2", ".txt"):
         raise FileNotFoundError(f"model.chat_template: {setting} does not exist")
     return Tokenizer.from_pretrained(setting, **access).template().source
+
+
+def _is_copy(path: Path, original: Path) -> bool:
+    return original.is_file() and not path.samefile(original) and path.read_bytes() == original.read_bytes()
 
 
 def _digest(content: bytes) -> str:
