@@ -6,7 +6,7 @@ data ─ (host nodes of the method) ─┬─ guide ─┐
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -74,11 +74,11 @@ def add_objective(
         graph.add("guide", ModuleNode(guide, lambda n, x: method.consult(n.module, x[source]), save_frozen=False))
 
     def forward(node: ModuleNode, x: Any) -> dict[str, Term]:
-        batch, guidance = x[source], None
+        traced, batch, guidance = cast(EasyDeLBaseModule, node.module), x[source], None
         if method.needs_guide:
-            guidance = x["guide"] if guide is not None else method.consult(lora.without_adapter(node.module), batch)
-        lora.set_adapter_dropout(node.module, node.training)
-        values, balance = method.terms(node.module, batch, jax.lax.stop_gradient(guidance))
+            guidance = x["guide"] if guide is not None else method.consult(lora.without_adapter(traced), batch)
+        lora.set_adapter_dropout(traced, node.training)
+        values, balance = method.terms(traced, batch, jax.lax.stop_gradient(guidance))
         if balance is not None:
             # Micro-batches count alike, but for those that only pad the last step of an epoch.
             used = (values[next(iter(method.weights))][1] > 0).astype(jnp.float32)

@@ -76,7 +76,7 @@ class ModuleNode(Node):
             raise ValueError(f"optimizer must be an Optax transformation such as optax.adam(1e-3), not {optimizer!r}")
         if clip_grad is not None and clip_grad < 0:
             raise ValueError(f"clip_grad must be positive, or 0 or None for no clipping, not {clip_grad!r}")
-        self.module: Any = module
+        self.module = module
         self.optimizer, self.trainable, self.learning_rate = optimizer, trainable, learning_rate
         self.clip_grad, self.dropout, self.save_frozen = clip_grad, dropout, save_frozen
         self.stochastic_rounding = stochastic_rounding
