@@ -6,10 +6,14 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from easydel.infra.base_module import EasyDeLBaseModule, compiled
+from easydel.infra.base_module.shapes import Ids, Mask, Pixels
 
 from .encoder import Pooled
+
+Scores = Float[Array, "images texts"]
 
 # CLIP's names for a tower's weights, which SigLIP and the vision-language models took over.
 TOWER_NAMES = {
@@ -41,10 +45,10 @@ class Constant:
 
 
 class Similarities(NamedTuple):
-    logits_per_image: jax.Array  # [images, texts]
-    logits_per_text: jax.Array
-    text_embeds: jax.Array  # of length 1
-    image_embeds: jax.Array
+    logits_per_image: Scores
+    logits_per_text: Float[Array, "texts images"]
+    text_embeds: Float[Array, "texts embed"]  # of length 1
+    image_embeds: Float[Array, "images embed"]
 
 
 class DualEncoder(EasyDeLBaseModule):
@@ -57,20 +61,22 @@ class DualEncoder(EasyDeLBaseModule):
     def max_positions(self) -> int:
         return self.config.text_config.max_position_embeddings
 
-    def get_text_features(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Pooled:
+    def get_text_features(
+        self, input_ids: Ids, attention_mask: Mask | None = None, position_ids: Ids | None = None
+    ) -> Pooled:
         """`pooler_output` is the text's embedding, before it is scaled to length 1."""
         raise NotImplementedError
 
-    def get_image_features(self, pixel_values: Any) -> Pooled:
+    def get_image_features(self, pixel_values: Pixels) -> Pooled:
         """`pooler_output` is the image's embedding, before it is scaled to length 1."""
         raise NotImplementedError
 
-    def score(self, cosines: jax.Array) -> jax.Array:
+    def score(self, cosines: Scores) -> Scores:
         return cosines * jnp.exp(self.logit_scale[...].astype(jnp.float32))
 
     @compiled
     def __call__(
-        self, input_ids: Any, pixel_values: Any, attention_mask: Any = None, position_ids: Any = None
+        self, input_ids: Ids, pixel_values: Pixels, attention_mask: Mask | None = None, position_ids: Ids | None = None
     ) -> Similarities:
         texts = _unit(self.get_text_features(input_ids, attention_mask, position_ids).pooler_output)
         images = _unit(self.get_image_features(pixel_values).pooler_output)
@@ -79,6 +85,6 @@ class DualEncoder(EasyDeLBaseModule):
         return Similarities(logits, logits.T, texts, images)
 
 
-def _unit(x: Any) -> jax.Array:
+def _unit(x: Any) -> Float[Array, "rows embed"]:
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(-1, keepdims=True), 1e-20))

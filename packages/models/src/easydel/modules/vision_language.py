@@ -10,7 +10,7 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import Features, Runtime, WeightTable, compiled
@@ -22,6 +22,9 @@ from .decoder import Cache, DecoderConfig, DecoderSpec
 from .decoder.tasks import CausalLM, Logits
 from .encoder import CompositeConfig
 from .inputs import check_ids, real_tokens
+
+ImageFeatures = Float[Array, "groups features embed"]
+Counts = Int[Array, "groups"] | Int[np.ndarray, "groups"]
 
 
 class VisionLanguageConfig(CompositeConfig):
@@ -89,11 +92,11 @@ class VisionLanguageModel(CausalLM):
         """The table for all but the decoder's weights. A subclass may set this as a class attribute."""
         raise NotImplementedError
 
-    def count_features(self, *args: Any, **images: Any) -> Any:
+    def count_features(self, *args: Any, **images: Any) -> Counts:
         """The number of real features in each group. It takes NumPy arrays too, and checks their shapes."""
         raise NotImplementedError
 
-    def image_features(self, *args: Any, **images: Any) -> Float[Array, "groups features embed"]:
+    def image_features(self, *args: Any, **images: Any) -> ImageFeatures:
         """Each group's real features come first."""
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.factory.hub import Json
@@ -13,6 +13,7 @@ from .hf.source import Source
 class ModelConfig(EasyDeLBaseConfig):
     """A config.json. A subclass gives, as class attributes, what transformers assumes for keys that are left out."""
 
+    own_names: ClassVar[Mapping[str, str]] = {}  # for a common key, such as hidden_size, the family's spelling
     initializer_range: float = 0.02
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -22,11 +23,16 @@ class ModelConfig(EasyDeLBaseConfig):
     problem_type: str | None = None
 
     def __init__(self, **values: Any) -> None:
+        values = {self.own_names.get(key, key): value for key, value in values.items()}
         super().__init__(**values)
+        vars(self).update({common: getattr(self, own) for common, own in self.own_names.items()})
         for key, value in values.items():
             default = getattr(type(self), key, None)
             if isinstance(default, int | float) and isinstance(value, str | Mapping):
                 raise ValueError(f"{key} in config.json must be a value such as {default!r}, not {value!r}")
+
+    def to_dict(self) -> Json:
+        return {key: value for key, value in super().to_dict().items() if key not in self.own_names}
 
     @property
     def num_labels(self) -> int:

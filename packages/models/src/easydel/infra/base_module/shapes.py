@@ -8,4 +8,5 @@ Ids = Int[Array, "#batch length"]  # of tokens, segments or positions
 Positions = Int[Array, "*axes #batch length"]  # with a leading axis if they are multimodal
 Mask = Shaped[Array, "batch length"]  # 0 is padding
 Real = Bool[Array, "batch length"]  # False is padding
+Pixels = Float[Array, "*groups images channels height width"]
 PerSequence = Int[Array, "batch"]

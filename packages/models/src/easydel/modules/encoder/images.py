@@ -11,12 +11,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
 from easydel.infra.base_module import ModelConfig, Runtime
-from easydel.infra.base_module.shapes import Ids, Mask
+from easydel.infra.base_module.shapes import Ids, Mask, Pixels
 
 from ..layers import Scope, param
 from .network import Encoded, Encoder, EncoderSpec
-
-Pixels = Float[Array, "*groups images channels height width"]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 
 from easydel.infra.base_module import EasyDeLBaseModule, Runtime, WeightTable, compiled
+from easydel.infra.base_module.shapes import Ids, Mask
 from easydel.infra.factory import TaskType
 
 from ..decoder.tasks import Logits
@@ -97,7 +98,9 @@ class BaseTextEncoder(TextModule):
         return replace(table, rename={**table.rename, "^pooler": "pooler.dense"})
 
     @compiled
-    def __call__(self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None, **inputs: Any) -> Pooled:
+    def __call__(
+        self, input_ids: Ids, attention_mask: Mask | None = None, token_type_ids: Ids | None = None, **inputs: Any
+    ) -> Pooled:
         """`inputs` are `position_ids` and `segment_ids` (0 is padding)."""
         hidden = self.model(input_ids, attention_mask, token_type_ids, **inputs)
         return Pooled(hidden, None if self.pooler is None else jnp.tanh(self.pooler(hidden[:, 0])))
@@ -115,7 +118,9 @@ class TextClassifier(TextModule):
         return self._table(self.config.model_type)
 
     @compiled
-    def __call__(self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None, **inputs: Any) -> Logits:
+    def __call__(
+        self, input_ids: Ids, attention_mask: Mask | None = None, token_type_ids: Ids | None = None, **inputs: Any
+    ) -> Logits:
         """Scores each row's first token. `inputs` are `position_ids` and `segment_ids` (0 is padding)."""
         hidden = self.model(input_ids, attention_mask, token_type_ids, **inputs)
         return Logits(self.head(self.dropout(hidden[:, 0])).astype(jnp.float32))

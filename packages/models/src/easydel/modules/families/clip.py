@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from easydel.infra.base_module import Runtime, WeightTable, compiled
+from easydel.infra.base_module.shapes import Ids, Mask, Pixels
 from easydel.infra.factory import TaskType
 
 from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
@@ -74,7 +75,9 @@ class CLIPModel(DualEncoder):
         self.logit_scale = param((), runtime, init=Constant(config.logit_scale_init_value))
 
     @compiled
-    def get_text_features(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Pooled:
+    def get_text_features(
+        self, input_ids: Ids, attention_mask: Mask | None = None, position_ids: Ids | None = None
+    ) -> Pooled:
         hidden = self.text_model(input_ids, attention_mask, position_ids=position_ids)
         # The first CLIP configs give 2 by mistake; their end token is the last of the vocabulary.
         end = self.config.text_config.eos_token_id
@@ -82,6 +85,6 @@ class CLIPModel(DualEncoder):
         return Pooled(hidden, self.text_projection(jnp.take_along_axis(hidden, ends[:, None, None], 1)[:, 0]))
 
     @compiled
-    def get_image_features(self, pixel_values: Any) -> Pooled:
+    def get_image_features(self, pixel_values: Pixels) -> Pooled:
         encoded = self.vision_model(pixel_values)
         return Pooled(encoded.states[-1], self.visual_projection(encoded.hidden[:, 0]))

@@ -1,6 +1,6 @@
 """DistilBERT: BERT without token types or a pooler, under other names."""
 
-from typing import Any
+from typing import ClassVar
 
 from easydel.infra.factory import TaskType
 
@@ -8,11 +8,10 @@ from ..encoder import EncoderSpec, TextSpec
 from ..registration import register
 from .bert import EMBEDDINGS, POST_NORM, BaseTextEncoder, BertConfig, TextClassifier
 
-_OWN_NAMES = {"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
-
 
 class DistilBertConfig(BertConfig):
     model_type = "distilbert"
+    own_names: ClassVar = {"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
     names = EMBEDDINGS | {
         "layers": "transformer.layer",
         "([qkv])_proj": r"\1_lin",
@@ -33,13 +32,6 @@ class DistilBertConfig(BertConfig):
     activation = "gelu"
     dropout = attention_dropout = 0.1
     seq_classif_dropout = 0.2
-
-    def __init__(self, **values: Any) -> None:
-        super().__init__(**{_OWN_NAMES.get(key, key): value for key, value in values.items()})
-        vars(self).update({common: getattr(self, own) for common, own in _OWN_NAMES.items()})
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if key not in _OWN_NAMES}
 
     def text_spec(self) -> TextSpec:
         sizes = self.dim, self.n_layers, self.n_heads, self.hidden_dim

@@ -1,23 +1,22 @@
 """GPT-2: learned positions, layer norms, and projections that are stored as [inputs, outputs]."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from easydel.infra.base_module import WeightTable
 
 from ..decoder import DecoderConfig, DecoderSpec, LayerSpec, register_decoder
 from ..layers import AttentionSpec, MLPSpec, NormSpec
 
-_OWN_NAMES = {
-    "hidden_size": "n_embd",
-    "num_hidden_layers": "n_layer",
-    "num_attention_heads": "n_head",
-    "max_position_embeddings": "n_positions",
-}
-
 
 class GPT2Config(DecoderConfig):
     model_type = "gpt2"
+    own_names: ClassVar = {
+        "hidden_size": "n_embd",
+        "num_hidden_layers": "n_layer",
+        "num_attention_heads": "n_head",
+        "max_position_embeddings": "n_positions",
+    }
     weight_table = WeightTable(
         prefix="transformer",
         rename={
@@ -47,13 +46,6 @@ class GPT2Config(DecoderConfig):
     scale_attn_weights = True
     scale_attn_by_inverse_layer_idx = False
     tie_word_embeddings = True
-
-    def __init__(self, **values: Any) -> None:
-        super().__init__(**{_OWN_NAMES.get(key, key): value for key, value in values.items()})
-        vars(self).update({common: getattr(self, own) for common, own in _OWN_NAMES.items()})
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if key not in _OWN_NAMES}
 
     def norm_spec(self) -> NormSpec:
         return NormSpec("layer", self.layer_norm_epsilon)

@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Shaped
 
 from easydel.infra.base_module import Runtime, WeightTable
+from easydel.infra.base_module.shapes import Pixels
 from easydel.infra.factory import TaskType
 
 from ..dual_encoder import TOWER_NAMES
@@ -14,8 +16,10 @@ from ..encoder import ImageEncoder
 from ..encoder.images import split_patches
 from ..layers import Linear
 from ..registration import register
-from ..vision_language import VisionLanguageConfig, VisionLanguageModel
+from ..vision_language import Counts, ImageFeatures, VisionLanguageConfig, VisionLanguageModel
 from .siglip import SiglipVisionConfig
+
+Shown = Shaped[Array, "batch tiles height width"]  # 0 is padding
 
 
 class Idefics3VisionConfig(SiglipVisionConfig):
@@ -59,7 +63,7 @@ class Idefics3ForConditionalGeneration(VisionLanguageModel):
         self.vision_model = ImageEncoder(config.vision_config.image_spec(), runtime)
         self.connector = Linear(config.vision_config.hidden_size * config.scale_factor**2, config.hidden_size, runtime)
 
-    def count_features(self, pixel_values: Any, pixel_attention_mask: Any = None) -> Any:
+    def count_features(self, pixel_values: Pixels, pixel_attention_mask: Shown | None = None) -> Counts:
         patch, fold, shape = self.config.vision_config.patch_size, self.config.scale_factor, pixel_values.shape
         if len(shape) != 5 or shape[3] != shape[4] or shape[3] // patch % fold:
             raise ValueError(
@@ -68,7 +72,7 @@ class Idefics3ForConditionalGeneration(VisionLanguageModel):
             )
         return pixel_values.any((2, 3, 4)).sum(1) * (shape[3] // patch // fold) ** 2
 
-    def image_features(self, pixel_values: Any, pixel_attention_mask: Any = None) -> jax.Array:
+    def image_features(self, pixel_values: Pixels, pixel_attention_mask: Shown | None = None) -> ImageFeatures:
         spec, fold = self.vision_model.image, self.config.scale_factor
         tiles = jax.lax.collapse(pixel_values, 0, 2)
         side, learned = tiles.shape[-1] // spec.patch[0], spec.size[0] // spec.patch[0]

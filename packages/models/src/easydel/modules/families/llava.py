@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from easydel.infra.base_module import Runtime, WeightTable
 from easydel.infra.base_module.hf.source import Source
+from easydel.infra.base_module.shapes import Pixels
 from easydel.infra.factory import TaskType
 
 from ..dual_encoder import TOWER_NAMES
 from ..encoder import EncoderConfig, ImageEncoder, Projector
 from ..registration import register
-from ..vision_language import VisionLanguageConfig, VisionLanguageModel
+from ..vision_language import Counts, ImageFeatures, VisionLanguageConfig, VisionLanguageModel
 from .clip import CLIPVisionConfig
 from .siglip import AttentionPool, SiglipVisionConfig
 
@@ -103,13 +103,13 @@ class LlavaForConditionalGeneration(VisionLanguageModel):
             },
         )
 
-    def count_features(self, pixel_values: Any) -> Any:
+    def count_features(self, pixel_values: Pixels) -> Counts:
         if pixel_values.ndim not in (4, 5):
             raise ValueError(f"pixel_values must be [images, channels, height, width], not {pixel_values.shape}")
         images = np.array([len(pixel_values)]) if pixel_values.ndim == 4 else pixel_values.any((2, 3, 4)).sum(1)
         return images * (self.vision_tower.image.tokens - self.config.first_feature())
 
-    def image_features(self, pixel_values: Any) -> jax.Array:
+    def image_features(self, pixel_values: Pixels) -> ImageFeatures:
         states = self.vision_tower(pixel_values.reshape(-1, *pixel_values.shape[-3:])).states
         chosen = jnp.concatenate([states[layer] for layer in self.config.feature_layers()], -1)
         features = self.multi_modal_projector(chosen[:, self.config.first_feature() :])

@@ -3,17 +3,22 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
 
 from easydel.infra.base_module import ModelConfig, Runtime, WeightTable
+from easydel.infra.base_module.shapes import Positions, Real
 from easydel.infra.factory import TaskType
 
 from ..encoder import Encoder, EncoderSpec, PatchEmbed, Projector
 from ..layers import Rotary, Scope
 from ..registration import register
-from ..vision_language import VisionLanguageConfig, VisionLanguageModel, spread
+from ..vision_language import Counts, ImageFeatures, VisionLanguageConfig, VisionLanguageModel, spread
 from .qwen2 import Qwen2Config
+
+Patches = Float[Array, "*groups patches values"]
+Grids = Int[Array, "*groups images 3"]  # frames, rows and columns of patches
+PerFeature = Int[Array, "groups features"]
 
 
 class Qwen2VLTextConfig(Qwen2Config):
@@ -81,23 +86,23 @@ class Qwen2VLConfig(VisionLanguageConfig):
 
 
 class Places(NamedTuple):
-    """Where each feature lies, as [groups, features]."""
+    """Where each feature lies."""
 
-    frame: jax.Array
-    row: jax.Array
-    column: jax.Array
-    segment: jax.Array  # one number for each frame of each image, and 0 for padding
-    advance: jax.Array  # at an image's last feature, how many positions the image takes up; elsewhere 0
+    frame: PerFeature
+    row: PerFeature
+    column: PerFeature
+    segment: PerFeature  # one number for each frame of each image, and 0 for padding
+    advance: PerFeature  # at an image's last feature, how many positions the image takes up; elsewhere 0
 
 
-def locate(grids: jax.Array, merge: int, count: int) -> Places:
-    """`grids` is [groups, images, 3]: frames, rows and columns of patches, which `merge` squared to a feature."""
+def locate(grids: Grids, merge: int, count: int) -> Places:
+    """A feature is a square of `merge` patches to a side."""
     grids = grids // jnp.array([1, merge, merge])
     sizes, index = grids.prod(-1), jnp.arange(count)
     ends = sizes.cumsum(1)
     image = (index[:, None] >= ends[:, None, :-1]).sum(-1)
 
-    def own(per_image: jax.Array) -> jax.Array:
+    def own(per_image: Int[Array, "groups images"]) -> PerFeature:
         return jnp.take_along_axis(per_image, image, axis=1)
 
     frames, rows, columns = grids[..., 0], own(grids[..., 1]).clip(min=1), own(grids[..., 2]).clip(min=1)
@@ -115,7 +120,7 @@ class VisionTower(Encoder):
         self.patches = PatchEmbed(window, config.embed_dim, runtime, bias=False)
         self.merger = Projector((merged, merged, config.hidden_size), "gelu", runtime)
 
-    def __call__(self, patches: jax.Array, grids: jax.Array) -> jax.Array:
+    def __call__(self, patches: Patches, grids: Grids) -> ImageFeatures:
         """The patches of one feature are consecutive. A patch sees only those of its own frame."""
         (groups, count, _), merge = patches.shape, self.merge
         places = locate(grids, merge, count // merge**2)
@@ -154,7 +159,7 @@ class Qwen2VLForConditionalGeneration(VisionLanguageModel):
         super().__init__(config, runtime)
         self.visual = VisionTower(config.vision_config, runtime)
 
-    def count_features(self, pixel_values: Any, image_grid_thw: Any = None) -> Any:
+    def count_features(self, pixel_values: Patches, image_grid_thw: Grids | None = None) -> Counts:
         if image_grid_thw is None:
             raise ValueError("pixel_values need image_grid_thw, which the model's processor returns with them")
         patches, grids = _grouped(pixel_values), _grouped(image_grid_thw)
@@ -166,10 +171,10 @@ class Qwen2VLForConditionalGeneration(VisionLanguageModel):
             )
         return grids.prod(-1).sum(1).clip(max=patches.shape[1]) // merged
 
-    def image_features(self, pixel_values: Any, image_grid_thw: Any) -> jax.Array:
+    def image_features(self, pixel_values: Patches, image_grid_thw: Grids) -> ImageFeatures:
         return self.visual(_grouped(pixel_values), _grouped(image_grid_thw))
 
-    def image_positions(self, is_image: jax.Array, real: jax.Array, images: dict[str, Any]) -> jax.Array:
+    def image_positions(self, is_image: Real, real: Real, images: dict[str, Any]) -> Positions:
         """Text counts on all three axes; an image's tokens add their frame, row and column to where it starts."""
         merge = self.visual.merge
         places = locate(_grouped(images["image_grid_thw"]), merge, images["pixel_values"].shape[-2] // merge**2)
@@ -178,5 +183,5 @@ class Qwen2VLForConditionalGeneration(VisionLanguageModel):
         return advance.cumsum(1) - advance + jnp.stack([placed.frame, placed.row, placed.column])
 
 
-def _grouped(array: Any) -> Any:
+def _grouped(array: Shaped[Array, "*groups rows columns"]) -> Shaped[Array, "groups rows columns"]:
     return array[None] if array.ndim == 2 else array

@@ -3,16 +3,15 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from easydel.infra.base_module import Runtime, WeightTable, compiled
-from easydel.infra.base_module.shapes import Heads, Hidden
+from easydel.infra.base_module.shapes import Heads, Hidden, Ids, Mask, Pixels
 from easydel.infra.factory import TaskType
 
-from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder
+from ..dual_encoder import TOWER_NAMES, Constant, DualEncoder, Scores
 from ..encoder import (
     CompositeConfig,
     EncoderConfig,
@@ -124,14 +123,16 @@ class SiglipModel(DualEncoder):
         self.logit_bias = param((1,), runtime, kind="bias", init=Constant(-10))
 
     @compiled
-    def get_text_features(self, input_ids: Any, attention_mask: Any = None, position_ids: Any = None) -> Pooled:
+    def get_text_features(
+        self, input_ids: Ids, attention_mask: Mask | None = None, position_ids: Ids | None = None
+    ) -> Pooled:
         hidden = self.text_model(input_ids, attention_mask, position_ids=position_ids)
         return Pooled(hidden, self.text_head(hidden[:, -1]))
 
     @compiled
-    def get_image_features(self, pixel_values: Any) -> Pooled:
+    def get_image_features(self, pixel_values: Pixels) -> Pooled:
         hidden = self.vision_model(pixel_values).hidden
         return Pooled(hidden, self.vision_head(hidden))
 
-    def score(self, cosines: jax.Array) -> jax.Array:
+    def score(self, cosines: Scores) -> Scores:
         return super().score(cosines) + self.logit_bias[...]

@@ -1,11 +1,11 @@
 """The Vision Transformer."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 
 from easydel.infra.base_module import EasyDeLBaseModule, Runtime, WeightTable, compiled
+from easydel.infra.base_module.shapes import Pixels
 from easydel.infra.factory import TaskType
 
 from ..decoder.tasks import Logits
@@ -77,7 +77,7 @@ class ViTModel(EasyDeLBaseModule):
         self.pooler = Linear(config.hidden_size, config.pooler_output_size or config.hidden_size, runtime, bias=True)
 
     @compiled
-    def __call__(self, pixel_values: Any) -> Pooled:
+    def __call__(self, pixel_values: Pixels) -> Pooled:
         hidden = self.vit(pixel_values).hidden
         return Pooled(hidden, activation(self.config.pooler_act)(self.pooler(hidden[:, 0])))
 
@@ -93,5 +93,5 @@ class ViTForImageClassification(EasyDeLBaseModule):
         self.classifier = Linear(config.hidden_size, config.num_labels, runtime, bias=True)
 
     @compiled
-    def __call__(self, pixel_values: Any) -> Logits:
+    def __call__(self, pixel_values: Pixels) -> Logits:
         return Logits(self.classifier(self.vit(pixel_values).hidden[:, 0]).astype(jnp.float32))
