@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -15,6 +16,7 @@ import zstandard
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.etils.text import SAMPLE_BYTES
 from easydel.trainers.data import check_sources
+from easydel.trainers.data.sources import text_files
 from easydel.trainers.data.sources.text_files import MAX_ROW_CHARACTERS
 from tests.trainers.data.bench import chat, documents, exchange, plain
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
@@ -147,12 +149,21 @@ def test_an_array_larger_than_the_read_buffer(bench):
         ("a.csv", "id,text\n%s,a\n,café\n"),
     ],
 )
-def test_an_accent_long_after_the_start(bench, name, frame, streaming):
+def test_an_accent_long_after_the_start(bench, caplog, name, frame, streaming):
     text, expected, mixture = frame % ("x" * SAMPLE_BYTES), [plain("a"), plain("café")], {"streaming": streaming}
     assert bench.read(bench.write(name, text), mixture=mixture) == expected
-    with pytest.raises(ValueError, match=rf"{name}, line 3: .*not utf-8; set mixture\.informs\[\]\.encoding"):
-        bench.read(bench.write(name, text.encode("cp1252")), mixture=mixture)
-    assert bench.read(name, inform={"encoding": "cp1252"}, mixture=mixture) == expected
+    assert not caplog.messages
+    name = f"{streaming}-{name}"  # Each warning is given once in a process.
+    assert bench.read(bench.write(name, text.encode("cp1252")), mixture=mixture) == expected
+    assert re.search(r"read as cp1252, in which line 3 has .*café", caplog.text)
+
+
+def test_an_accent_beyond_the_search_for_a_sample(bench, monkeypatch):
+    monkeypatch.setattr(text_files, "_ASCII_MIB", 1)
+    name = bench.write("a.csv", f"id,text\n{'x' * SAMPLE_BYTES},a\n,café\n".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"a\.csv, line 3: .*not utf-8; set mixture\.informs\[\]\.encoding"):
+        bench.read(name)
+    assert bench.read(name, inform={"encoding": "cp1252"}) == [plain("a"), plain("café")]
 
 
 @pytest.mark.parametrize("before", range(5))
@@ -160,6 +171,7 @@ def test_utf_8_that_starts_where_the_sample_ends(bench, caplog, before):
     start = "id,text\n".ljust(SAMPLE_BYTES - before - 2, "x") + ",a"
     assert bench.read(bench.write("a.csv", start + "日本\n")) == [plain("a日本")]
     assert not caplog.messages
+    assert bench.read(bench.write("b.csv", (start + "é\n").encode("cp1252"))) == [plain("aé")]
 
 
 def test_a_form_feed_does_not_make_late_utf_8_another_encoding(bench):

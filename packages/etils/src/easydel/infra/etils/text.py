@@ -17,9 +17,9 @@ _DATA_CURE = "set `encoding` for this source in mixture.informs, or save it as U
 
 
 def detect_encoding(
-    sample: bytes, name: object, cure: str = _DATA_CURE, warn: Callable[[str], object] = logger.warning
+    sample: bytes, name: object, cure: str = _DATA_CURE, warn: Callable[[str], object] = logger.warning, line: int = 1
 ) -> str:
-    """The codec for the file `name`, from its first `SAMPLE_BYTES`. Any but UTF-8 is a guess, and is warned of.
+    """The codec for the file `name`, from `SAMPLE_BYTES` that start in `line`. Any but UTF-8 is warned of.
 
     Raises:
         ValueError: the bytes are not text.
@@ -35,8 +35,8 @@ def detect_encoding(
     if encoding in ("ascii", "utf-8", "utf-8-sig") or (encoding == "cp1252" and sample.isascii()):
         return "utf-8-sig"
     lines = re.split(r"\r\n?|\n", sample.decode(encoding, "replace"))
-    index = next((index for index, line in enumerate(lines) if not line.isascii()), 0)
+    index = next((index for index, text in enumerate(lines) if not text.isascii()), 0)
     start = max(next((at for at, letter in enumerate(lines[index]) if not letter.isascii()), 0) - 40, 0)
     excerpt = lines[index][start : start + 80]
-    warn(f"{name} is read as {encoding}, in which line {index + 1} has {excerpt!r}. If that is wrong, {cure}.")
+    warn(f"{name} is read as {encoding}, in which line {line + index} has {excerpt!r}. If that is wrong, {cure}.")
     return encoding

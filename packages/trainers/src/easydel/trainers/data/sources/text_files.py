@@ -4,13 +4,14 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from xopen import xopen
 
 from easydel.infra.etils.notices import warn_once
-from easydel.infra.etils.text import detect_encoding
+from easydel.infra.etils.text import SAMPLE_BYTES, detect_encoding
 
 MAX_ROW_CHARACTERS = 8 * 2**20
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it into several"
@@ -19,6 +20,7 @@ BYTE_ORDER_MARK = "\ufeff"
 # A line's number, and what starts on it or the ValueError that kept that from being read.
 Numbered = tuple[int, Any]
 
+_ASCII_MIB = 256  # how far to look for a sample, so that a stream starts at once
 _CURE = "set mixture.informs[].encoding, or save the file as UTF-8"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -37,12 +39,26 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
                 raise ValueError(f"{path} is damaged or cut short: {error}") from None
 
 
+def _sample(path: Path, start: bytes) -> tuple[bytes, int]:
+    """What chardet is shown, and its first line. Plain ASCII tells it nothing, so that is passed over."""
+    if b"\0" not in start and start[: SAMPLE_BYTES // 2].isascii() and len(start) == SAMPLE_BYTES:
+        with open_bytes(path) as file:
+            line = 1
+            for block in islice(iter(lambda: file.read(2**20), b""), _ASCII_MIB):
+                if not block.isascii():
+                    first = max(block.decode("ascii", "replace").index("\ufffd") - 80, 0)
+                    return (block[first:] + file.read(SAMPLE_BYTES))[:SAMPLE_BYTES], line + block.count(b"\n", 0, first)
+                line += block.count(b"\n")
+    return start, 1
+
+
 class TextFile:
     """Undecodable bytes are kept as surrogates for `checked`, so that an error can name their line."""
 
     def __init__(self, path: Path, start: bytes, encoding: str | None):
+        shown, line = (start, 1) if encoding else _sample(path, start)
         try:
-            self.path, self._encoding = path, encoding or detect_encoding(start, path, _CURE, warn_once)
+            self.path, self._encoding = path, encoding or detect_encoding(shown, path, _CURE, warn_once, line)
         except ValueError as error:
             raise ValueError(f"{error}. Otherwise unpack an archive, or save a workbook as CSV") from None
         sample = start[: 2**18].decode(self._encoding, "replace").removeprefix(BYTE_ORDER_MARK)
