@@ -73,6 +73,8 @@ def test_dropout_is_on_only_in_training_and_follows_the_seed():
             nnx.reseed(model, dropout=seed)
         draws.append(np.asarray(model([A]).logits))
     assert (draws[0] == draws[2]).all() and (draws[0] != draws[1]).all()
+    nnx.reseed(model, dropout=1)
+    np.testing.assert_allclose(model.features([A]).logits(), draws[0], atol=1e-5)
     model.eval()
     assert "random_bits" not in str(jax.make_jaxpr(lambda model: model(np.array([A])))(model))
 

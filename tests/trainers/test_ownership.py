@@ -9,7 +9,6 @@ import pytest
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model
 from easydel.trainers import export, train
-from easydel.trainers.data import Tokenizer
 from tests.trainers import tiny
 
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
@@ -87,14 +86,14 @@ def test_weights_saved_over_an_export_are_not_ours(run, base, tmp_path):
 
 
 def test_a_full_disk_leaves_the_earlier_export_whole(run, adapted, tmp_path, monkeypatch):
-    before, save = contents(export(run, tmp_path)), Tokenizer.save_pretrained
+    before, save = contents(export(run, tmp_path)), Path.write_bytes
 
-    def fill(self, folder):
-        save(self, folder)
-        if Path(folder).is_relative_to(tmp_path):
+    def fill(path, content):
+        save(path, content)
+        if path.name == "tokenizer.json" and path.is_relative_to(tmp_path):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Tokenizer, "save_pretrained", fill)
+    monkeypatch.setattr(Path, "write_bytes", fill)
     with pytest.raises(OSError, match="No space"):
         export(adapted, tmp_path)
     assert contents(tmp_path) == before

@@ -78,7 +78,7 @@ class CausalLM(DecoderModule, GenerativeModule):
     @compiled
     def __call__(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Logits:
         """`inputs` are `segment_ids` (0 is padding), `position_ids` and `inputs_embeds`."""
-        features = self.features(input_ids, attention_mask, **inputs)
+        features = self.head(*self.model(input_ids, attention_mask, **inputs))
         return Logits(features.logits(self.runtime.precision), features.aux_loss)
 
     @compiled
