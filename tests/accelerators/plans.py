@@ -5,10 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 EASYDEL = [sys.executable, "-m", "easydel.infra.elarge_model"]
+needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs libtpu: hatch run accelerators:add-tpu")
 
 RECOMPUTED = "base_config.values.gradient_checkpointing=nothing_saveable"
 OFFLOADED = "base_config.values.offload_activations=true"

@@ -8,7 +8,7 @@ import pytest
 
 from easydel.trainers.plan import target
 from tests.accelerators import models as m
-from tests.accelerators.plans import EASYDEL, RECOMPUTED, ROOT, plan, run
+from tests.accelerators.plans import EASYDEL, RECOMPUTED, ROOT, needs_libtpu, plan, run
 
 SMALL = m.DENSE | {"num_hidden_layers": 1}
 
@@ -22,12 +22,12 @@ def test_a_gpu_from_a_description_file(tmp_path):
     assert found["mesh"]["fsdp"] == 2 and found["kernels"]["attention"] == ["triton"]
 
 
-def test_a_file_that_describes_no_gpu_and_a_tpu_that_does_not_exist(tmp_path):
-    (file := tmp_path / "notes.txt").write_text("an H100")
-    for name in file, "v9z:2x2":
-        done = run(SMALL, "--target", name)
-        assert done.returncode == 1 and "the compiler doesn't know it" in done.stderr, done.stderr
-        assert "Traceback" not in done.stderr
+@pytest.mark.parametrize("name", ["{folder}/notes.txt", pytest.param("v9z:2x2", marks=needs_libtpu)])
+def test_a_file_that_describes_no_gpu_and_a_tpu_that_does_not_exist(tmp_path, name):
+    (tmp_path / "notes.txt").write_text("an H100")
+    done = run(SMALL, "--target", name.format(folder=tmp_path))
+    assert done.returncode == 1 and "the compiler doesn't know it" in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.slow
@@ -41,7 +41,8 @@ def test_advice_offloads_and_narrows_before_it_changes_what_is_trained():
 
 
 @pytest.mark.parametrize(
-    ("name", "attention"), [("h100:1", "triton"), pytest.param("v6e:2x2", "splash", marks=pytest.mark.slow)]
+    ("name", "attention"),
+    [("h100:1", "triton"), pytest.param("v6e:2x2", "splash", marks=[pytest.mark.slow, needs_libtpu])],
 )
 def test_the_gsm8k_example_is_fused(tmp_path, name, attention):
     """There is no network here, so a folder has the model's sizes."""

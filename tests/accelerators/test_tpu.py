@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from tests.accelerators import models as m
-from tests.accelerators.plans import RECOMPUTED, ROOT, mesh, plan, run
+from tests.accelerators.plans import RECOMPUTED, ROOT, mesh, needs_libtpu, plan, run
+
+pytestmark = needs_libtpu
 
 TOKENS, LONG = 2048, 32_768
 ACTIVATIONS = "activations and buffers"
