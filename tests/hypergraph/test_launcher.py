@@ -39,7 +39,7 @@ from tests.hypergraph.toys import (
     weight,
 )
 
-pytestmark = pytest.mark.usefixtures("no_plot")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("no_plot")]
 ROOT = Path(__file__).parents[2]
 
 

@@ -10,6 +10,7 @@ from easydel.modules import load_model, lora
 from easydel.modules.layers import chunks
 from tests.models import tiny
 
+pytestmark = pytest.mark.heavy
 IDS = np.random.default_rng(0).integers(0, tiny.VOCABULARY, (2, 22))
 SEGMENTS = np.repeat([[1, 2, 0], [1, 1, 1]], [9, 10, 3], 1)
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}

@@ -17,6 +17,7 @@ from easydel.modules import build_mesh, load_model
 from tests.models import test_long_rows as long_rows
 from tests.models import tiny
 
+pytestmark = pytest.mark.heavy
 PROMPT = [3, 9, 27, 7, 21]
 
 

@@ -8,6 +8,7 @@ from easydel.infra.etils import EasyDeLGradientCheckPointers
 from easydel.modules.families.llama import LlamaForCausalLM
 from tests.models import tiny
 
+pytestmark = pytest.mark.heavy
 IDS = np.random.default_rng(0).integers(0, tiny.VOCABULARY, (4, 32))
 LAYERS, HIDDEN = 12, 64
 

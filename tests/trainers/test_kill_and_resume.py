@@ -12,6 +12,7 @@ import pytest
 from easydel.trainers import train
 from tests.trainers import tiny
 
+pytestmark = pytest.mark.heavy
 STEPS = 60
 
 

@@ -13,6 +13,7 @@ from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule, count_steps
 from tests.trainers import tiny
 
+pytestmark = pytest.mark.heavy
 NAMES = [optimizer.value for optimizer in EasyDeLOptimizers]
 
 

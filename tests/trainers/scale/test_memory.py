@@ -16,6 +16,7 @@ from tests.trainers import tiny
 from tests.trainers.scale import runs
 from tests.trainers.scale.runs import mesh
 
+pytestmark = pytest.mark.heavy
 ROWS, LENGTH, WIDTH, VOCABULARY = 8, 1280, 32, 5002
 
 

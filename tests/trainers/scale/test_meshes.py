@@ -5,6 +5,7 @@ import pytest
 from tests.trainers.scale import runs
 from tests.trainers.scale.runs import EVALUATED, mesh
 
+pytestmark = pytest.mark.heavy
 PAIRS = [{"prompt": f"{n}?" * (1 + n % 3), "chosen": f"{2 * n}", "rejected": "no" * (1 + n % 4)} for n in range(20)]
 OVERRIDES = {"embed": ["fsdp", "sp"], "batch": "fsdp", "mlp": "dp"}
 

@@ -13,6 +13,8 @@ from easydel.trainers.plan import target
 from tests.trainers import tiny
 from tests.trainers.scale import runs
 
+pytestmark = pytest.mark.heavy
+
 # The tiny Llama: width 32, 2 layers, keys and values of 16, an MLP of 64, a vocabulary of 260.
 ATTENTION, MLP, HEAD, NORMS = 2 * (2 * 32 * 32 + 2 * 32 * 16), 2 * 3 * 32 * 64, 260 * 32, 5 * 32
 PARAMETERS = ATTENTION + MLP + 2 * HEAD + NORMS

@@ -16,6 +16,7 @@ from tests.trainers import tiny
 from tests.trainers.scale import runs
 from tests.trainers.scale.runs import STEPS, mesh
 
+pytestmark = pytest.mark.heavy
 PATIENCE = 900
 
 
