@@ -25,7 +25,7 @@ def prepare(settings: Settings) -> Job[Method]:
     task, hf_config = find_models(settings)
     check_model(settings, load_trained_model(settings, abstract=True, adapter=None))
     method = find_method(settings, task)
-    tokenizer = load_tokenizer(settings.model, settings.loader)
+    tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
     data = prepare_data(settings, tokenizer, method.kind, hf_config)
     sizes = trainer.total_batch_size, trainer.gradient_accumulation_steps
     steps = count_steps(trainer, lambda epoch: data.train.steps(epoch, *sizes))

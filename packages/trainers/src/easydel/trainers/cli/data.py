@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
 
     settings = settings_from_arguments(args)
     check_sources(settings)
-    tokenizer = load_tokenizer(settings.model, settings.loader)
+    tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
     hf_config = tokenizer.model_config | settings.model.extra_kwargs
     # An empty registry, since a family would import JAX.
     name = data_kind(settings, settings.model.task or infer_task(hf_config, Registry()))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.elarge_model import Settings, load_settings
 from easydel.infra.elarge_model.validation import inspect_config
 from easydel.infra.etils.text import detect_encoding
@@ -84,9 +84,8 @@ def make_kind(settings: Settings, tokenizer: Tokenizer, name: str, hf_config: Js
     if name not in _KINDS:
         raise ValueError(f"{name!r} is not a kind of batch; the kinds are {', '.join(_KINDS)}")
     trainer = settings.trainer
-    limits = Limits(
-        trainer.max_length, trainer.max_prompt_length, trainer.max_completion_length, trainer.assistant_only_loss
-    )
+    lengths = trainer.max_length, trainer.max_prompt_length, trainer.max_completion_length
+    limits = Limits(*lengths, trainer.assistant_only_loss, settings.mixture.rules or RULES)
     return pkgutil.resolve_name(f"{__package__}.kinds.{_KINDS[name]}")(tokenizer, limits, hf_config)
 
 

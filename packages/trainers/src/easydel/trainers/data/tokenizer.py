@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.base_module.text.tokenizer import ALL_FILES, VOCABULARIES
 from easydel.infra.elarge_model.schema import LoaderSettings, ModelSettings
 from easydel.infra.factory.hub import ModelFiles
@@ -12,13 +12,15 @@ from easydel.trainers.data.cache import cache_folder, cached, digest, file_diges
 
 
 def load_tokenizer(
-    model: ModelSettings | Mapping[str, Any], loader: LoaderSettings | Mapping[str, Any] | None = None
+    model: ModelSettings | Mapping[str, Any],
+    loader: LoaderSettings | Mapping[str, Any] | None = None,
+    rules: int | None = None,
 ) -> Tokenizer:
     """Load the tokenizer that a config's `model` section names, from a folder or the Hugging Face Hub."""
     given = dict(model) | dict(loader or {})
     keys = "tokenizer", "chat_template", "processor_kwargs", "revision", "token", "cache_dir"
-    options: dict[str, Any] = {key: given.get(key) for key in keys}
-    return Tokenizer.from_pretrained(given["name_or_path"], convert=_convert, **options)
+    options: dict[str, Any] = {key: given.get(key) for key in (*keys, "chat_template_kwargs", "chat_template_date")}
+    return Tokenizer.from_pretrained(given["name_or_path"], convert=_convert, rules=rules or RULES, **options)
 
 
 def _convert(name: str, files: Mapping[str, Path]) -> dict[str, Path]:

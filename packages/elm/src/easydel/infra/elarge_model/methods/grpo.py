@@ -19,6 +19,9 @@ class GRPOSettings(MethodSettings):
     top_k: int | None = key("Sample among this many tokens; 0 is all.", ge=0)
     top_p: float | None = key("Sample within this probability mass.", gt=0, le=1)
     reward_funcs: list[Callable[..., Any] | Literal["exact_match"] | RewardSettings] = key("Rewards, summed.", [])
+    reward_format: Literal["text", "messages"] = key(
+        "How reward functions are given chats. TRL's get messages.", "text"
+    )
 
     def check_rules(self, settings: Settings, found: Findings) -> None:
         if not self.reward_funcs and not settings.reward_model and found.sound("trainer.reward_funcs", "reward_model"):

@@ -29,6 +29,8 @@ class ModelSettings(Section):
     task: str | None = key("What the model is for. Unset: from its config.json.", choices=TaskType)
     tokenizer: str | None = key("A folder or an id. Unset: the model's own.")
     chat_template: str | None = key("A Jinja template, a file that holds one, or a model to borrow it from.")
+    chat_template_kwargs: dict[str, Any] | None = key("Variables for the template, such as `enable_thinking`.")
+    chat_template_date: str | None = key("The template's today, as YYYY-MM-DD. Unset: the day on which the run began.")
     processor_kwargs: dict[str, Any] | None = key(
         "Changes to the image processor, such as `do_image_splitting: false`. Exported too."
     )
@@ -104,6 +106,7 @@ class InformSettings(Section):
     data_files: DataFiles | None = key("Files, folders, globs or rows; or those by split name.")
     type: str | None = key("A file format, or a data set's id on the Hub. Unset: from the files.")
     name: str | None = key("The subset of a Hub data set.", aliases=("dataset_split_name",))
+    revision: str | None = key("A Hub data set's branch, tag or commit.")
     split: str | None = key("A split, or a slice such as `train[:10%]`. Unset: `train`.")
     encoding: str | None = key("Of its text files, such as `cp1251`. Unset: detected.")
     content_field: str | None = key("The column to train on. Unset: recognised from the columns.")
@@ -125,6 +128,7 @@ class MixtureSettings(Section):
     streaming: bool = key("Read rows as needed, with no cache. Needs `max_training_steps`.", False)
     skip_broken_rows: bool = key("Skip and count rows that can't be read, rather than stop.", False)
     cache_dir: str | None = key("Where tokenized data is kept. Unset: your cache folder.")
+    rules: int | None = key("The edition of the data rules. Unset: 2, or that of the run being resumed.", ge=1, le=2)
     batch_size: int | None = key(ge=1, read_as="trainer.total_batch_size")
     seed: int | None = key(ge=0, lt=2**32, read_as="trainer.seed")
     tokenization: TokenizationSettings = key("EasyDeL's place for the row length.")
@@ -136,6 +140,7 @@ class LoraSettings(Section):
     alpha: float = key("The update is scaled by `alpha / rank`.", 16.0, gt=0, aliases=("lora_alpha",))
     dropout: float = key("On the adapter's input.", 0.0, ge=0, lt=1, aliases=("lora_dropout",))
     target_modules: str | list[str] | None = key("Layers, as PEFT names them. Unset: all but the head.")
+    trainable_tokens: list[int | str] | None = key("Tokens, as text or ids, whose embeddings are trained too.")
 
 
 class RewardSettings(Section):
@@ -173,6 +178,7 @@ class TrainerSettings(Section):
 
     save_directory: str = key("The run folder. A run resumes from it.", "runs/default")
     save_steps: int | None = key("Steps between checkpoints. Unset: only at the end.", ge=1)
+    save_interval_minutes: float | None = key("Between timed checkpoints; null or 0 is off.", 10.0, ge=0)
     save_total_limit: int | None = key("Checkpoints to keep. Unset: all.", ge=1)
     log_steps: int = key("Steps between lines of metrics.", 1, ge=1)
     use_wandb: bool = key("Also log to Weights & Biases.", False)

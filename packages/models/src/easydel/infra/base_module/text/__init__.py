@@ -1,6 +1,6 @@
 """Tokenizers and chat templates. Nothing here imports JAX."""
 
-from .template import ChatTemplate
+from .template import RULES, ChatTemplate
 from .tokenizer import Tokenizer
 
-__all__ = ["ChatTemplate", "Tokenizer"]
+__all__ = ["RULES", "ChatTemplate", "Tokenizer"]

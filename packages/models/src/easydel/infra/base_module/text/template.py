@@ -27,6 +27,16 @@ _NOT_FOUND = (
 )
 
 
+RULES = 2
+"""The newest edition of the rules by which rows become ids. A run keeps the edition that it began with."""
+
+
+class TemplateOptions(NamedTuple):
+    kwargs: Mapping[str, Any] = {}
+    date: str | None = None  # as YYYY-MM-DD; None is today
+    rules: int = RULES
+
+
 class _Namespace(jinja2.utils.Namespace):
     """Jinja's namespace answers for any attribute, so a template must not plant Python's special names in one."""
 
@@ -82,7 +92,15 @@ class _Frame(NamedTuple):
 class ChatTemplate:
     """`variables` are the tokenizer's named tokens, `added` its indivisible ones and `stops` those that end a reply."""
 
-    def __init__(self, source: str, variables: Mapping[str, str], added: Collection[str], stops: Collection[str]):
+    def __init__(
+        self,
+        source: str,
+        variables: Mapping[str, str],
+        added: Collection[str],
+        stops: Collection[str],
+        options: TemplateOptions | None = None,
+    ):
+        self.options = options or TemplateOptions()
         _compile(source, False)
         self.source, self._variables, self._added, self._stops = source, variables, added, stops
         self._tagged = _GENERATION_TAG.search(source) is not None

@@ -13,7 +13,7 @@ import tokenizers
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
-from .template import ChatTemplate, Message
+from .template import RULES, ChatTemplate, Message, TemplateOptions
 
 VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -45,7 +45,10 @@ class Tokenizer:
         files: Mapping[str, Path],
         chat_template: str | None = None,
         processor_kwargs: Mapping[str, Any] | None = None,
+        template_options: TemplateOptions | None = None,
     ):
+        self.template_options = template_options or TemplateOptions()
+        self.rules = self.template_options.rules
         self.processor_kwargs = dict(processor_kwargs or {})
         self._name, self._files, self._template_override = name, files, chat_template
         self._originals: Mapping[str, Path] = {}  # the model's own files, which settings may have replaced
@@ -59,6 +62,9 @@ class Tokenizer:
         tokenizer: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
         processor_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_date: str | None = None,
+        rules: int = RULES,
         revision: str | None = None,
         convert: Callable[[str, Mapping[str, Path]], Mapping[str, Path]] | None = None,
         **access: Any,
@@ -82,7 +88,8 @@ class Tokenizer:
                 ChatTemplate(template, {}, (), ())  # Otherwise the first row would be blamed.
             except ValueError as error:
                 raise ValueError(f"model.chat_template: {error}") from None
-        made = cls(name, files, template, processor_kwargs)
+        options = TemplateOptions(dict(chat_template_kwargs or {}), chat_template_date, rules)
+        made = cls(name, files, template, processor_kwargs, options)
         made._originals = originals
         return made
 
@@ -264,8 +271,9 @@ class Tokenizer:
         ends = {"bos_token": self.bos, "eos_token": self.eos}
         variables = {name: str(self.backend.id_to_token(ids[0])) for name, ids in ends.items() if ids}
         stops = [self._added[token] for token in self._ids("eos") if token in self._added]
+        variables, added = variables | self._named_tokens, list(self._added.values())
         return {
-            name: ChatTemplate(source, variables | self._named_tokens, list(self._added.values()), stops)
+            name: ChatTemplate(source, variables, added, stops, self.template_options)
             for name, source in self._template_sources.items()
         }
 

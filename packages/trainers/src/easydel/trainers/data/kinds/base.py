@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.chat.passages import Passage
 from easydel.trainers.data.sources.columns import Columns
@@ -55,6 +55,7 @@ class Limits:
     max_prompt_length: int | None = None
     max_completion_length: int | None = None
     assistant_only_loss: bool = True
+    rules: int = RULES
 
 
 @dataclass(eq=False)

@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model import ConfigError, Settings
 from easydel.infra.elarge_model.schema import InformSettings
 from easydel.infra.elarge_model.schema.sources import FILE_TYPES, SPLIT, source_faults
@@ -22,8 +24,9 @@ def open_sources(settings: Settings, evaluation: bool = False) -> list[Source]:
     for number, inform in enumerate(settings.mixture.informs):
         if faults := list(source_faults(inform, ("mixture", "informs", number))):
             raise ConfigError(faults)
+    rules = settings.mixture.rules or RULES
     return [
-        _open(inform, f"mixture.informs[{number}]", evaluation, settings)
+        replace(_open(inform, f"mixture.informs[{number}]", evaluation, settings), rules=rules)
         for number, inform in enumerate(settings.mixture.informs)
         if not evaluation or inform.eval_files is not None or inform.eval_split
     ]

@@ -5,7 +5,7 @@ import os
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model.schema import InformSettings
 from easydel.trainers.data.cache import digest
 from easydel.trainers.data.sources.columns import column_name, is_blank
@@ -30,6 +31,7 @@ class Source(ABC):
     inform: InformSettings
     bounds: tuple[str | None, str | None] = (None, None)
     limit: int | None = None
+    rules: int = field(default=RULES, kw_only=True)
 
     @abstractmethod
     def _content(self, memory: Path) -> Any:
