@@ -106,6 +106,11 @@ class ChatTemplate:
         self._tagged = _GENERATION_TAG.search(source) is not None
 
     @property
+    def uses_date(self) -> bool:
+        """Whether the text may depend on `options.date`."""
+        return "strftime_now" in self.source
+
+    @property
     def end_of_turn(self) -> str:
         try:
             return self._frame.closer
