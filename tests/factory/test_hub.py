@@ -15,7 +15,6 @@ def fail(monkeypatch, kind):
 
     for function in ("hf_hub_download", "snapshot_download", "file_exists"):
         monkeypatch.setattr(huggingface_hub, function, call)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +36,8 @@ def test_every_way_of_asking_fails_alike(monkeypatch, kind, raised, message):
             ask()
 
 
-def test_a_file_that_the_model_lacks_online_and_offline(monkeypatch):
+def test_a_file_that_the_model_lacks(monkeypatch):
     fail(monkeypatch, errors.RemoteEntryNotFoundError)
-    assert ModelFiles("org/m").json("generation_config.json") is None
-    fail(monkeypatch, errors.LocalEntryNotFoundError)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: huggingface_hub._CACHED_NO_EXIST)
     assert ModelFiles("org/m").json("generation_config.json") is None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]  # a parsed JSON object, such as a config.json
+
+_COMMIT = re.compile("[0-9a-f]{40}")
+_CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
 class BadFileError(OSError, ValueError):
@@ -39,18 +43,27 @@ class ModelFiles:
             raise FileNotFoundError(f"There is no model folder at {self}")
         return None
 
+    def commit(self) -> str | None:
+        """The commit that the name and revision mean now; offline, the one last seen. None for a folder."""
+        if self.folder:
+            return None
+        if self.revision and _COMMIT.fullmatch(self.revision):
+            return self.revision
+        # A download notes the commit in the cache's refs, so the name still works offline after a pinned run.
+        for path in filter(None, map(self.find, _CONFIGS)):
+            return path.parent.name
+        raise FileNotFoundError(f"{self} has no config.json, so it is not a Hugging Face model")
+
     def find(self, filename: str) -> Path | None:
         if folder := self.folder:
             return folder / filename if (folder / filename).is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import errors, hf_hub_download
 
         with self._asking(filename) as access:
             try:
                 return Path(hf_hub_download(str(self), filename, **access))
-            except errors.LocalEntryNotFoundError:
-                if not try_to_load_from_cache(str(self), filename, access["cache_dir"], self.revision):
-                    raise
-                return None  # offline, and the cache knows that the model has no such file
+            except errors.LocalEntryNotFoundError as error:
+                return None if _plain_404(error) else self._cached(filename, error)
             except errors.EntryNotFoundError:
                 return None
 
@@ -72,7 +85,21 @@ class ModelFiles:
         from huggingface_hub import file_exists
 
         with self._asking(filename):
-            return file_exists(str(self), filename, revision=self.revision, token=self.token)
+            try:
+                return file_exists(str(self), filename, revision=self.revision, token=self.token)
+            except Exception as error:  # The HTTP client's errors share no base with the Hub's.
+                return not _plain_404(error) and self._cached(filename, error) is not None
+
+    def _cached(self, filename: str, failure: Exception) -> Path | None:
+        """The cache's answer when the Hub gave none. Raises `failure` if the model, or a file it lists, isn't there."""
+        from huggingface_hub import errors, snapshot_download
+
+        access: dict[str, Any] = {"revision": self.revision, "cache_dir": self.cache_dir, "local_files_only": True}
+        try:
+            path = Path(snapshot_download(str(self), allow_patterns=[filename], **access), filename)
+        except errors.LocalEntryNotFoundError:
+            raise failure from None
+        return path if path.is_file() else None
 
     def json(self, filename: str) -> Json | None:
         return read_json(path) if (path := self.find(filename)) else None
@@ -107,6 +134,12 @@ class ModelFiles:
             raise FileNotFoundError(f"{self} is not a folder {why}") from error
 
 
+def _plain_404(error: Exception) -> bool:
+    """A mirror says that a file is absent without the Hub's error code, which the client takes for an outage."""
+    responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+    return any(response is not None and response.status_code == 404 for response in responses)
+
+
 def read_json(path: Path) -> Json:
     try:
         values = json.loads(path.read_bytes())
@@ -123,11 +156,13 @@ def read_hf_config(name_or_path: str | os.PathLike[str], **access: Any) -> Json:
     return read_json(path) if path.suffix == ".json" and path.is_file() else ModelFiles(name_or_path, **access).config()
 
 
-def dataset_commit(name: str, token: str | None) -> str | None:
-    """A data set's newest commit, or None if the Hub doesn't tell."""
+def dataset_commit(name: str, token: str | None, revision: str | None = None) -> str | None:
+    """The commit that a data set's revision, by default its newest, means now; None if the Hub doesn't tell."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
     from huggingface_hub import dataset_info
 
     try:
-        return dataset_info(name, token=token, timeout=10).sha
+        return dataset_info(name, revision=revision, token=token, timeout=10).sha
     except Exception:  # The HTTP client's errors share no base with the Hub's.
         return None

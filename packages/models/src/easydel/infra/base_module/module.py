@@ -89,6 +89,7 @@ class EasyDeLBaseModule(NamedWeights):
         from_scratch: bool = False,
         abstract: bool = False,
         seed: int = 0,
+        warn_of_new_weights: bool = True,
         **overrides: Any,
     ) -> Self:
         """Loads a folder or a Hub model, in evaluation mode and by default in float32 on one device.
@@ -115,7 +116,8 @@ class EasyDeLBaseModule(NamedWeights):
                 quantize(entry, held_as)
         else:
             heads = stored.task_heads() if stored else {}
-            fill(model, None if from_scratch else source.tensors() | heads, seed, held_as, stored_as)
+            tensors = None if from_scratch else source.tensors() | heads
+            fill(model, tensors, seed, held_as, stored_as, warn_of_new_weights)
             model._text_files = _read_text_files(source)
         if stored:
             stored.install()

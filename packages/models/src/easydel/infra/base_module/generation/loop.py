@@ -27,6 +27,7 @@ from . import sampling
 from .sampling import Sampler, id_list
 
 _STRIDE = 64  # tokens between returns to Python, where Ctrl-C is noticed
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 @jax.tree_util.register_dataclass
@@ -49,8 +50,7 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
 
     def __init__(self, config: ModelConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
-        keys = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-        ids = {key: getattr(config, key, None) for key in keys}
+        ids = {key: getattr(config, key, None) for key in _TOKEN_IDS}
         self.generation_config = EasyDeLBaseConfig(**{key: value for key, value in ids.items() if value is not None})
 
     def features(self, *args: Any, **inputs: Any) -> Features:
@@ -94,17 +94,21 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
         *,
         seed: int = 0,
         on_token: Callable[[np.ndarray], Any] | None = None,
+        use_model_defaults: bool = True,
         **options: Any,
     ) -> np.ndarray:
         """Returns each prompt followed by its new tokens; a row that stops early is filled with `pad_token_id`.
 
         `options` are transformers' generation settings (docs/models.md lists them) and the model's other inputs.
-        A setting that is left out or None comes from the model's generation config. `on_token` gets each step's
-        tokens [batch] as they are drawn. With several processes, each passes the same arguments.
+        A setting that is left out or None comes from the model's generation config; without `use_model_defaults`,
+        only the special tokens' ids do. `on_token` gets each step's tokens [batch] as they are drawn. With several
+        processes, each passes the same arguments.
         """
         given = {key: value for key, value in options.items() if value is not None}
         inputs = {k: as_array(v) for k, v in given.items() if k not in sampling.DEFAULTS | sampling.UNSUPPORTED}
         saved = {key: value for key, value in self.generation_config.to_dict().items() if value is not None}
+        if not use_model_defaults:
+            saved = {key: saved[key] for key in _TOKEN_IDS if key in saved}
         if "max_length" in given:
             saved.pop("max_new_tokens", None)
         settings = sampling.DEFAULTS | saved | given

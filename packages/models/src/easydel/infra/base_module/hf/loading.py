@@ -40,12 +40,13 @@ def fill(
     seed: int,
     held_as: WeightFormat | None = None,
     stored_as: WeightFormat | None = None,
+    warn: bool = True,
 ) -> None:
     """Gives every weight its value: from `stored`, or else at random. Each kernel is quantized as it lands."""
     table, weights = model.weight_table, list(entries(model))
     packed, stored = ({}, stored) if not (stored and stored_as) else _read_packed(weights, stored, table, stored_as)
     plain = [entry for entry in weights if entry not in packed]
-    found = {} if stored is None else _match(plain, stored, table, type(model).__name__)
+    found = {} if stored is None else _match(plain, stored, table, type(model).__name__, warn)
 
     def tensor(entry: Entry, name: str) -> Any:
         return found.get(name) or _random(entry, seed, model.config.initializer_range, name)
@@ -115,7 +116,7 @@ def place(values: np.ndarray, sharding: jax.sharding.Sharding | None, abstract: 
 
 
 def _match(
-    weights: list[Entry], stored: Mapping[str, StoredTensor], table: WeightTable, architecture: str
+    weights: list[Entry], stored: Mapping[str, StoredTensor], table: WeightTable, architecture: str, warn: bool
 ) -> dict[str, StoredTensor]:
     """The stored tensor for each name that the model needs, new heads aside. Anything amiss is an error."""
     shapes = {name: e.stored_shape(e.variable.get_value().shape) for e in weights for _, name in e.tensors()}
@@ -144,7 +145,7 @@ def _match(
     unused = [t.name for key, t in available.items() if not matches(table.droppable, key)]
     if unused := [name for name in unused if not matches(table.droppable, name)]:
         raise ValueError(f"{where} has weights that {architecture} with this config.json doesn't use: {_some(unused)}")
-    if new:
+    if new and warn:
         logger.warning("Newly initialised, so train the model before you use it: %s", ", ".join(new))
     return found
 

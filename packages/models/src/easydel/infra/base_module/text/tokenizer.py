@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -219,10 +220,22 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Changes when anything that shapes the ids does."""
+        """Of the files and the settings that replace parts of them. Runs record it, so its form is fixed."""
         files = {name: _digest(path.read_bytes()) for name, path in self._files.items()}
         described = [files, self._template_override, self.processor_kwargs]
         return _digest(json.dumps(described, sort_keys=True, default=str).encode())
+
+    @property
+    def uses_date(self) -> bool:
+        """Whether a chat's ids may depend on `template_options.date`."""
+        return any(template.uses_date for template in self._templates.values())
+
+    @property
+    def cache_key(self) -> str:
+        """Changes when anything that shapes the ids does."""
+        options = self.template_options
+        day = (options.date or date.today().isoformat()) if self.uses_date else None
+        return _digest(json.dumps([self.digest, dict(options.kwargs), self.rules, day], default=str).encode())
 
     def _json(self, name: str) -> Json:
         return read_json(self._files[name]) if name in self._files else {}
