@@ -14,7 +14,13 @@ def test_settings_have_the_configs_names_and_are_frozen():
     settings = load_settings(MODEL, overrides)
     assert (settings.trainer.lora.rank, settings.mixture.informs[0].data_files) == (4, "a")
     assert (settings.loader.dtype, settings.teacher_model) == ("bfloat16", None)
-    assert settings.trainer.lora.to_dict() == {"rank": 4, "alpha": 16, "dropout": 0, "target_modules": None}
+    assert settings.trainer.lora.to_dict() == {
+        "rank": 4,
+        "alpha": 16,
+        "dropout": 0,
+        "target_modules": None,
+        "trainable_tokens": None,
+    }
     assert "secret" not in repr(settings) + str(to_jsonable(settings)) and settings.loader.token == "secret"
     with pytest.raises(pydantic.ValidationError, match="frozen"):
         settings.trainer.seed = 1

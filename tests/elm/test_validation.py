@@ -215,7 +215,13 @@ def test_completions():
     overrides = "trainer.trainer_type=Reward trainer.lora={} quantization.model.quantization_method=8bit"
     config = resolve_config(MODEL, overrides.split())
     assert (config["model"]["task"], config["model"]["extra_kwargs"]) == ("sequence-classification", {"num_labels": 1})
-    assert config["trainer"]["lora"] == {"rank": 8, "alpha": 16, "dropout": 0, "target_modules": None}
+    assert config["trainer"]["lora"] == {
+        "rank": 8,
+        "alpha": 16,
+        "dropout": 0,
+        "target_modules": None,
+        "trainable_tokens": None,
+    }
     assert (config["quantization"]["model"], config["quantization"]["block_size"]) == ("int8", 64)
     assert (
         resolve_config(MODEL, ["trainer.trainer_type=kto", "trainer.loss_type=kto"])["trainer"]["trainer_type"] == "kto"

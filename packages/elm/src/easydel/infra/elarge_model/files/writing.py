@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..functions import import_path, placeholder
 from ..problems import KeyPath, dotted, schema_path
 from ..schema.registry import catalog
 from ..types import Config
-from ..values import Bare
+from ..values import Bare, lookup
 from .document import tidied
 from .syntax import MAX_BYTES, NULLS
 
@@ -17,9 +18,19 @@ _SECRET = re.compile(r"((hf|hub|access|api|(\w+_)?auth)_)?token", re.IGNORECASE)
 _USER_NAMES = ("data_files", "eval_files", "format_fields", "label2id")
 
 
-def to_jsonable(config: Config) -> dict[str, Any]:
-    """A copy that `json.dumps` takes, with no token. Functions and data set objects become their names."""
-    return _exported(tidied(config), (), strict=False)
+def to_jsonable(config: Config, *, import_paths: bool = True) -> dict[str, Any]:
+    """A copy that `json.dumps` takes, with no token, and that is a valid config again.
+
+    A reward function that can be imported becomes `package.module:function`. Any other object becomes `<NAME>`, with
+    its qualified name or its class's: a lambda, a local function, one of `__main__`, a partial, a callable object, a
+    data set. To train, such an object must be passed in from Python again.
+
+    Without `import_paths` every function becomes `<NAME>`, as in the fingerprints of the first release's runs.
+    """
+    data = tidied(config)
+    if import_paths and isinstance(rewards := lookup(data, "trainer.reward_funcs"), list):
+        data["trainer"]["reward_funcs"] = [import_path(one) or one for one in rewards]
+    return _exported(data, (), strict=False)
 
 
 def dumps(config: Config, syntax: str) -> str:
@@ -40,10 +51,10 @@ def _exported(value: Any, path: KeyPath, strict: bool) -> Any:
         return [_exported(item, (*path, index), strict) for index, item in enumerate(value)]
     if isinstance(value, str | int | float | None):
         return value
-    name = getattr(value, "__qualname__", type(value).__qualname__)
     if strict:
+        name = placeholder(value)[1:-1]
         raise ValueError(f"{dotted(path)}: a file can't hold the Python object {name}; pass it in from Python")
-    return f"<{name}>"
+    return placeholder(value)
 
 
 def _json(data: dict[str, Any]) -> str:

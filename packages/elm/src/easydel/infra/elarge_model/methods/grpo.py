@@ -4,6 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal
 
+from pydantic import field_validator
+
+from easydel.infra.etils.choices import fold
+
+from ..functions import IMPORT_PATH, PLACEHOLDER
+from ..problems import did_you_mean, shown
 from ..schema import Findings, MethodSettings, RewardSettings, Settings, Traits, key
 from ..schema.settings import PROMPT_LIMITS, beta_key, temperature_key
 
@@ -18,15 +24,25 @@ class GRPOSettings(MethodSettings):
     num_return_sequences: int = key("Samples per prompt.", 4, ge=2, aliases=("group_size",))
     top_k: int | None = key("Sample among this many tokens; 0 is all.", ge=0)
     top_p: float | None = key("Sample within this probability mass.", gt=0, le=1)
-    reward_funcs: list[Callable[..., Any] | Literal["exact_match"] | RewardSettings] = key("Rewards, summed.", [])
+    reward_funcs: list[Callable[..., Any] | str | RewardSettings] = key(
+        "Rewards, summed. As text: `exact_match`, or `package.module:function`, which only `train` imports.", []
+    )
     reward_format: Literal["text", "messages"] = key(
         "How reward functions are given chats. TRL's get messages.", "text"
     )
+
+    @field_validator("reward_funcs")
+    @classmethod
+    def _in_any_letter_case(cls, rewards: list[Any]) -> list[Any]:
+        return ["exact_match" if isinstance(one, str) and fold(one) == "exact_match" else one for one in rewards]
 
     def check_rules(self, settings: Settings, found: Findings) -> None:
         if not self.reward_funcs and not settings.reward_model and found.sound("trainer.reward_funcs", "reward_model"):
             found.error("trainer.trainer_type", "grpo needs a reward: set trainer.reward_funcs or reward_model")
         for index, reward in enumerate(self.reward_funcs):
+            if isinstance(reward, str) and not _is_name(reward):
+                message = f"{shown(reward)} is neither exact_match nor a function, as in package.module:function"
+                found.error(("trainer", "reward_funcs", index), message + did_you_mean(reward, ["exact_match"]))
             if not isinstance(reward, RewardSettings):
                 continue
             path = ("trainer", "reward_funcs", index, "pattern")
@@ -36,3 +52,7 @@ class GRPOSettings(MethodSettings):
                 re.compile(reward.pattern or "")
             except (re.error, OverflowError) as error:
                 found.error(path, f"is not a regular expression: {error}")
+
+
+def _is_name(reward: str) -> bool:
+    return reward == "exact_match" or bool(IMPORT_PATH.fullmatch(reward) or PLACEHOLDER.fullmatch(reward))
