@@ -27,6 +27,7 @@ class Linear(nnx.Module):
     `adapter` may hold a module whose `adapter(x, group_sizes)` is added to the output, and whose `delta()` is the
     same change as a kernel. `quantized` may hold a `QuantizedKernel`, which stands in for `kernel`.
     In a stack, all of their arrays lead with the layer axis, and then with the expert axis.
+    In a head over the vocabulary, `rows` may hold `TokenRows` in place of an `adapter`.
 
     `hf_name` is the module's name in a checkpoint, with a `{}` for each range of `hf_indices` (layers, experts).
     """
@@ -60,6 +61,7 @@ class Linear(nnx.Module):
             )
         self.adapter: Any = nnx.data(None)
         self.quantized: Any = nnx.data(None)
+        self.rows: Any = nnx.data(None)
 
     def __call__(self, x: Inputs, group_sizes: GroupSizes = None) -> Outputs:
         """With `groups`, `x` is [rows, inputs], sorted by expert, and `group_sizes` counts each expert's rows."""
@@ -69,6 +71,8 @@ class Linear(nnx.Module):
             y = multiply(x, self._dense(dtype), group_sizes, self.runtime, self.runtime.float8 and not self.is_head)
         else:
             y = self.quantized.format.multiply(x, self.quantized, group_sizes, self.runtime)
+        if self.rows is not None:
+            y = y.at[..., self.rows.ids[...]].set(self.rows.products(x, self.rows.values[...]))
         if self.bias is not None:
             bias = self.bias[...].astype(dtype)
             y += bias if group_sizes is None else jnp.repeat(bias, group_sizes, axis=0, total_repeat_length=len(x))
@@ -82,6 +86,8 @@ class Linear(nnx.Module):
     def as_head(self, x: Inputs) -> tuple[Float[Array, "*rows width"], Float[Array, "outputs width"]]:
         """`hidden` and `weight` such that `hidden @ weight.T` is the output, bias aside. An adapter widens both."""
         kernel = self._dense(self.runtime.param_dtype)
+        if self.rows is not None:
+            return self.rows.as_head(x, kernel.T)
         if self.adapter is None:
             return x, kernel.T
         return jnp.concatenate([x, self.adapter.narrow(x)], -1), jnp.concatenate([kernel, self.adapter.b[...]]).T
@@ -89,6 +95,8 @@ class Linear(nnx.Module):
     def merged(self) -> Kernel:
         """The kernel in the parameter dtype: dequantized, and with the adapter folded in."""
         dtype = self.runtime.param_dtype
+        if self.rows is not None:
+            return self.rows.merged(self._dense(dtype).T).T
         if self.adapter is None:
             return self._dense(dtype)
         return (self._dense(jnp.float32) + self.adapter.delta()).astype(dtype)

@@ -108,7 +108,7 @@ class CausalLM(DecoderModule, GenerativeModule):
         return self.head(hidden), cache
 
     def head(self, hidden: Float[Array, "... embed"], aux_loss: Float[Array, ""] | None = None) -> Features:
-        hidden, weight = self.lm_head.as_head(hidden) if self.lm_head else (hidden, self.model.embed_tokens.weight[...])
+        hidden, weight = (self.lm_head or self.model.embed_tokens).as_head(hidden)
         return Features(hidden * self.model.spec.logit_scale, weight, self.model.spec.logit_softcap, aux_loss)
 
 

@@ -161,7 +161,7 @@ class WhisperForConditionalGeneration(EncoderDecoder):
 
     def head(self, hidden: Float[Array, "... embed"]) -> Features:
         if self.proj_out is None:
-            return Features(hidden, self.decoder.embed_tokens.weight[...])
+            return Features(*self.decoder.embed_tokens.as_head(hidden))
         return Features(*self.proj_out.as_head(hidden))
 
     def generate(  # type: ignore[override]  # The first argument has transformers' name.

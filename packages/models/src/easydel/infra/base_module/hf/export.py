@@ -79,7 +79,7 @@ def _shards(model: NamedWeights, limit: int) -> Iterator[Shard]:
     shard: Shard = {}
     size = 0
     for entry in entries(model):
-        weight = entry.linear.merged() if entry.linear else entry.variable.get_value()
+        weight = entry.merged()
         for name, tensor in stored_tensors(entry, weight):
             if shard and size + tensor.nbytes > limit:
                 yield shard

@@ -10,6 +10,7 @@ from flax import nnx
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 
+from ..embed import Embed
 from ..linear import Linear
 from ..runtime import Runtime
 from ..stack import Stack
@@ -85,6 +86,11 @@ class Entry:
         """The projection whose kernel this is."""
         return self.owner if isinstance(self.owner, Linear) and self.attribute == "kernel" else None
 
+    def merged(self) -> Any:
+        """Its value with any adapter folded in."""
+        adaptable = self.owner if isinstance(self.owner, Embed) else self.linear
+        return adaptable.merged() if adaptable else self.variable.get_value()
+
     def tensors(self) -> Iterator[tuple[tuple[int, ...], str]]:
         """Each tensor's position along the weight's leading axes, and its name."""
         for position in itertools.product(*(range(len(span)) for span in self.indices)):
@@ -132,7 +138,7 @@ def _modules(
             yield from _modules(run, path + "{}.", (*indices, span))
         return
     yield module, path, indices
-    if isinstance(module, Linear):
+    if isinstance(module, Linear | Embed):
         return
     for name, child in enumerate(module) if isinstance(module, nnx.List) else vars(module).items():
         if isinstance(child, Linear) and child.groups:
