@@ -27,16 +27,20 @@ class Datasets(Source):
         if isinstance(self.location, Path):
             files = {str(p.relative_to(self.location)): file_digest(p, memory) for p in walk(self.location, True)}
             return files, self.inform.name, self.split
-        if isinstance(self.location, str) and self._revision:
-            return self.location, self._revision, self.inform.name, self.split
+        if self.commit:
+            return self.location, self.commit, self.inform.name, self.split
         fingerprint = getattr(self._dataset, "_fingerprint", None)
         # A stream may be endless, so it is known by its start.
         return fingerprint or rows_digest(islice(self.rows(), 100 if self.streaming else None))
 
+    @property
+    def on_hub(self) -> bool:
+        return isinstance(self.location, str)
+
     @cached_property
-    def _revision(self) -> str | None:
-        """The Hub's current commit. Without the Hub, `datasets` may still have a copy."""
-        return dataset_commit(self.location, self.token)
+    def commit(self) -> str | None:
+        """None if the Hub doesn't tell. `datasets` may still have a copy then."""
+        return dataset_commit(self.location, self.token, self.inform.revision) if self.on_hub else None
 
     @cached_property
     def _dataset(self) -> Any:
@@ -47,7 +51,7 @@ class Datasets(Source):
             if isinstance(dataset, Path) and is_saved_dataset(dataset):
                 dataset = datasets.load_from_disk(str(dataset))
             elif isinstance(dataset, Path | str):
-                options = {"revision": self._revision, "token": self.token} if isinstance(dataset, str) else {}
+                options = {"revision": self.commit or self.inform.revision, "token": self.token} if self.on_hub else {}
                 options |= {"encoding": self.inform.encoding} if self.inform.encoding else {}
                 dataset = datasets.load_dataset(
                     str(dataset), self.inform.name, split=self.split, streaming=self.streaming, **options

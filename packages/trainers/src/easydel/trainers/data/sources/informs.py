@@ -1,4 +1,4 @@
-"""Chooses the source that each entry of `mixture.informs` describes. It reads no data and uses no network."""
+"""Chooses the source that each entry of `mixture.informs` describes. It reads no data."""
 
 import os
 import re
@@ -25,11 +25,22 @@ def open_sources(settings: Settings, evaluation: bool = False) -> list[Source]:
         if faults := list(source_faults(inform, ("mixture", "informs", number))):
             raise ConfigError(faults)
     rules = settings.mixture.rules or RULES
-    return [
+    sources = [
         replace(_open(inform, f"mixture.informs[{number}]", evaluation, settings), rules=rules)
         for number, inform in enumerate(settings.mixture.informs)
         if not evaluation or inform.eval_files is not None or inform.eval_split
     ]
+    for number, source in enumerate(() if evaluation else sources):
+        if source.inform.revision and not (isinstance(source, Datasets) and source.on_hub):
+            problem = f"only a data set on the Hub has revisions, and {source.name} is local; remove the key"
+            raise ValueError(f"mixture.informs[{number}].revision: {problem}")
+    return sources
+
+
+def hub_commits(settings: Settings) -> dict[int, str]:
+    """The commit that each inform on the Hub means now, by the inform's index, where that can be known."""
+    sources = enumerate(open_sources(settings))
+    return {number: source.commit for number, source in sources if isinstance(source, Datasets) and source.commit}
 
 
 def _open(inform: InformSettings, key: str, evaluation: bool, settings: Settings) -> Source:
