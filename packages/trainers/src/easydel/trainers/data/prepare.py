@@ -5,7 +5,7 @@ import logging
 import pkgutil
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -61,6 +61,8 @@ class Data:
     fingerprint: dict[str, Any]  # JSON that changes with the batches, but not with how a file is named or saved
     label_names: list[str] | None
     _report: str
+    sources: list[Json] = field(default_factory=list)
+    """For each of `fingerprint["content"]`: its name and, unless it is a stream, its rows, kept rows and examples."""
 
     def summary(self) -> str:
         """How many rows were kept, truncated, dropped and skipped."""
@@ -112,7 +114,7 @@ def load_store(settings: Settings, kind: Kind, source: Source) -> Store:
             source.folders if kind.reads_files else None,
             type(kind).__name__,
             asdict(kind.limits),
-            kind.tokenizer.digest,
+            kind.tokenizer.cache_key,
             kind.hf_config,
             mixture.skip_broken_rows,
         ]
@@ -201,6 +203,7 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         content = [digest([source.digest(_cache_root(settings) / "digests"), tokenizer.digest]) for source in sources]
     else:
         train, content = StoredSplit(layout, corpus, ~held, weights), [store.digest for store in training]
+    counts = [{name: store.counts[name] for name in ("rows", "kept", "examples")} for store in training]
     fingerprint = {
         "content": content,
         "weights": weights,
@@ -217,4 +220,5 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         fingerprint,
         layout.kind.label_names,
         _report(training, evaluation, int(held[: starts[-1]].sum())),
+        [{"name": source.name} | ({} if streaming else counts[index]) for index, source in enumerate(sources)],
     )

@@ -48,6 +48,10 @@ def _narrowest(lengths: np.ndarray, width: int, step_rows: int) -> int:
     return next((narrow for narrow in candidates if best_fit_decreasing(lengths, narrow).max(initial=0) < rows), width)
 
 
+def packing_windows(examples: int) -> int:
+    return max(examples // _PACKING_WINDOW, 1)
+
+
 def packed_plan(
     order: np.ndarray, lengths: np.ndarray, width: int, step_rows: int, rng: np.random.Generator | None
 ) -> Plan:
@@ -55,7 +59,7 @@ def packed_plan(
     if len(order) <= _PACKING_WINDOW:
         width = _narrowest(lengths[order].astype(int), width, step_rows)
     starts, done = [np.zeros(1, order.dtype)], 0
-    for window in np.array_split(order, max(len(order) // _PACKING_WINDOW, 1)):
+    for window in np.array_split(order, packing_windows(len(order))):
         row_of = best_fit_decreasing(lengths[window].astype(int), width)
         firsts = np.unique(row_of, return_index=True)[1]
         row_of = (rng.permutation(len(firsts)) if rng else firsts.argsort().argsort())[row_of]

@@ -9,12 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from easydel.trainers.data.batching.packing import Plan, bucketed_plan, choose_buckets, generator, mix, packed_plan
+from easydel.trainers.data.batching.packing import (
+    Plan,
+    bucketed_plan,
+    choose_buckets,
+    generator,
+    mix,
+    packed_plan,
+    packing_windows,
+)
 from easydel.trainers.data.batching.store import Store
 from easydel.trainers.data.kinds.base import Batch, Example, Kind
 
 
 class Split(ABC):
+    size: int | None = None
+    """The number of examples. A stream doesn't know."""
+
     @abstractmethod
     def batches(self, epoch: int, batch_size: int, accumulation: int = 1, shard: tuple[int, int] = (0, 1)) -> Any:
         """One epoch's micro-batches: a Grain `MapDataset`, or an `IterDataset` for a stream.
@@ -92,6 +103,9 @@ class StoredSplit(Split):
     def __init__(self, layout: Layout, corpus: Corpus, chosen: np.ndarray, weights: Sequence[float] | None = None):
         self._layout, self._corpus, self._chosen, self._weights = layout, corpus, chosen, weights
         self._latest: dict[tuple[int, int], Plan] = {}
+        self.size = int(np.count_nonzero(chosen))
+        # Order changes the number of rows only by which examples are drawn, or share a packing window.
+        self._alike = not weights and (not layout.pack or packing_windows(self.size) == 1)
         kind = layout.kind
         self._buckets = [] if layout.pack else choose_buckets(corpus.lengths[chosen], kind.max_length, kind.bucketed)
 
@@ -123,4 +137,4 @@ class StoredSplit(Split):
         )
 
     def steps(self, epoch: int, batch_size: int, accumulation: int = 1) -> int:
-        return len(self._plan(epoch, batch_size * accumulation).widths)
+        return len(self._plan(0 if self._alike else epoch, batch_size * accumulation).widths)

@@ -203,7 +203,17 @@ class Unpaired(Pairs):
 
 
 class Prompts(Kind):
-    """Prompts to sample from, each with its row for the reward functions."""
+    """Prompts to sample from, each with its row for the reward functions.
+
+    A batch's `rows` has a dict for each row (empty for padding), which holds:
+
+    - every column under its normalised name, after `format_fields`: `gold_answer`;
+    - from edition 2 on, every column also as the file spells it: `Gold Answer`. Where the two names meet, the
+      normalised one wins;
+    - `prompt`, in the form that the row gave it: a str for a column of text (with any `input` or `context` after it),
+      and a list of `{role, content}` for a chat, without its last reply;
+    - `answer`: the reply column or the chat's last reply, else None.
+    """
 
     bucketed = False
 
@@ -236,6 +246,8 @@ class Prompts(Kind):
         prompt = chat.messages if chat.joint is None else chat.messages[-1]["content"]
         # A number in JSON is text in CSV, and rewards should not depend on the format.
         answer = as_text(answer, "answer") if isinstance(answer, int | float) and not is_blank(answer) else answer
+        spelt = row.values if self.limits.rules > 1 and isinstance(row.values, Mapping) else {}
+        columns = {str(name): value for name, value in spelt.items()} | columns
         extra = json.loads(json.dumps(columns | {"prompt": prompt, "answer": answer}, default=str))
         return Draft([passage], Example(extra=extra))
 
