@@ -18,7 +18,7 @@ from .utils import (
     prune_nones,
     save_elm_config,
 )
-from .validation import load_settings, resolve_config
+from .validation import check_training, load_settings, resolve_config
 
 __all__ = [
     "DEFAULTS",
@@ -27,6 +27,7 @@ __all__ = [
     "Settings",
     "as_map",
     "build_model",
+    "check_training",
     "coerce_dtype",
     "coerce_precision",
     "deep_merge",

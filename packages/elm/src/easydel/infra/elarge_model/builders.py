@@ -83,7 +83,7 @@ def _resolved(cfg: ConfigSource, section: str, warn: bool) -> Settings:
         inspection = inspect_config(cfg)
         # Whether the training method uses a model doesn't matter to someone who asks for it.
         inspection.found.no_effect = [path for path in inspection.found.no_effect if warn and len(path) > 1]
-        inspection.found.cautions = []
+        inspection.found.cautions, inspection.found.obstacles = [], []
         cfg = inspection.accept()
     if getattr(cfg, section) is None:
         raise ValueError(f"The config has no {section}: set {section}.name_or_path")

@@ -11,6 +11,7 @@ from easydel.infra.factory.inference import task_of
 from .builders import hf_config_of, registration_of
 from .problems import ConfigError, Problem, dotted, split
 from .schema import MODEL_SECTIONS, Settings
+from .schema.obstacles import check_task
 from .schema.rules import task_mismatch
 from .schema.sections import ShardingSettings
 from .validation import Inspection
@@ -36,6 +37,8 @@ def check_fit(inspection: Inspection, devices: int | None, models: bool) -> None
         if getattr(settings, section) and found.sound(section) and (model := _check_model(inspection, section, sizes)):
             read[section] = model
     found.errors += _part_problems(settings, read)
+    if settings.trains and "model" in read and (task := read["model"][0]) and found.sound("model"):
+        check_task(settings, task, found)
 
 
 def check_batch(settings: Settings, mesh_shape: Mapping[str, int]) -> None:

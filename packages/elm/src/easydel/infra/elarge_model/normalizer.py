@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any, Literal, cast
 
 from easydel.infra.base_config import EasyDeLBaseConfigDict
-from easydel.infra.factory import TaskType
+from easydel.infra.factory import TaskType, registry
 from easydel.infra.factory.inference import infer_task_from_hf_config
 
 from .defaults import DEFAULTS
@@ -39,12 +39,14 @@ def normalize(cfg: Config) -> ELMConfig:
 def validate(cfg_like: ConfigSource, *, lenient: bool = False) -> None:
     """Checks a mapping or a file, and logs one warning for the keys that have no effect.
 
+    Unlike `resolve_config`, it also refuses what only building the model, or training it, would.
+
     With `lenient`, unknown keys are warnings too.
 
     Raises:
         ConfigError: a `ValueError` with every problem found.
     """
-    inspect_config(cfg_like).accept(lenient)
+    inspect_config(cfg_like).judge(registry.model_types()).accept(lenient)
 
 
 def resolve_task(cfg: Config) -> TaskType:

@@ -34,16 +34,23 @@ class ConfigError(ValueError):
 
 @dataclass
 class Findings:
-    """Gathers what the checks find, so that one pass reports everything."""
+    """Gathers what the checks find, so that one pass reports everything.
+
+    `obstacles` stop only training. They are errors to `validate` and `train`, and warnings to the other commands.
+    """
 
     errors: list[Problem] = field(default_factory=list)
     unknown: list[Problem] = field(default_factory=list)
     no_effect: list[KeyPath] = field(default_factory=list)
+    obstacles: list[Problem] = field(default_factory=list)
     cautions: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def error(self, path: KeyPath | str, message: str) -> None:
         self.errors.append(Problem(split(path), message))
+
+    def obstacle(self, path: KeyPath | str, message: str) -> None:
+        self.obstacles.append(Problem(split(path), message))
 
     def caution(self, path: KeyPath | str, message: str) -> None:
         self.cautions.append(Problem(split(path), message))

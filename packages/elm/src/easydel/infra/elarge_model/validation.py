@@ -1,19 +1,27 @@
 """One pass that finds every problem in a config, and gives the config that the rest of the stack reads."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from easydel.infra.factory import TaskType
+
 from .compat import upstream
 from .files.document import ConfigSource, Document, read
+from .functions import PLACEHOLDER
+from .methods.grpo import GRPOSettings
 from .problems import ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
 from .schema import Settings
 from .schema.checking import check
 from .schema.completion import complete
 from .schema.keys import Kind, walk
+from .schema.limits import check_limits
+from .schema.obstacles import NO_DATA, check_task
+from .schema.omissions import check_omissions
 from .schema.registry import model_for
 from .schema.rules import apply_rules
+from .schema.runtime import check_runtime
 from .schema.tidying import tidy
 from .types import ELMConfig
 
@@ -35,10 +43,18 @@ class Inspection:
         """With `lenient`, unknown keys are among these and not among the errors."""
         names = ", ".join(dict.fromkeys(map(dotted, self.found.no_effect)))
         idle = [str(self.document.locate(Problem((), f"these keys have no effect: {names}")))] if names else []
-        return [*map(str, self._located(self.found.cautions + (self.found.unknown if lenient else []))), *idle]
+        doubts = self.found.obstacles + self.found.cautions + (self.found.unknown if lenient else [])
+        return [*map(str, self._located(doubts)), *idle]
 
     def errors(self, lenient: bool = False) -> list[Problem]:
         return self._located(self.found.errors + ([] if lenient else self.found.unknown), self.document.repeats)
+
+    def judge(self, model_types: Collection[str]) -> "Inspection":
+        """Makes errors of all that building the model or training would refuse, as `validate` does."""
+        check_runtime(self.settings, model_types, self.found)
+        self.found.errors += self.found.obstacles
+        self.found.obstacles = []
+        return self
 
     def accept(self, lenient: bool = False) -> Settings:
         """The settings, after their warnings are logged. Raises `ConfigError` if they have errors."""
@@ -65,6 +81,8 @@ def inspect_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Inspe
     found = Findings()
     settings = complete(check(model, given, found), given, found)
     apply_rules(settings, found)
+    check_limits(settings, found, stored=given.get("format_version") is not None)
+    check_omissions(settings, given, found)
     if isinstance(source, Settings):
         found.cautions.clear()  # They were told when it was made.
     # A search costs a few milliseconds, and a file that isn't a config at all can have thousands of keys.
@@ -77,7 +95,35 @@ def inspect_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Inspe
 
 def load_settings(source: ConfigSource, overrides: Sequence[str] = ()) -> Settings:
     """What `resolve_config` gives, as frozen objects. Settings with no overrides are returned as they are."""
-    return source if isinstance(source, Settings) and not overrides else inspect_config(source, overrides).accept()
+    if isinstance(source, Settings) and not overrides:
+        return source
+    inspection = inspect_config(source, overrides)
+    if isinstance(source, Settings):
+        inspection.found.obstacles.clear()  # `check_training` finds them again.
+    return inspection.accept()
+
+
+def check_training(settings: Settings, task: TaskType | None = None) -> None:
+    """What `train` asks before it reads anything: the rules of `validate`, whatever `actions` says.
+
+    `task` is the trained model's, once config.json has shown it.
+
+    Raises:
+        ConfigError: with every problem found.
+    """
+    found, training = Findings(), settings.with_value("actions", ["train"])
+    apply_rules(training, found)
+    check_limits(training, found, stored=False)
+    if task and not settings.model.task:
+        check_task(training, task, found)
+    if not settings.mixture.informs:
+        found.error("mixture.informs", NO_DATA)
+    for index, reward in enumerate(settings.trainer.reward_funcs if isinstance(settings.trainer, GRPOSettings) else ()):
+        if isinstance(reward, str) and PLACEHOLDER.fullmatch(reward):
+            cure = "pass it in again, or name it as package.module:function"
+            found.error(("trainer", "reward_funcs", index), f"{reward} was passed from Python; {cure}")
+    if problems := found.errors + found.obstacles:
+        raise ConfigError(problems)
 
 
 def resolve_config(source: ConfigSource, overrides: Sequence[str] = ()) -> ELMConfig:

@@ -41,6 +41,20 @@ PRECISIONS = {name: name for name in ("default", "high", "highest")} | {
     "tensorfloat32": "high",
     "float32": "highest",
 }
+# The Hub's pipelines, and PEFT's name, for the tasks that we spell otherwise.
+TASK_NAMES = {
+    fold(name): task
+    for task, names in {
+        TaskType.CAUSAL_LM: "text-generation conversational",
+        TaskType.SEQUENCE_CLASSIFICATION: "text-classification sentiment-analysis zero-shot-classification",
+        TaskType.SEQUENCE_TO_SEQUENCE: "text2text-generation translation summarization seq_2_seq_lm",
+        TaskType.SPEECH_SEQUENCE_TO_SEQUENCE: "automatic-speech-recognition",
+        TaskType.IMAGE_TEXT_TO_TEXT: "image-to-text visual-question-answering",
+        TaskType.BASE_MODULE: "feature-extraction sentence-similarity",
+        TaskType.BASE_VISION: "image-feature-extraction",
+    }.items()
+    for name in names.split()
+} | {"text_ranking": TaskType.SEQUENCE_CLASSIFICATION}
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?\d){0,99})", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
@@ -195,8 +209,8 @@ def coerce_precision(p: Any) -> "jax.lax.Precision | None":
 
 
 def normalize_task(t: TaskType | str | None) -> TaskType | None:
-    """The task that a value, a member's name or a short name such as `"lm"` stands for; otherwise `None`."""
+    """The task that a value, a member's name, a short name such as `"lm"` or a Hub pipeline means; else `None`."""
     try:
-        return TaskType(t)
+        return TASK_NAMES.get(fold(str(t))) or TaskType(t)
     except ValueError:
         return None

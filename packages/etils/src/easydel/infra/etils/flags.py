@@ -4,6 +4,8 @@ import argparse
 import sys
 from typing import Any
 
+from .terminal import Parser
+
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -34,7 +36,7 @@ def define_flags_with_default(
         ValueError: a name in `_required_fields` has no value, or an empty one.
     """
     required = _required_fields or []
-    parser = argparse.ArgumentParser()
+    parser = Parser()
     for name, default in (dict.fromkeys(required) | kwargs).items():
         hint = "required" if name in required else "default: %(default)s"
         parser.add_argument(f"--{name}", default=default, help=hint, **_parsing(default))

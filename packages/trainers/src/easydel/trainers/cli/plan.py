@@ -1,33 +1,32 @@
 """The command: its arguments, the devices to compile for, and the report."""
 
-import argparse
 import dataclasses
 import functools
 import json
 import logging
 import math
-import re
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
+from easydel.infra.etils.terminal import Parser, say
+from easydel.trainers.plan.sizes import parse_size, size_text
+from easydel.trainers.plan.target import MOST_DEVICES, Target, find_target
 
 if TYPE_CHECKING:
     from easydel.trainers.plan.advice import Change
     from easydel.trainers.plan.estimate import Estimate
-    from easydel.trainers.plan.target import Target
 
 logger = logging.getLogger(__name__)
 
-_UNITS = {"": 10**9, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _USE_A_TARGET = "For an accelerator's own, add --target, as in --target h100:8 or --target v6e:4x4."
 
 
 def main(argv: list[str]) -> int:
     """Compiles a run's step from config.json alone, and prints its size. The status is 1 if it doesn't fit."""
-    parser = argparse.ArgumentParser("easydel plan", description=main.__doc__)
+    parser = Parser("easydel plan", description=main.__doc__)
     add_config_arguments(parser)
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--target", metavar="CHIP:COUNT", help="use that device's compiler: h100:8, v6e:4x4, FILE:2")
@@ -36,7 +35,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--memory", metavar="SIZE", help="of one device, such as 80GB or 24GiB: says what to change")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_intermixed_args(argv)
-    memory = None if args.memory is None else _parse_size(args.memory)
+    memory = None if args.memory is None else parse_size(args.memory)
     if args.devices is not None and args.devices < 1:
         raise ValueError(f"--devices must be at least 1, not {args.devices}.")
     settings = settings_from_arguments(args)
@@ -65,22 +64,15 @@ def main(argv: list[str]) -> int:
     changes = () if memory is None else advise(settings, planned, memory, target)
     if args.json:
         verdict = {"fits": fits, "changes": [change._asdict() for change in changes]}
-        print(json.dumps(dataclasses.asdict(planned) | {"bytes_per_device": planned.bytes_per_device} | verdict))
+        say(json.dumps(dataclasses.asdict(planned) | {"bytes_per_device": planned.bytes_per_device} | verdict))
     else:
         _print_estimate(planned)
         if planned.refused:
             hint = "" if memory else " --memory says what to change."
-            print(f"\nThe TPU compiler refuses this step, which doesn't fit.{hint}")
+            say(f"\nThe TPU compiler refuses this step, which doesn't fit.{hint}")
         if memory is not None and (planned.bytes_per_device > memory or not planned.refused):
             _print_verdict(planned, memory, changes)
     return int(fits is False)
-
-
-def _parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([mgt]i?)b?)?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise ValueError(f"--memory takes a size such as 80GB, 24GiB or 512MB, not {text!r}.")
-    return round(float(match[1]) * _UNITS[f"{match[2]}b" if match[2] else ""])
 
 
 def _check_dump(path: Path) -> None:
@@ -94,10 +86,8 @@ def _check_dump(path: Path) -> None:
                 raise FileExistsError(f"--dump would replace {path}, which is not an earlier dump. Name another file.")
 
 
-def _choose_target(name: str, slices: int) -> "Target":
+def _choose_target(name: str, slices: int) -> Target:
     import jax
-
-    from easydel.trainers.plan.target import find_target
 
     jax.config.update("jax_platforms", "cpu")  # Nothing runs, so a card of this machine's own is left alone.
     return find_target(name, slices)
@@ -107,6 +97,8 @@ def _choose_devices(count: int) -> None:
     """Makes `count` virtual CPU devices."""
     import jax
 
+    if count > MOST_DEVICES:
+        raise ValueError(f"`easydel plan` compiles for at most {MOST_DEVICES:,} devices, not {count:,}.")
     try:
         jax.config.update("jax_num_cpu_devices", count)
         jax.config.update("jax_platforms", "cpu")
@@ -134,29 +126,24 @@ def _print_estimate(planned: "Estimate") -> None:
         "FLOPs per step": f"{planned.flops_per_step:.3e}",
         "Compiled FLOPs per device": planned.compiled_flops and f"{planned.compiled_flops:.3e}",
         "Kernels": "; ".join(f"{operation}: {', '.join(names)}" for operation, names in planned.kernels.items()),
-        "Memory per device": f"{_size(planned.bytes_per_device):>9}",
-        **{f"  {kind}": f"{_size(size):>9}" for kind, size in planned.bytes_by_kind.items() if size},
-        "Host memory per device": planned.host_bytes and f"{_size(planned.host_bytes):>9}",
+        "Memory per device": f"{size_text(planned.bytes_per_device):>9}",
+        **{f"  {kind}": f"{size_text(size):>9}" for kind, size in planned.bytes_by_kind.items() if size},
+        "Host memory per device": planned.host_bytes and f"{size_text(planned.host_bytes):>9}",
     }
-    print("\n".join(f"{label:<27}{value}" for label, value in lines.items() if value), flush=True)
+    say("\n".join(f"{label:<27}{value}" for label, value in lines.items() if value))
 
 
 def _print_verdict(planned: "Estimate", memory: int, changes: Iterable["Change"]) -> None:
     needed = planned.bytes_per_device
     if needed <= memory:
-        print(f"\nIt fits in {_size(memory)}, with {_size(memory - needed)} to spare.")
+        say(f"\nIt fits in {size_text(memory)}, with {size_text(memory - needed)} to spare.")
         return
-    print(f"\nIt does not fit in {_size(memory)}. Changes, each on top of those before it:", flush=True)
+    say(f"\nIt does not fit in {size_text(memory)}. Changes, each on top of those before it:")
     overrides: dict[str, str] = {}
     for reason, added, needed in changes:
         overrides |= {override.partition("=")[0]: override for override in added}
-        print(f"  {_size(needed):>9}  {reason}", flush=True)
+        say(f"  {size_text(needed):>9}  {reason}")
     if needed > memory:
-        print("No change is enough: use more devices, or lower trainer.max_length.")
+        say("No change is enough: use more devices, or lower trainer.max_length.")
     else:
-        print("It fits with these overrides:", *(shlex.quote(override) for override in overrides.values()), sep="\n  ")
-
-
-def _size(count: int) -> str:
-    unit, scale = next((pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
-    return f"{count / scale:.1f} {unit}"
+        say("\n  ".join(["It fits with these overrides:", *map(shlex.quote, overrides.values())]))

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import jax
 
 from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.schema.limits import LIMITS
 from easydel.infra.etils.axes import axis_rules
 from easydel.trainers.plan.estimate import Estimate, estimate
 from easydel.trainers.plan.target import Target
 
 _WORTHWHILE = 0.98
+_MOST_MICRO_BATCHES = LIMITS["trainer.gradient_accumulation_steps"]
 
 
 class Change(NamedTuple):
@@ -63,11 +65,13 @@ def _accumulate(settings: Settings, planned: Estimate, memory: int) -> Proposal:
     rows, steps = settings.trainer.total_batch_size, settings.trainer.gradient_accumulation_steps
     rules = dict(axis_rules(settings.base_config.values.partition_axis or settings.sharding.partition_axis))
     per_device = rows // math.prod(planned.mesh.get(axis, 1) for axis in rules["batch"])
-    if not (splits := [n for n in range(2, per_device + 1) if per_device % n == 0]):
+    small = [n for n in range(1, math.isqrt(per_device) + 1) if per_device % n == 0]
+    splits = sorted({*small, *(per_device // n for n in small)})
+    if not (splits := [n for n in splits[1:] if steps * n <= _MOST_MICRO_BATCHES]):
         return None
     activations = planned.bytes_by_kind["activations and buffers"]
     room = memory - (planned.bytes_per_device - activations)
-    split = next((n for n in splits if activations / n <= room), per_device)
+    split = next((n for n in splits if activations / n <= room), splits[-1])
     values = {"trainer.total_batch_size": rows // split, "trainer.gradient_accumulation_steps": steps * split}
     return "Accumulate over smaller micro-batches", values
 
@@ -77,6 +81,8 @@ def _split_rows(settings: Settings, planned: Estimate, memory: int) -> Proposal:
     sizes, trainer = _axes(settings, planned), settings.trainer
     crowded = planned.bytes_per_device - planned.bytes_by_kind["activations and buffers"] >= memory
     if crowded or sizes.get("fsdp", 1) % 2 or trainer.total_batch_size % 2:
+        return None
+    if 2 * trainer.gradient_accumulation_steps > _MOST_MICRO_BATCHES:
         return None
     sizes |= {"fsdp": sizes["fsdp"] // 2, "sp": sizes.get("sp", 1) * 2}
     return "Split each row over more devices", _mesh(settings, sizes) | {

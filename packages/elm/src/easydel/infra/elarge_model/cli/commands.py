@@ -6,6 +6,9 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
+from easydel.infra.etils.terminal import Parser, say
+
+from .. import builders
 from ..files.writing import to_jsonable
 from ..fit import check_fit
 from ..normalizer import normalize
@@ -43,7 +46,7 @@ def complain(error: object) -> None:
 
 def _tell(label: str, messages: Sequence[object]) -> None:
     for message in messages:
-        print(f"{label}: {message}", file=sys.stderr)
+        say(f"{label}: {message}", file=sys.stderr)
 
 
 def _validate(argv: list[str]) -> int:
@@ -66,12 +69,12 @@ def _validate(argv: list[str]) -> int:
             failed = True
             continue
         check_fit(inspection, args.devices, args.check_model)
-        errors = inspection.errors(args.lenient)
+        errors = inspection.judge(builders.registry.model_types()).errors(args.lenient)
         _tell("error", errors)
         _tell("warning", inspection.warnings(args.lenient))
         _tell("note", inspection.found.notes)
         if not errors:
-            print(f"{path}: ok")
+            say(f"{path}: ok")
         failed |= bool(errors)
     return int(failed)
 
@@ -84,7 +87,7 @@ def _show(argv: list[str]) -> None:
     args = parser.parse_intermixed_args(argv)
     inspection = inspect_config(args.config, args.overrides)
     resolved = inspection.accept()
-    print(json.dumps(to_jsonable(resolved if args.resolved else normalize(inspection.document.data)), indent=2))
+    say(json.dumps(to_jsonable(resolved if args.resolved else normalize(inspection.document.data)), indent=2))
 
 
 def _schema(argv: list[str]) -> None:
@@ -92,9 +95,9 @@ def _schema(argv: list[str]) -> None:
     parser = _parser(_schema)
     parser.add_argument("--markdown", action="store_true", help="print the reference tables of docs/config.md")
     if parser.parse_args(argv).markdown:
-        print(reference.markdown(), end="")
+        say(reference.markdown(), end="")
     else:
-        print(json.dumps(reference.json_schema(), indent=2))
+        say(json.dumps(reference.json_schema(), indent=2))
 
 
 def _doctor(argv: list[str]) -> int:
@@ -108,4 +111,4 @@ BUILT_IN: dict[str, Command] = {"validate": _validate, "show": _show, "schema": 
 
 
 def _parser(command: Command) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(f"easydel {command.__name__.lstrip('_')}", description=command.__doc__)
+    return Parser(f"easydel {command.__name__.lstrip('_')}", description=command.__doc__)

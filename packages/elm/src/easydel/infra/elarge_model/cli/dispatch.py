@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from easydel.infra.etils.terminal import say, say_traceback
+
 from ..problems import did_you_mean
 from .commands import BUILT_IN, USER_ERRORS, Command, complain
 
@@ -31,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False  # libraries give the root logger a handler, which would print each notice again
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = say_traceback
     try:
         return _find_command(name)(arguments) or 0
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -52,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        print(label + self.format(record), file=sys.stderr)
+        say(label + self.format(record), file=sys.stderr)
 
 
 def _find_command(name: str) -> Command:
@@ -66,7 +70,7 @@ def _find_command(name: str) -> Command:
     if name in _TRAINERS_COMMANDS:
         raise ImportError(f"`easydel {name}` comes with the easydel-trainers package, which is not installed")
     if name == "--version":
-        return lambda _: print(f"easydel-elm {metadata.version('easydel-elm')}")
+        return lambda _: say(f"easydel-elm {metadata.version('easydel-elm')}")
     summaries = {name: command.__doc__ for name, command in BUILT_IN.items()}
     for other, summary in _TRAINERS_COMMANDS.items():
         summaries[other] = summary if other in installed.names else f"{summary} (needs easydel-trainers)"
@@ -74,4 +78,4 @@ def _find_command(name: str) -> Command:
     if name not in ("", "-h", "--help", "help"):
         raise ValueError(f"unknown command {name!r}{did_you_mean(name, summaries) or '; see `easydel --help`'}")
     lines = "".join(f"\n  {other:<10} {summary}" for other, summary in summaries.items())
-    return lambda _: print(f"usage: easydel COMMAND [--help] ...\n\ncommands:{lines}")
+    return lambda _: say(f"usage: easydel COMMAND [--help] ...\n\ncommands:{lines}")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, entry_points, version
 
+from easydel.infra.etils.terminal import say
 from easydel.infra.factory import registry
 
 _PARTS = ("etils", "factory", "elm", "kernels", "models", "hypergraph", "trainers")
@@ -34,9 +35,9 @@ def report() -> int:
             "Run `pip uninstall easydel` and reinstall these packages, or use a new environment."
         )
     for name, value in rows.items():
-        print(f"{name:<20}{value}")
+        say(f"{name:<20}{value}")
     for problem in problems:
-        print(f"error: {problem}", file=sys.stderr)
+        say(f"error: {problem}", file=sys.stderr)
     return int(bool(problems))
 
 

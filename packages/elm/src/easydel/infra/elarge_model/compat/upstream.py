@@ -44,7 +44,7 @@ NO_EFFECT: dict[str, list[str]] = {
             merge_lora_before_* metrics_to_show_in_rich_pbar model_name num_of_sequences offload_* padding_value
             performance_mode precompute_ref_log_probs process_zero_is_admin progress_bar_type ref_logps_chunk_size
             ref_model_mixup_alpha ref_model_sync_steps remove_ckpt_after_load remove_unused_columns report_metrics
-            report_steps save_interval_minutes save_optimizer_state save_tpu_preemption_checkpoints sparse_module_type
+            report_steps save_optimizer_state save_tpu_preemption_checkpoints sparse_module_type
             step_partition_spec track_memory trainer_prefix use_data_collator use_esurge_generation use_grain verbose
             wandb_entity wandb_name watchers weight_distribution_*""",
     }.items()
@@ -151,6 +151,18 @@ NO_EFFECT_ACTIONS = (
 
 # Keys of other trainers that look nothing like ours.
 HINTS = {
+    **dict.fromkeys(("base_model", "base_model_name_or_path", "model_id", "model_name"), "model.name_or_path"),
+    **dict.fromkeys(("model_name_or_path", "model_path", "pretrained_model_name_or_path"), "model.name_or_path"),
+    **dict.fromkeys(("data", "dataset", "dataset_name", "datasets", "train_file"), "mixture.informs"),
+    **dict.fromkeys(("cutoff_len", "max_seq_length", "sequence_len"), "trainer.max_length"),
+    **dict.fromkeys(("val_set_size", "val_size"), "mixture.eval_fraction"),
+    **dict.fromkeys(("lora_r", "lora_rank"), "trainer.lora.rank"),
+    **{f"lora_{name}": f"trainer.lora.{name}" for name in ("alpha", "dropout", "target_modules")},
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "quantization.model"),
+    **dict.fromkeys(("bf16", "fp16", "torch_dtype"), "loader.dtype"),
+    "micro_batch_size": "trainer.total_batch_size",
+    "ref_model": "reference_model",
+    "sample_packing": "mixture.pack_tokens",
     "epochs": "trainer.num_train_epochs",
     "gradient_clipping": "trainer.clip_grad",
     "lr": "trainer.learning_rate",

@@ -9,6 +9,7 @@ class DistillationSettings(MethodSettings):
         "easydel.trainers.methods.distillation:Distillation",
         "tokens",
         uses=("teacher_model", "trainer.assistant_only_loss"),
+        figures=("kl", "cross_entropy"),
     )
 
     alpha: float = key("The teacher's share of the loss.", 0.5, ge=0, le=1)

@@ -16,7 +16,11 @@ from ..schema.settings import PROMPT_LIMITS, beta_key, temperature_key
 
 class GRPOSettings(MethodSettings):
     method_traits = Traits(
-        "easydel.trainers.methods.grpo:GRPO", "prompts", uses=("reference_model", "reward_model", *PROMPT_LIMITS)
+        "easydel.trainers.methods.grpo:GRPO",
+        "prompts",
+        uses=("reference_model", "reward_model", *PROMPT_LIMITS),
+        figures=("reward", "completion_length"),
+        usual_rate=1e-6,
     )
 
     beta: float = beta_key(usual=0.0)
@@ -39,10 +43,14 @@ class GRPOSettings(MethodSettings):
     def check_rules(self, settings: Settings, found: Findings) -> None:
         if not self.reward_funcs and not settings.reward_model and found.sound("trainer.reward_funcs", "reward_model"):
             found.error("trainer.trainer_type", "grpo needs a reward: set trainer.reward_funcs or reward_model")
+        if settings.trains and found.sound("trainer.max_length", *PROMPT_LIMITS):
+            self._check_room(found)
         for index, reward in enumerate(self.reward_funcs):
             if isinstance(reward, str) and not _is_name(reward):
                 message = f"{shown(reward)} is neither exact_match nor a function, as in package.module:function"
                 found.error(("trainer", "reward_funcs", index), message + did_you_mean(reward, ["exact_match"]))
+            if isinstance(reward, str) and PLACEHOLDER.fullmatch(reward):
+                found.notes.append(f"the reward {reward} was passed from Python, and to train it must be again")
             if not isinstance(reward, RewardSettings):
                 continue
             path = ("trainer", "reward_funcs", index, "pattern")
@@ -52,6 +60,15 @@ class GRPOSettings(MethodSettings):
                 re.compile(reward.pattern or "")
             except (re.error, OverflowError) as error:
                 found.error(path, f"is not a regular expression: {error}")
+
+    def _check_room(self, found: Findings) -> None:
+        """A prompt or a completion with no limit of its own gets what the other leaves of `max_length`."""
+        lengths = {"prompt": self.max_prompt_length, "completion": self.max_completion_length}
+        for one, other in (("prompt", "completion"), ("completion", "prompt")):
+            if (lengths[one] or 0) >= self.max_length and not lengths[other]:
+                cure = f"lower it, raise max_length or set max_{other}_length"
+                why = f"leaves no room for a {other} within trainer.max_length, {self.max_length}; {cure}"
+                found.obstacle(f"trainer.max_{one}_length", why)
 
 
 def _is_name(reward: str) -> bool:

@@ -2,7 +2,8 @@
 
 from easydel.infra.factory import TaskType
 
-from ..schema import MethodSettings, Traits
+from ..schema import Findings, MethodSettings, Settings, Traits
+from ..schema.obstacles import WRITES_TEXT, check_rows_to_compare, check_watched
 
 
 class SupervisedSettings(MethodSettings):
@@ -10,4 +11,15 @@ class SupervisedSettings(MethodSettings):
         "easydel.trainers.methods.supervised:Supervised",
         tasks=tuple(task for task in TaskType if task not in (TaskType.BASE_MODULE, TaskType.BASE_VISION)),
         uses=("trainer.assistant_only_loss",),
+        figures=("perplexity", "accuracy"),
     )
+
+    def check_task(self, settings: Settings, task: TaskType, found: Findings) -> None:
+        check_watched(settings, ["perplexity" if task in WRITES_TEXT else "accuracy"], found)
+        if settings.mixture.pack_tokens and task is not TaskType.CAUSAL_LM:
+            found.obstacle("mixture.pack_tokens", f"the rows of {task.value} can't be packed; leave it unset")
+        if settings.mixture.streaming and task in (TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT):
+            why = "chats with images take their shapes from the whole data; leave it unset"
+            found.obstacle("mixture.streaming", why)
+        if task is TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION:
+            check_rows_to_compare(settings, "an image is matched with its text among those of a micro-batch", found)

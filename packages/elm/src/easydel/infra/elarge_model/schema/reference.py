@@ -4,17 +4,23 @@ import json
 from typing import Any
 
 from ..compat import upstream
-from ..values import plain
+from ..values import TASK_NAMES, plain
 from .checking import noun
 from .keys import Declared, Key
+from .limits import LIMITS
 from .registry import catalog, model_for
 from .settings import MODEL_SECTIONS
+from .sources import MOST_ROWS
 
 
 def json_schema() -> dict[str, Any]:
     """Types, ranges and names. The rules that span keys are left to `easydel validate`."""
     generated = model_for({}).model_json_schema()
     schema = _as_written(generated, "", generated.pop("$defs"))
+    for section in MODEL_SECTIONS:
+        model = schema["properties"][section]
+        names = model.get("anyOf", [model])[0]["properties"]["task"]["anyOf"][0]["enum"]
+        names += [name for name in (one.replace("_", "-") for one in TASK_NAMES) if name not in names]
     paths = {"type": ["string", "array"], "items": {"type": "string"}}
     schema["properties"]["extends"] = paths | {"description": "Files that this one is layered on."}
     schema["properties"]["$schema"] = {"type": "string", "description": "Where an editor finds this schema."}
@@ -55,6 +61,8 @@ def markdown() -> str:
         if path == "model":
             unread = (path for path, one in catalog().items() if one.key.no_effect and path.startswith(MODEL_SECTIONS))
             parts.append(f"{_names(MODEL_SECTIONS[1:])} take the same keys. No effect: {_names(unread)}.")
+    limits = [(f"`{path}`", f"{most:,}") for path, most in (LIMITS | {"mixture.informs.num_rows": MOST_ROWS}).items()]
+    parts += ["## Upper limits", _rows(("key", "at most"), limits)]
     idle = [(section or "top level", _names(names)) for section, names in upstream.NO_EFFECT.items()]
     idle.append(("actions", f"{_names(upstream.NO_EFFECT_ACTIONS)}, and `eval` with options"))
     refused: dict[tuple[str, str, str], list[str]] = {}

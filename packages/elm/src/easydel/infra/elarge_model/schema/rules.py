@@ -1,13 +1,13 @@
-"""The rules that span keys and hold for every method.
+"""The rules that span keys and hold for every method."""
 
-What only training can't do is a caution here and an error there, since the same config may just load or plan a model.
-"""
+from datetime import date
 
 from easydel.infra.factory import TaskType
 
 from ..compat import upstream
-from ..problems import Findings, split
+from ..problems import Findings, shown, split
 from ..values import lookup
+from .obstacles import check_obstacles
 from .settings import MODEL_SECTIONS, Settings
 from .sources import check_source
 
@@ -20,7 +20,7 @@ _LACKING = {
 
 
 def apply_rules(settings: Settings, found: Findings) -> None:
-    for rule in (_models, _mesh, _quantization, settings.trainer.check_rules, _data, _run):
+    for rule in (_models, _mesh, _quantization, settings.trainer.check_rules, _data, _run, check_obstacles):
         rule(settings, found)
 
 
@@ -45,6 +45,15 @@ def _models(settings: Settings, found: Findings) -> None:
             found.error(f"{section}.extra_kwargs.token", "belongs at loader.token")
         if model.task and (why := task_mismatch(settings, section, model.task)):
             found.error(f"{section}.task", why)
+        if (day := model.chat_template_date) is not None and not _is_date(day):
+            found.error(f"{section}.chat_template_date", f"{shown(day)} is not a date, written as YYYY-MM-DD")
+
+
+def _is_date(text: str) -> bool:
+    try:
+        return date.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
 
 
 def _mesh(settings: Settings, found: Findings) -> None:
@@ -89,6 +98,9 @@ def _data(settings: Settings, found: Findings) -> None:
     for index, source in enumerate(mixture.informs):
         if (place := ("mixture", "informs", index)) not in unreadable:
             check_source(source, place, found)
+        if source.content_field and trainer.method_traits.kind in ("pairs", "unpaired") and settings.trains:
+            why = f"names one column, but {trainer.trainer_type} reads several; use format_fields"
+            found.obstacle((*place, "content_field"), why)
     if mixture.pack_tokens and trainer.method_traits.kind not in (None, "tokens"):
         found.error("mixture.pack_tokens", f"the rows of {trainer.trainer_type} can't be packed; leave it unset")
     if isinstance(mixture.eval_fraction, float) and mixture.eval_fraction >= 1:
@@ -99,13 +111,6 @@ def _data(settings: Settings, found: Findings) -> None:
         return
     if mixture.streaming and not trainer.max_training_steps and found.sound("trainer.max_training_steps"):
         found.error("mixture.streaming", "a stream has no length; set trainer.max_training_steps")
-    if mixture.streaming and trainer.num_train_epochs:
-        found.caution("trainer.num_train_epochs", "a stream has no length; leave this out")
-    held_out = mixture.eval_fraction or any(one.eval_files is not None or one.eval_split for one in mixture.informs)
-    for path in ("trainer.evaluation_steps", "trainer.keep_best"):
-        if lookup(settings, path) and mixture.informs and not held_out and found.sound("mixture"):
-            cure = "set mixture.eval_fraction, or give a source eval_files or eval_split"
-            found.caution(path, f"needs held-out rows: {cure}")
 
 
 def _run(settings: Settings, found: Findings) -> None:
@@ -114,6 +119,8 @@ def _run(settings: Settings, found: Findings) -> None:
         found.error("trainer.warmup_ratio", "conflicts with trainer.warmup_steps; keep one of them")
     if trainer.save_directory == "":
         found.error("trainer.save_directory", "is empty")
+    if "\0" in (trainer.save_directory or ""):
+        found.error("trainer.save_directory", "has a null character, which no path can")
     if "://" in (trainer.save_directory or ""):
         found.error("trainer.save_directory", "is a URL; a run folder must be on a local or mounted file system")
     for name in _LACKING.get(trainer.optimizer, ()):

@@ -26,7 +26,9 @@ _FORMATS = {"choices": {"nf4": "nf4", "int8": "int8", "8bit": "int8"}, "plugins"
 
 class ModelSettings(Section):
     name_or_path: str = key("A Hugging Face folder, or an id on the Hub.", ...)
-    task: str | None = key("What the model is for. Unset: from its config.json.", choices=TaskType)
+    task: str | None = key(
+        "What the model is for; the Hub's pipeline names work too. Unset: from its config.json.", choices=TaskType
+    )
     tokenizer: str | None = key("A folder or an id. Unset: the model's own.")
     chat_template: str | None = key("A Jinja template, a file that holds one, or a model to borrow it from.")
     chat_template_kwargs: dict[str, Any] | None = key("Variables for the template, such as `enable_thinking`.")
@@ -140,7 +142,7 @@ class LoraSettings(Section):
     alpha: float = key("The update is scaled by `alpha / rank`.", 16.0, gt=0, aliases=("lora_alpha",))
     dropout: float = key("On the adapter's input.", 0.0, ge=0, lt=1, aliases=("lora_dropout",))
     target_modules: str | list[str] | None = key("Layers, as PEFT names them. Unset: all but the head.")
-    trainable_tokens: list[int | str] | None = key("Tokens, as text or ids, whose embeddings are trained too.")
+    trainable_tokens: list[int | str] | None = key("Tokens, as text or ids, whose embeddings are trained too.", ge=0)
 
 
 class RewardSettings(Section):

@@ -26,6 +26,8 @@ class Traits(NamedTuple):
     uses: tuple[str, ...] | None = ()  # of the shared keys that only some methods read, by path; None: any key at all
     scores: bool = False  # whether it trains a classifier with one output
     takes_dict: bool = False  # whether its `Method` reads the settings as a plain dict
+    figures: tuple[str, ...] | None = None  # what an evaluation reports beside the loss; None leaves that to `train`
+    usual_rate: float | None = None  # a learning rate that suits it, if the shared default doesn't
 
 
 class MethodSettings(sections.TrainerSettings):
@@ -37,7 +39,13 @@ class MethodSettings(sections.TrainerSettings):
     method_traits: ClassVar[Traits] = Traits("", tasks=(), uses=None, takes_dict=True)
 
     def check_rules(self, settings: "Settings", found: Findings) -> None:
-        """Records with `found.error(path, message)` what is wrong for this method. It reads no weights or data."""
+        """Records with `found.error(path, message)` what is wrong for this method. It reads no weights or data.
+
+        `found.obstacle` is for what stops only training.
+        """
+
+    def check_task(self, settings: "Settings", task: TaskType, found: Findings) -> None:
+        """The rules that need the model's task. They are tried once the config or config.json shows it."""
 
     def built_in(self, name: str) -> Any:
         """A shared key's value, or its default where a plug-in has given that name a meaning of its own."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import date
 from typing import Any, Union
 
 from easydel.infra.etils.choices import fold
@@ -41,7 +42,7 @@ def tidy(value: Any, kind: Kind) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         return kind.origin(tidy(item, kind.parts[0]) for item in items)
     elif kind.origin is str:
-        text = str(value) if isinstance(value, Bare) else plain(value)
+        text = str(value) if isinstance(value, Bare | date) else plain(value)
         return kind.choices.spellings.get(fold(text), text) if kind.choices and isinstance(text, str) else text
     elif kind.origin in (int, float):
         return _number(plain(value), whole=kind.origin is int)

@@ -1,0 +1,73 @@
+"""What would stop a run, or make it useless, in a config that can still load, plan or evaluate a model."""
+
+import re
+from collections.abc import Iterable
+
+from easydel.infra.factory import TaskType
+
+from ..problems import Findings
+from ..values import lookup
+from .settings import Settings
+
+NO_DATA = "is empty; add an entry such as {data_files: train.jsonl}"
+WRITES_TEXT = (
+    *(TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT),
+    *(TaskType.SEQUENCE_TO_SEQUENCE, TaskType.SPEECH_SEQUENCE_TO_SEQUENCE),
+)
+
+
+def check_obstacles(settings: Settings, found: Findings) -> None:
+    if not settings.trains:
+        return
+    mixture, trainer = settings.mixture, settings.trainer
+    if mixture.streaming and trainer.num_train_epochs:
+        found.obstacle("trainer.num_train_epochs", "a stream has no length; leave this out")
+    held_out = mixture.eval_fraction or any(one.eval_files is not None or one.eval_split for one in mixture.informs)
+    for path in ("trainer.evaluation_steps", "trainer.keep_best"):
+        if lookup(settings, path) and mixture.informs and not held_out and found.sound("mixture"):
+            cure = "set mixture.eval_fraction, or give a source eval_files or eval_split"
+            found.obstacle(path, f"needs held-out rows: {cure}")
+    if trainer.lora:
+        _check_targets(trainer.lora.target_modules, found)
+    if settings.model.task and found.sound("model.task"):
+        check_task(settings, TaskType(settings.model.task), found)
+    check_watched(settings, trainer.method_traits.figures, found)
+
+
+def check_task(settings: Settings, task: TaskType, found: Findings) -> None:
+    """The rules that need the task of the trained model."""
+    if settings.trainer.sample_prompts and task not in WRITES_TEXT:
+        found.obstacle("trainer.sample_prompts", f"a model for {task.value} doesn't generate text; leave this out")
+    settings.trainer.check_task(settings, task, found)
+
+
+def check_watched(settings: Settings, figures: Iterable[str] | None, found: Findings) -> None:
+    """`figures` are all that an evaluation can report beside the loss, if that is known."""
+    path, watched = ("trainer", "metric_for_best_model"), settings.trainer.metric_for_best_model
+    known = [f"eval_{name}" for name in ("loss", *(figures or ()))]
+    said = any(problem.path == path for problem in found.obstacles)
+    if figures is not None and f"eval_{watched.removeprefix('eval_')}" not in known and not said:
+        found.obstacle(path, f"is {watched}; this method has {', '.join(known)}")
+
+
+def check_rows_to_compare(settings: Settings, why: str, found: Findings) -> None:
+    """For a loss that sets each row against the others of its micro-batch."""
+    if not settings.trains:
+        return
+    if settings.trainer.total_batch_size == 1:
+        # The first release made such runs, and they may go on.
+        report = found.caution if settings.mixture.rules == 1 else found.obstacle
+        report("trainer.total_batch_size", f"must be at least 2, whatever gradient_accumulation_steps is: {why}")
+    elif settings.trainer.eval_batch_size == 1:
+        found.caution("trainer.eval_batch_size", f"the held-out loss means little at 1: {why}")
+
+
+def _check_targets(targets: str | list[str] | None, found: Findings) -> None:
+    path = "trainer.lora.target_modules"
+    if targets is not None and not targets:
+        found.obstacle(path, "is empty; leave it out to adapt every linear layer but the head")
+    elif isinstance(targets, str):
+        try:
+            re.compile(targets)
+        except (re.error, OverflowError) as error:
+            found.obstacle(path, f"is not a regular expression ({error}); give a list")
