@@ -27,6 +27,7 @@ class Chat(NamedTuple):
     tools: list[Any] | None = None
     context: int = 0  # how many of the first messages are only a prompt, whoever wrote them
     joint: str | None = None  # what joins the messages where there is no chat template; None if nothing can
+    kwargs: Any = None  # the row's chat_template_kwargs, as it has them
 
 
 def _turns(value: Any, name: str, role: str) -> list[Message]:
@@ -37,14 +38,14 @@ def _turns(value: Any, name: str, role: str) -> list[Message]:
 
 
 def _chat(row: Columns, messages: list[Message], joint: str | None = None) -> Chat:
-    """Add the row's system prompt and tools."""
+    """Add the row's system prompt, tools and variables for the template."""
     system = row.get("system") or row.get("system_prompt")
     if not is_blank(system) and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": as_text(system, "system")}, *messages]
     tools = None if is_blank(row.get("tools")) else objects(row["tools"], "tools")
     if tools and "conversations" in row:  # ShareGPT lists bare functions.
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return Chat(messages, tools or None, 0, joint)
+    return Chat(messages, tools or None, 0, joint, row.get("chat_template_kwargs"))
 
 
 def prompt_of(row: Columns) -> Chat | None:
@@ -72,7 +73,7 @@ def prompt_of(row: Columns) -> Chat | None:
 
 
 def _answered(prompt: Chat, reply: list[Message]) -> Chat:
-    return Chat(prompt.messages + reply, prompt.tools, len(prompt.messages), prompt.joint)
+    return prompt._replace(messages=prompt.messages + reply, context=len(prompt.messages))
 
 
 def chat_of(row: Columns) -> Chat | None:

@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Sized
 from typing import Any
 
-from easydel.infra.base_module.text.template import Message
+from easydel.infra.base_module.text.template import Message, is_untrained
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.sources.columns import (
     Columns,
     as_text,
@@ -21,10 +23,52 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
     **{role: role for role in ("system", "developer", "ipython")},
 }
+_MEDIA_KEY = re.compile(r"(input_)?(image|img|video|audio|attachment)s?(_url|_path|_data)?")
+_MEDIA_TYPE = re.compile(r".*(video|audio|file|document).*")
+_TEXT_TYPES = (None, "text", "input_text", "output_text")
+
+
+class _Flattened(dict[str, Any]):
+    """A message whose content was a list of parts. `parts` are those that became plain text, as the row has them."""
+
+    parts: list[dict[str, Any]]
+
+
+def _refuse_media(holder: dict[str, Any]) -> None:
+    """`holder` is a message, or a part of one that is not an image."""
+    keys = [str(key) for key, value in holder.items() if not (isinstance(value, Sized) and len(value) == 0)]
+    if names := [*filter(_MEDIA_TYPE.fullmatch, [str(holder.get("type"))]), *filter(_MEDIA_KEY.fullmatch, keys)]:
+        raise ValueError(
+            f"a message holds {listed(names[:1])}, which is media that can't be read; a chat may hold only "
+            'text and, for a vision-language model, parts with "type": "image"'
+        )
+
+
+def check_messages(messages: list[Message]) -> None:
+    """Refuses, or warns of, what messages hold that no template would be given."""
+    for message in messages:
+        parts = message.parts if isinstance(message, _Flattened) else []
+        for holder in [message, *parts] if parts or len(message) > 2 else ():
+            _refuse_media(holder)
+        if message["role"] == "assistant" and (message.get("train_detail") or any(map(is_untrained, parts))):
+            raise ValueError('a reply is trained on whole or not at all; mark all of it with "weight": 0, or none')
+        for part in parts:
+            if part.get("type") not in _TEXT_TYPES:
+                warn_once(f"Parts of the type {listed([part['type']])} in a message's content are taken as its words.")
+            for key in part.keys() - {"type", "text"}:
+                warn_once(f"{listed([key])} in a part of a message's content is ignored.")
+
+
+def _text_parts(value: Any) -> list[dict[str, Any]]:
+    parts = without_nulls(value if isinstance(value, list) else [value])
+    return [part for part in parts if isinstance(part, dict) and "image" not in str(part.get("type"))]
 
 
 def _content(value: Any) -> Any:
     """Text, or a list of parts if an image is among them."""
+    for part in _text_parts(value):
+        if "text" not in part:
+            _refuse_media(part)
     if isinstance(value, list):
         parts = [part if isinstance(part, dict) else {"type": "text", "text": part} for part in without_nulls(value)]
         if any("image" in str(part.get("type")) for part in parts):
@@ -56,7 +100,11 @@ def _message(turn: dict[str, Any]) -> Message:
             raise ValueError("a tool call needs a name")
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    return extra | {"role": role, "content": None if calls and content is None else _content(content)}
+    message = extra | {"role": role, "content": None if calls and content is None else _content(content)}
+    if parts := _text_parts(content):
+        message = _Flattened(message)
+        message.parts = parts
+    return message
 
 
 def messages_of(value: Any, name: str) -> list[Message]:

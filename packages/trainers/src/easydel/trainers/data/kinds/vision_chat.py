@@ -10,6 +10,7 @@ from PIL import Image
 from easydel.infra.base_module.text.template import Message, as_parts
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.chat.conversations import Chat, chat_of
+from easydel.trainers.data.chat.messages import check_messages
 from easydel.trainers.data.chat.passages import Passage, chat_passage
 from easydel.trainers.data.kinds.base import Batch, Draft, Example, ids_of
 from easydel.trainers.data.kinds.inputs import ImageInput
@@ -122,16 +123,18 @@ class VisionChat(Tokens):
         chat, caption = chat_of(columns), find(columns, TEXT)
         if not chat and listed and caption:
             answer = as_text(columns[caption], caption)
-            chat = Chat([{"role": "user", "content": ""}, {"role": "assistant", "content": answer}])
+            turns = [{"role": "user", "content": ""}, {"role": "assistant", "content": answer}]
+            chat = Chat(turns, kwargs=columns.get("chat_template_kwargs"))
         if not chat:
             raise unknown_columns(columns, "messages, conversations, question and answer, or caption, with images")
+        if self.limits.rules > 1:
+            check_messages(chat.messages)
         messages, images = _with_image_parts(chat.messages, listed)
         media = [read_media(image, row.folder) for image in images]
         expansions = [self._expand(decode_image(item.data)) for item in media]
 
-        passage = chat_passage(
-            self.tokenizer, Chat(messages, chat.tools, chat.context), self.limits.assistant_only_loss
-        )
+        chat = chat._replace(messages=messages, joint=None)
+        passage = chat_passage(self.tokenizer, chat, self.limits.assistant_only_loss)
         sizes = {name: sum(len(arrays[name]) for arrays, _ in expansions) for name in expansions[0][0]} if media else {}
         return Draft(
             [self._with_image_tokens(passage, [text for _, text in expansions])],

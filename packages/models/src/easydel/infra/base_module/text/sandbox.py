@@ -1,0 +1,108 @@
+"""Runs templates in a child process, whose time and memory the operating system limits.
+
+Jinja's own sandbox keeps a template from Python's insides, but not from `"x" * 10**10` or a hundred things like it.
+"""
+
+import atexit
+import contextlib
+import io
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+# For one rendering. The text may be twice as long as the longest row of data.
+MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 4, 512 * 2**20, 16 * 2**20
+
+
+class TemplateLimitError(OSError):
+    """Not a ValueError, which would make it a broken row: skipping those would meet the limit once for every row."""
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Arrays and other libraries' objects become plain data, so the child needs none of those libraries."""
+        if isinstance(value, type) or type(value).__module__ in ("builtins", "datetime", "decimal"):
+            return NotImplemented
+        plain = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(plain, Mapping):
+            return dict, (dict(plain),)
+        kind = next((kind for kind in (bool, int, float, list, tuple) if isinstance(plain, kind)), str)
+        return kind, (str.__str__(plain) if isinstance(plain, str) else kind(plain),)
+
+
+class _Child:
+    """One for all templates and threads, started when first needed."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+        atexit.register(self.stop)
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+    def ask(self, request: bytes) -> bytes:
+        with self._lock:
+            if not self._process or self._process.poll() is not None:
+                self.stop()
+                program = [sys.executable, "-P", str(Path(__file__).with_name("dialect.py"))]
+                self._process = subprocess.Popen(
+                    [*program, *map(str, (MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS))],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    start_new_session=True,
+                )
+            try:
+                return self._exchange(self._process, request)
+            except BaseException:  # After an interrupt, this answer would be taken for the next request's.
+                self.stop()
+                raise
+
+    @staticmethod
+    def _exchange(process: Any, request: bytes) -> bytes:
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(len(request).to_bytes(8) + request)
+            process.stdin.flush()
+        size = int.from_bytes(process.stdout.read(8))
+        if size and len(answer := process.stdout.read(size)) == size:
+            return answer
+        if (status := process.wait()) == -signal.SIGPROF:
+            return b"L%d seconds of processor time" % MAX_SECONDS
+        raise ChildProcessError(
+            f"the process that runs the chat template ended with status {status}; if that happens again, set "
+            "model.chat_template to another template"
+        )
+
+
+_child = _Child()
+
+
+def run(source: str, variables: Mapping[str, Any] | None, date: str | None = None) -> str:
+    """The template's text. With no `variables`, it is only compiled."""
+    _Pickler(request := io.BytesIO()).dump((source, variables, date))
+    answer = _child.ask(request.getvalue())
+    kind, text = answer[:1], answer[1:].decode(errors="surrogatepass")
+    if kind == b"T":
+        return text
+    if kind == b"S":
+        raise ValueError(f"the chat template has a syntax error {text}")
+    if kind == b"R":
+        raise ValueError(f"the chat template refuses this chat: {text}")
+    if request.tell() - len(source.encode(errors="replace")) > MAX_CHARACTERS // 2:
+        raise ValueError(f"the chat is too long to render within the limit of {text}; split it into several")
+    raise TemplateLimitError(
+        f"the chat template goes past the limit of {text} for one chat; set model.chat_template to another template"
+    )
