@@ -1,8 +1,11 @@
 """Tiny models with adapters that do something."""
 
+import json
+
 import jax
 import numpy as np
 from flax import nnx
+from safetensors.numpy import save_file
 
 from easydel.infra.factory import TaskType, registry
 from easydel.modules import lora
@@ -42,3 +45,14 @@ def adapted(model, **options):
 
 def logits(model):
     return np.asarray(model(IDS).logits)
+
+
+def write_adapter(folder, tensors, **config):
+    """A folder as PEFT writes it, with `tensors` beside factors that do nothing yet."""
+    query = "model.layers.0.self_attn.q_proj"
+    factors = {f"{query}.lora_A.weight": np.eye(4, 32, dtype="f"), f"{query}.lora_B.weight": np.zeros((32, 4), "f")}
+    folder.mkdir(exist_ok=True)
+    named = {f"base_model.model.{name}": tensor for name, tensor in (factors | tensors).items()}
+    save_file(named, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4} | config))
+    return folder

@@ -159,12 +159,12 @@ def test_auto_classes_find_the_base_and_a_new_head(tmp_path):
         ("llama", {"bias": "all"}, "bias='all'"),
         ("llama", {"lora_bias": True}, "lora_bias=True"),
         ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
-        ("llama", {"trainable_token_indices": [3]}, "trainable_token_indices"),
+        ("t5", {"target_modules": ["q"], "trainable_token_indices": [3]}, "trainable_token_indices"),
+        ("gpt2", {"target_modules": ["c_attn"], "trainable_token_indices": {"wpe": [3]}}, "trainable_token_indices"),
         ("llama", {"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens.lora_embedding"),
         ("mixtral", {"target_modules": "all-linear"}, r"mlp\.gate is not a linear layer"),
         ("qwen2", {"target_modules": ["lm_head"]}, "are tied"),
-        ("qwen2", {"modules_to_save": ["lm_head"]}, "are tied"),
-        ("qwen2", {"modules_to_save": ["embed_tokens"]}, "are tied"),
+        ("whisper", {"modules_to_save": ["proj_out"]}, "are tied"),
     ],
 )
 @pytest.mark.filterwarnings("ignore")

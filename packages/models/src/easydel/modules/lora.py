@@ -7,10 +7,11 @@ from easydel.infra.base_module.lora.factors import (
     trainable_filter,
     without_adapter,
 )
-from easydel.infra.base_module.lora.reading import load_adapter
+from easydel.infra.base_module.lora.reading import adapter_vocabulary, load_adapter
 from easydel.infra.base_module.lora.writing import save_adapter
 
 __all__ = [
+    "adapter_vocabulary",
     "add_lora",
     "has_adapter",
     "load_adapter",

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float
 
 from easydel.infra.base_module import EasyDeLBaseModule, Features, GenerativeModule, Runtime, WeightTable, compiled
@@ -59,9 +60,18 @@ class BaseDecoder(DecoderModule):
 class CausalLM(DecoderModule, GenerativeModule):
     def __init__(self, config: DecoderConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
-        sizes = config.hidden_size, config.vocab_size
-        tied = config.tie_word_embeddings
-        self.lm_head = None if tied else Linear(*sizes, runtime, axes=("embed", "vocab"), kind="embedding")
+        self.lm_head = None if config.tie_word_embeddings else self._new_head()
+
+    def _new_head(self) -> Linear:
+        sizes = self.config.hidden_size, self.config.vocab_size
+        return Linear(*sizes, self.runtime, axes=("embed", "vocab"), kind="embedding")
+
+    def untie(self) -> None:
+        """Declares a head of its own, for an adapter that trained it apart from the embedding and will fill it."""
+        head = self._new_head()
+        head.hf_name = self.weight_table.name("lm_head.weight").removesuffix(".weight")
+        head.kernel.set_metadata(head=False)
+        self.lm_head = nnx.data(head)
 
     @property
     def weight_table(self) -> WeightTable:

@@ -10,9 +10,11 @@ from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings, build_model, find_model
 from easydel.infra.elarge_model.fit import check_batch, check_models
 from easydel.infra.elarge_model.schema import MODEL_SECTIONS
+from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json
 from easydel.modules import lora
+from easydel.trainers.data import Tokenizer, load_tokenizer
 from easydel.trainers.methods import Method
 
 logger = logging.getLogger(__name__)
@@ -21,9 +23,27 @@ logger = logging.getLogger(__name__)
 def find_models(settings: Settings) -> tuple[TaskType, Json]:
     """Looks up every model that the run loads, and gives the task and config.json of the trained one."""
     found = {section: find_model(settings, section) for section in MODEL_SECTIONS if getattr(settings, section)}
-    models = {section: (task, hf_config) for section, (task, _, hf_config) in found.items()}
+    models = {section: (task, _adapted(settings, section, config)) for section, (task, _, config) in found.items()}
     check_models(settings, models)
     return models["model"]
+
+
+def _adapted(settings: Settings, section: str, hf_config: Json) -> Json:
+    """With the `vocab_size` that the section's adapter was trained at."""
+    if not (adapter := getattr(settings, section).adapter):
+        return hf_config
+    base = cast(EasyDeLBaseModule, build_model(settings, section, abstract=True, adapter=None, sharding=None))
+    size = lora.adapter_vocabulary(base, adapter, token=settings.loader.token, cache_dir=settings.loader.cache_dir)
+    if size is None:
+        return hf_config
+    if section == "model" and size > base.config.vocab_size and not settings.model.tokenizer:
+        warn_once(
+            f"{adapter} has {size - base.config.vocab_size} more tokens than its base model, whose tokenizer may lack "
+            "them. Name the one that it was trained with, which is often in its folder, in model.tokenizer."
+        )
+    if inner := hf_config.get("text_config"):
+        return hf_config | {"text_config": inner | {"vocab_size": size}}
+    return hf_config | {"vocab_size": size}
 
 
 def check_model(settings: Settings, model: EasyDeLBaseModule) -> None:
@@ -46,9 +66,33 @@ def load_trained_model(settings: Settings, **options: object) -> EasyDeLBaseModu
     """The model as training starts. An adapter given in `model.adapter` is trained further."""
     model = cast(EasyDeLBaseModule, build_model(settings, "model", **options))
     if new := settings.trainer.lora:
-        seed, targets = settings.trainer.seed, new.target_modules
-        lora.add_lora(model, rank=new.rank, alpha=new.alpha, dropout=new.dropout, target_modules=targets, seed=seed)
+        tokens = new.trainable_tokens or []
+        if any(isinstance(token, str) for token in tokens):
+            tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
+            tokens = [_token_id(tokenizer, token) if isinstance(token, str) else token for token in tokens]
+        lora.add_lora(
+            model,
+            rank=new.rank,
+            alpha=new.alpha,
+            dropout=new.dropout,
+            target_modules=new.target_modules,
+            seed=settings.trainer.seed,
+            trainable_tokens=cast(list[int], tokens),
+        )
     return model
+
+
+def _token_id(tokenizer: Tokenizer, text: str) -> int:
+    for token, added in tokenizer.backend.get_added_tokens_decoder().items():
+        if added.content == text:
+            return token
+    ids = tokenizer.backend.encode(text, add_special_tokens=False).ids
+    if len(ids) != 1 or tokenizer.backend.id_to_token(ids[0]) == getattr(tokenizer.backend.model, "unk_token", None):
+        raise ValueError(
+            f"trainer.lora.trainable_tokens: {text!r} is not one token of the tokenizer, which makes {ids} of it. "
+            "Check its spelling, or give its id."
+        )
+    return ids[0]
 
 
 def load_guide(

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from ..linear import GroupSizes, Inputs, Kernel, Linear, Outputs, multiply
 from ..params import Buffer
 from ..quant.format import Packed
 from .projections import Projection, is_abstract, is_task_head, kernel_of, linears, projections, suffixes
+from .tokens import checked_tokens, token_tables, train_tokens
 
 Model = TypeVar("Model", bound=NamedWeights)
 
@@ -80,15 +81,17 @@ def add_lora(
     dropout: float = 0.0,
     target_modules: str | Sequence[str] | None = None,
     seed: int = 0,
+    trainable_tokens: Iterable[int] | None = None,
 ) -> None:
     """Gives `model` a new adapter, which changes no output until it is trained.
 
     `target_modules` is PEFT's: a list of endings of module names, or a regular expression for whole names.
     The default is every linear layer but the head. A task head, such as a classifier's, is trained whole.
+    So are the rows of the ids `trainable_tokens`, in the embedding and in the head.
     """
     if not isinstance(rank, int) or rank < 1 or not 0 < alpha < math.inf:
         raise ValueError(f"LoRA needs a whole rank of at least 1 and a positive alpha, not {rank!r} and {alpha!r}")
-    abstract = is_abstract(model)
+    abstract, tokens = is_abstract(model), checked_tokens(model, () if trainable_tokens is None else trainable_tokens)
 
     def first_values(projection: Projection) -> Pair:
         # As PEFT draws them, but from the seed and the name alone, so that every mesh starts alike.
@@ -100,12 +103,17 @@ def add_lora(
         return Pair(a, b, alpha / rank)
 
     attach(model, [(target, first_values(target)) for target in _targets(model, target_modules)], dropout)
+    train_tokens(model, tokens)
+
+
+def refuse_second(model: nnx.Module) -> None:
+    if has_adapter(model):
+        raise ValueError("The model already has an adapter: train that one, or merge it with save_pretrained first")
 
 
 def attach(model: NamedWeights, pairs: Iterable[tuple[Projection, Pair]], dropout: float) -> None:
     """Stacks the pairs into the model's `Linear`s, and makes its task heads part of the adapter."""
-    if has_adapter(model):
-        raise ValueError("The model already has an adapter: train that one, or merge it with save_pretrained first")
+    refuse_second(model)
     stacks: dict[Linear, dict[tuple[int, ...], Pair]] = defaultdict(dict)
     for projection, pair in pairs:
         stacks[projection.linear][projection.position] = pair
@@ -144,6 +152,8 @@ def without_adapter(model: Model) -> Model:
     view = jax.tree.map(lambda array: array, model)
     for _, linear in list(linears(view)):
         linear.adapter = None
+    for entry in token_tables(view).held:
+        cast(Any, entry.owner).rows = None
     if replaced := vars(view).get("replaced"):
         view.replaced = {}
         for entry in list(entries(view)):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, ValidationError
 
 from easydel.infra.factory.hub import Json
 
@@ -15,7 +15,7 @@ PREFIX = "base_model.model."
 # The tensors themselves tell which modules are adapted, and are laid out alike for every kind of layer.
 _SHOWN_BY_TENSORS = "target_modules target_parameters exclude_modules layers_to_transform layers_pattern fan_in_fan_out"
 _BOOKKEEPING = "auto_mapping base_model_name_or_path revision task_type inference_mode peft_version runtime_config"
-_NEED_ANOTHER_OPTION = "megatron_core qalora_group_size eva_config ensure_weight_tying"
+_NEED_ANOTHER_OPTION = "megatron_core qalora_group_size eva_config"
 _IGNORED = {*_SHOWN_BY_TENSORS.split(), *_BOOKKEEPING.split(), *_NEED_ANOTHER_OPTION.split()}
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
@@ -35,6 +35,10 @@ class PeftConfig(BaseModel, frozen=True, strict=True, allow_inf_nan=False):
     rank_pattern: dict[str, PositiveFloat] = Field({}, description="an object of positive numbers")
     alpha_pattern: dict[str, PositiveFloat] = Field({}, description="an object of positive numbers")
     modules_to_save: list[str] = Field([], description="a list of names")
+    ensure_weight_tying: bool = Field(False, description="true or false")
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = Field(
+        [], description="a list of ids, or an object of such lists"
+    )
 
     @classmethod
     def parse(cls, values: Json) -> Self:
@@ -65,6 +69,12 @@ class PeftConfig(BaseModel, frozen=True, strict=True, allow_inf_nan=False):
 
     def saves(self, tensor: str) -> bool:
         return any(f".{module}." in f".{tensor}" for module in self.modules_to_save)
+
+    def tokens_of(self, module: str) -> list[int]:
+        """The ids of the rows that are stored for a module."""
+        if isinstance(indices := self.trainable_token_indices, list):
+            return indices
+        return next((ids for name, ids in indices.items() if f".{module}".endswith(f".{name}")), [])
 
 
 def _look_up(patterns: Mapping[str, float], module: str, default: float) -> float:

@@ -4,20 +4,22 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from easydel.infra.factory.hub import Json
+from easydel.infra.factory.hub import BadFileError, Json
 
 from ..hf.loading import place
 from ..hf.source import Source, StoredTensor
 from ..hf.table import Entry, NamedWeights, entries
-from .factors import Pair, attach, refuse_tied, replace_weight
+from .factors import Pair, attach, refuse_second, refuse_tied, replace_weight
 from .peft_config import CONFIG, PREFIX, WEIGHTS, PeftConfig
 from .projections import Projection, is_abstract, is_task_head, projections
+from .vocabulary import StoredVocabulary
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 
@@ -27,7 +29,26 @@ def load_adapter(model: NamedWeights, name_or_path: str | os.PathLike[str], **hu
     StoredAdapter(model, AdapterSource(name_or_path, **hub_options)).install()
 
 
+def adapter_vocabulary(model: NamedWeights, name_or_path: str | os.PathLike[str], **hub_options: Any) -> int | None:
+    """The number of tokens that `model` would have with this adapter, or None if that stays. It reads no values."""
+    source = AdapterSource(name_or_path, **hub_options)
+    with source.named_in_errors():
+        return StoredVocabulary(model, PeftConfig.parse(source.config()), source.by_module()).size
+
+
 class AdapterSource(Source):
+    def by_module(self) -> dict[str, StoredTensor]:
+        return {name.removeprefix(PREFIX): tensor for name, tensor in self.tensors().items()}
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BadFileError:
+            raise
+        except ValueError as error:
+            raise ValueError(f"Can't load the adapter {self}: {error}") from error
+
     def config(self) -> Json:
         if (values := self.json(CONFIG)) is None:
             inside = (
@@ -54,16 +75,14 @@ class StoredAdapter:
     def __init__(self, model: NamedWeights, source: AdapterSource) -> None:
         self.model, self.source = model, source
         self.table = model.weight_table
-        values = source.config()
-        try:
-            self.config = PeftConfig.parse(values)
-            stored = {name.removeprefix(PREFIX): tensor for name, tensor in source.tensors().items()}
+        with source.named_in_errors():
+            self.config = PeftConfig.parse(source.config())
+            self.vocabulary = StoredVocabulary(model, self.config, source.by_module())
+            stored = self.vocabulary.rest
             self.pairs = list(self._pairs(stored))
             self.whole = self._whole({name: t for name, t in stored.items() if not _FACTOR.fullmatch(name)})
             if all(is_task_head(projection.linear) for projection, _ in self.pairs):
                 raise ValueError(f"{WEIGHTS} holds no LoRA factors for the body of the model")
-        except ValueError as error:
-            raise ValueError(f"Can't load the adapter {source}: {error}") from error
 
     def key(self, name: str) -> str:
         """What a module's names in all versions of transformers have in common."""
@@ -75,6 +94,7 @@ class StoredAdapter:
         return {name: t for entry, tensors in heads for (_, name), t in zip(entry.tensors(), tensors, strict=True)}
 
     def install(self) -> None:
+        refuse_second(self.model)
         abstract, replacements = is_abstract(self.model), []
         for entry, tensors in self.whole:
             old = entry.variable.get_value()
@@ -83,9 +103,11 @@ class StoredAdapter:
             new = place(values, self.model.runtime.weight_sharding(old.shape, entry.variable.axes), abstract)
             if entry.variable.head or self.config.saves(tensors[0].name):
                 replacements.append((entry, new))
-            # PEFT adds a copy of the base weight when it adapts an embedding or a head, perhaps in 16 bits.
+            # Any other tensor is a copy of a base weight, perhaps in 16 bits.
             elif not abstract and not jnp.allclose(new, old, rtol=2**-7, atol=1e-6):
                 raise ValueError(f"{self.source} was trained on another base model: its {tensors[0].name} differs")
+        with self.source.named_in_errors():
+            self.vocabulary.install()
         attach(self.model, [item for item in self.pairs if not is_task_head(item[0].linear)], self.config.lora_dropout)
         for entry, new in replacements:
             replace_weight(self.model, entry, new)
@@ -113,7 +135,10 @@ class StoredAdapter:
             if self.key(block) in blocks:
                 yield from self._experts(block, blocks[self.key(block)], a, b)
             elif target := single.get(self.key(module)):
-                if (a.shape[1], *b.shape) != (*target.sizes, len(a)):
+                inputs, outputs = target.sizes
+                if (head := self.vocabulary.tables.head) and head.linear is target.linear:
+                    outputs = self.vocabulary.size or outputs
+                if (a.shape[1], *b.shape) != (inputs, outputs, len(a)):
                     raise ValueError(_misfit(module, a, b))
                 if target.linear.adaptable:
                     yield target, Pair(a, b, self.config.scale(module, len(a)))
@@ -149,8 +174,6 @@ class StoredAdapter:
             if entry.variable is None or not all(name in left for name in names):
                 continue
             tensors, shape = [left.pop(name) for name in names], entry.stored_shape(entry.variable.shape)
-            if self.config.saves(tensors[0].name):
-                refuse_tied(self.model, names[0].removesuffix(".weight"))
             if misfit := next((tensor for tensor in tensors if tensor.shape != shape), None):
                 cure = "set num_labels to match" if entry.variable.head else "is this its base model?"
                 raise ValueError(f"{misfit.name} has shape {misfit.shape}, but the model's has {shape}; {cure}")

@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from easydel.infra.factory.hub import Json
+
 from ..hf.export import json_bytes, reader, stored_tensors, write_folder
 from ..hf.table import NamedWeights, entries, matches
 from .factors import has_adapter, in_adapter
 from .peft_config import CONFIG, PREFIX, WEIGHTS
 from .projections import Projection, linears, projections, suffixes
+from .tokens import rows_of, token_tables
+from .vocabulary import ROWS, base_weight
 
 _TASKS = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
 Factors = dict[Projection, tuple[np.ndarray, np.ndarray]]
@@ -59,6 +63,7 @@ def save_adapter(
     if parameters := shortest_names(packed=True):
         config["target_parameters"] = parameters
     tensors = {name: values for _, name, values in whole}
+    _add_vocabulary(model, config, tensors)
     for module, a, b in _modules(factors):
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
     shard = {PREFIX + name: np.asarray(values, order="C") for name, values in tensors.items()}
@@ -105,6 +110,28 @@ def _whole(model: NamedWeights) -> Iterator[tuple[str, str, np.ndarray]]:
                 owners = _owners(name) or [name]
                 module = next((owner for owner in owners if matches(table.heads, owner)), owners[-1])
                 yield table.module(module), table.module(name), tensor
+
+
+def _add_vocabulary(model: NamedWeights, config: Json, tensors: dict[str, np.ndarray]) -> None:
+    """Adds trained rows and resized tables, by the names that PEFT's wrappers give them."""
+    tables, table, indices = token_tables(model), model.weight_table, {}
+    for entry in tables.held:
+        module, wrapper = table.module(entry.template).removesuffix(".weight"), ""
+        if rows := rows_of(entry):
+            wrapper = "token_adapter.base_layer."
+            ids, tensors[f"{module}.{ROWS}"] = (reader(part.get_value())(()) for part in (rows.ids, rows.values))
+            indices[module] = ids.tolist()
+        elif entry.linear and entry.linear.adapter:
+            wrapper = "base_layer."
+        elif in_adapter((), entry.variable):
+            wrapper = "original_module."
+            if tables.tied:
+                config["ensure_weight_tying"] = True
+                tensors |= {table.module(head): tensors[f"{module}.weight"] for head in table.tied}
+        if (base := base_weight(model, entry)).get_metadata().get("rebased"):
+            ((_, tensors[f"{module}.{wrapper}weight"]),) = stored_tensors(entry, base.get_value())
+    if indices:  # A plain list is for the embedding, and for a head that is tied to it.
+        config["trainable_token_indices"] = indices if tables.head else next(iter(indices.values()))
 
 
 def _owners(name: str) -> list[str]:
