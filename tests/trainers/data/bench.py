@@ -1,6 +1,7 @@
 """Runs the data pipeline in a scratch folder, and spells its results out as text."""
 
 import json
+import logging
 from itertools import groupby
 
 import numpy as np
@@ -41,7 +42,13 @@ class Bench:
     def prepare(self, data, kind="tokens", *, hf_config=(), **settings):
         """`data` is `data_files`, or a tuple of informs."""
         cfg = self.config(data, kind, **settings)
-        return prepare_data(cfg, load_tokenizer(cfg.model, cfg.loader), kind, dict(hf_config))
+        return prepare_data(cfg, load_tokenizer(cfg.model, cfg.loader, cfg.mixture.rules), kind, dict(hf_config))
+
+    @staticmethod
+    def warnings(caplog):
+        """Those about data, not about the config."""
+        warned = (record for record in caplog.records if record.levelno >= logging.WARNING)
+        return [record.getMessage() for record in warned if "elarge_model" not in record.name]
 
     def read(self, data, **settings):
         return documents(self.prepare(data, **settings).train.batches(0, 4))

@@ -152,7 +152,7 @@ def test_truncated_and_dropped_rows_are_counted(bench):
         bench.prepare(rows, max_length=8)
 
 
-@pytest.mark.parametrize(("amount", "count"), [(0.25, 10), (3, 3), (0.001, 1)])
+@pytest.mark.parametrize(("amount", "count"), [(10, 10), (3, 3), (0.001, 1)])
 def test_held_out_rows_are_whole_and_never_trained_on(bench, amount, count):
     rows = [{"input_ids": [65 + number] * 12} for number in range(40)]
     data, reseeded = (
@@ -168,6 +168,18 @@ def test_held_out_rows_are_whole_and_never_trained_on(bench, amount, count):
 def test_holding_out_everything_is_refused(bench):
     with pytest.raises(ValueError, match="holds out 3 of 3 rows"):
         bench.prepare(numbered(3), mixture={"eval_fraction": 3})
+
+
+def test_each_source_is_named_with_its_counts(bench):
+    informs = (
+        {"data_files": bench.write("a.txt", "x" * 30 + "\nshort\n")},
+        {"data_files": [{"text": "ab"}, {"text": "", "id": 1}]},
+    )
+    assert bench.prepare(informs, max_length=16).sources == [
+        {"name": "a.txt", "rows": 2, "kept": 2, "examples": 3},
+        {"name": "mixture.informs[1].data_files", "rows": 2, "kept": 1, "examples": 1},
+    ]
+    assert bench.prepare("a.txt", mixture={"streaming": True}).sources == [{"name": "a.txt"}]
 
 
 def test_separate_evaluation_files(bench):

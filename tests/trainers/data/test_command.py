@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -10,7 +12,7 @@ from tests.trainers.data.tokenizers import IM_END, IM_START
 @pytest.fixture
 def run(bench, capsys):
     def run(rows, *arguments):
-        bench.write("model/config.json", '{"model_type": "llama"}')
+        bench.write("model/config.json", '{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}')
         informs = [{"data_files": bench.write("a.jsonl", rows)}]
         main(
             [
@@ -67,7 +69,74 @@ def test_an_empty_stream_is_an_error(run):
         run([], "mixture.streaming=true", "trainer.max_training_steps=1")
 
 
-def test_a_masked_model_is_previewed_as_the_classifier_that_training_makes(run):
+def test_the_number_of_steps_is_printed(run, caplog):
+    output = run([{"messages": chat(f"Question {n}?", "An answer.")} for n in range(48)], "mixture.eval_fraction=0.1")
+    assert "steps: 1, of 8 packed rows each" in output
+    assert "only 1 step" in caplog.text
+
+
+@pytest.mark.parametrize("overrides", [[], ["--json"], ["mixture.streaming=true", "trainer.max_training_steps=1"]])
+def test_warnings_are_given_once(run, caplog, overrides):
+    run([{"question": "a", "text": "b"}] * 3, "--limit", "1", *overrides)
+    assert caplog.text.count("doesn't use the column 'question'") == 1
+
+
+def test_the_rows_that_lose_something_can_be_shown(run):
+    rows = [{"messages": chat(*texts)} for texts in (("a", "b"), ("a", "b" * 30), ("a" * 40, "b"))] + [{"x": 1}]
+    options = "trainer.max_length=32", "mixture.skip_broken_rows=true"
+    dropped = run(rows, "--only", "dropped", *options)
+    assert dropped.startswith("--- a.jsonl, line 3: 62 tokens, 2 targets ---\n" + exchange("a" * 40, "b"))
+    assert "trainer.max_length, 32" in dropped
+    (cut,) = map(json.loads, run(rows, "--only", "truncated", "--json", *options).splitlines())
+    assert (cut["row"], cut["tokens"], len(cut["input_ids"])) == ("a.jsonl, line 2", 52, 32)
+    assert run(rows, "--only", "skipped").startswith("a.jsonl, line 4: found the columns 'x'")
+    pair = {"prompt": "a" * 40, "chosen": "b", "rejected": "c"}
+    assert exchange("a" * 40, "c") in run([pair], "--only", "dropped", "trainer.trainer_type=dpo", *options)
+
+
+@pytest.mark.parametrize("architectures", ["[DistilBertForMaskedLM]", "[]"])
+def test_an_encoder_is_previewed_as_the_classifier_that_training_makes(run, architectures):
     rows = [{"text": "a", "label": "no"}, {"text": "b", "label": "yes"}]
-    masked = run(rows, "--json", "model.extra_kwargs.architectures=[DistilBertForMaskedLM]")
-    assert masked == run(rows, "--json", "model.task=sequence-classification") != run(rows, "--json")
+    model = "model.extra_kwargs.model_type=distilbert", f"model.extra_kwargs.architectures={architectures}"
+    assert [json.loads(line)["label"] for line in run(rows, "--json", *model).splitlines()] == ["no", "yes"]
+
+
+def test_a_model_that_training_refuses_is_not_previewed_as_another(run):
+    model = "model.extra_kwargs.model_type=distilbert", "model.extra_kwargs.architectures=[DistilBertModel]"
+    with pytest.raises(ValueError, match=r"needs a task with a head.*set model\.task"):
+        run([{"text": "a", "label": "no"}], *model)
+
+
+PLUG_IN = """
+from easydel.trainers.methods import Method
+
+class Margin(Method):
+    kind = "pairs"
+
+    def terms(self, model, batch, guidance): ...
+"""
+
+
+@pytest.mark.heavy
+def test_a_plug_in_s_own_kind_is_previewed(bench):
+    bench.write("margin.py", PLUG_IN)
+    bench.write("margin-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: margin\nVersion: 1\n")
+    bench.write("margin-1.dist-info/entry_points.txt", "[easydel.methods]\nmargin = margin:Margin\n")
+    output = in_a_new_process(bench, {"prompt": "Hi", "chosen": "Yes", "rejected": "No"}, {"trainer_type": "margin"})
+    assert exchange("Hi", "Yes") + "\nrejected:\n" + exchange("Hi", "No") in output
+
+
+@pytest.mark.heavy
+def test_neither_reward_functions_nor_jax_are_imported(bench):
+    bench.write("rewards.py", "raise SystemExit('imported')")
+    output = in_a_new_process(bench, {"prompt": "Hi"}, {"trainer_type": "grpo", "reward_funcs": ["rewards:score"]})
+    assert output.endswith("1 kept, 0 truncated, 0 dropped, 0 skipped\nFalse\n")
+
+
+def in_a_new_process(bench, row, trainer):
+    """What the command prints, and then whether it imported JAX."""
+    bench.write("model/config.json", '{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}')
+    mixture = {"informs": [{"data_files": bench.write("a.jsonl", [row])}]}
+    bench.write("run.json", json.dumps({"model": {"name_or_path": "model"}, "mixture": mixture, "trainer": trainer}))
+    script = "import sys; from easydel.trainers.cli.data import main; main(['run.json']); print('jax' in sys.modules)"
+    return subprocess.check_output([sys.executable, "-c", script], text=True)

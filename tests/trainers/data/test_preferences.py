@@ -2,7 +2,7 @@ import pytest
 
 from easydel.trainers.data import load_tokenizer
 from tests.trainers.data.bench import chat, documents, exchange, spell, turn
-from tests.trainers.data.tokenizers import write_tokenizer
+from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 
 HISTORY = turn("user", "a") + turn("assistant", "b")
 
@@ -86,6 +86,20 @@ def test_prompts_are_padded_on_the_left_and_keep_their_rows(bench, row, prompt):
     assert spell(batch["input_ids"][0, -length:]) == turn("user", "Hi") + "<|im_start|>assistant\n"
     assert batch["rows"] == [row | {"prompt": prompt, "answer": "7"}, {}]
     assert batch["valid"].tolist() == [1, 0]
+
+
+def test_prompts_keep_their_columns_as_the_file_spells_them_too(bench):
+    row = {"Frage": "Hi", "Gold-Answer": [1, 2]}
+    (kept,) = bench.batch([row], "prompts", 1, inform={"format_fields": {"frage": "question"}})["rows"]
+    assert kept == row | {"question": "Hi", "gold_answer": [1, 2], "prompt": "Hi", "answer": None}
+
+
+def test_a_prompt_is_rendered_with_the_template_s_variables_whatever_is_cached(bench):
+    template = "{{ effort }}" + CHATML
+    for effort, row in (("a", {}), ("b", {}), ("b", {"chat_template_kwargs": {"effort": "c"}})):
+        model = {"chat_template": template, "chat_template_kwargs": {"effort": effort}}
+        batch = bench.batch([{"prompt": "Hi"} | row], "prompts", 1, model=model)
+        assert spell(batch["input_ids"][batch["attention_mask"] > 0]).startswith(("c" if row else effort) + "<|im_")
 
 
 def test_a_long_prompt_keeps_its_end(bench):

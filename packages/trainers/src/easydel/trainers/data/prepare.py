@@ -1,5 +1,6 @@
 """From a config to data that is ready to batch."""
 
+import hashlib
 import inspect
 import logging
 import pkgutil
@@ -16,11 +17,12 @@ import numpy as np
 from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.elarge_model import Settings, load_settings
 from easydel.infra.elarge_model.validation import inspect_config
+from easydel.infra.etils.notices import warn_once
 from easydel.infra.etils.text import detect_encoding
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.batching.convert import convert
-from easydel.trainers.data.batching.packing import generator
+from easydel.trainers.data.batching.holdout import hold_out
 from easydel.trainers.data.batching.split import Corpus, Layout, Split, StoredSplit
 from easydel.trainers.data.batching.store import Store, is_current, write_store
 from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
@@ -63,6 +65,8 @@ class Data:
     _report: str
     sources: list[Json] = field(default_factory=list)
     """For each of `fingerprint["content"]`: its name and, unless it is a stream, its rows, kept rows and examples."""
+    stores: Sequence[Store] = field(default=(), repr=False, compare=False)
+    """The examples of each training source, held-out ones included. A stream has none."""
 
     def summary(self) -> str:
         """How many rows were kept, truncated, dropped and skipped."""
@@ -87,7 +91,8 @@ def make_kind(settings: Settings, tokenizer: Tokenizer, name: str, hf_config: Js
         raise ValueError(f"{name!r} is not a kind of batch; the kinds are {', '.join(_KINDS)}")
     trainer = settings.trainer
     lengths = trainer.max_length, trainer.max_prompt_length, trainer.max_completion_length
-    limits = Limits(*lengths, trainer.assistant_only_loss, settings.mixture.rules or RULES)
+    rules = settings.mixture.rules or RULES
+    limits = Limits(*lengths, trainer.assistant_only_loss, rules, trainer.method_traits.scores and rules > 1)
     return pkgutil.resolve_name(f"{__package__}.kinds.{_KINDS[name]}")(tokenizer, limits, hf_config)
 
 
@@ -104,7 +109,7 @@ def _cache_root(settings: Settings) -> Path:
 
 
 def load_store(settings: Settings, kind: Kind, source: Source) -> Store:
-    """A source's examples, tokenized now unless the cache has them."""
+    """A source's examples, tokenized now unless the cache has them. Either way, it warns of what they lose."""
     mixture = settings.mixture
     root = _cache_root(settings)
     key = digest(
@@ -120,20 +125,28 @@ def load_store(settings: Settings, kind: Kind, source: Source) -> Store:
         ]
     )
 
-    def build(folder: Path) -> None:
-        logger.info("Preparing %s.", source.name)
-        write_store(folder, convert(kind, source, source.rows(), mixture.skip_broken_rows))
+    built = False
 
-    store = Store(cached(root / key, build, is_current))
+    def build(folder: Path) -> None:
+        nonlocal built
+        built = True
+        logger.info("Preparing %s.", source.name)
+        write_store(folder, source.name, convert(kind, source, source.rows(), mixture.skip_broken_rows))
+
+    store = Store(cached(root / key, build, is_current), source.name)
     counts = store.counts
+    for message in () if built else store.said:
+        warn_once(message)
     if not counts["rows"]:
         sliced = f" in the slice [{source.bounds[0] or ''}:{source.bounds[1] or ''}]" if any(source.bounds) else ""
         raise ValueError(f"{source.name} is empty: it has no rows{sliced}")
     if counts["skipped"] == counts["rows"]:
         raise ValueError(f"every row of {source.name} is broken; the first is {store.problems[0]}")
     if not counts["kept"]:
-        reason = kind.dropped_because.format(kind.max_length)
+        reason = kind.all_dropped()
         raise ValueError(f"{source.name}: all {counts['dropped']} usable rows were dropped, since {reason}")
+    for _, message in store.remarks.warnings(source.name):
+        logger.warning("%s", message)
     return store
 
 
@@ -148,18 +161,6 @@ def _report(training: Sequence[Store], evaluation: Sequence[Store], held_out: in
     lines += [f"held out: {held_out} examples"] if held_out else []
     lines += [f"evaluation data: {counted(evaluation)}"] if evaluation else []
     return "\n".join(lines + [f"skipped {problem}" for store in (*training, *evaluation) for problem in store.problems])
-
-
-def _hold_out(stores: Sequence[Store], amount: float) -> np.ndarray:
-    """Which examples to evaluate on. A row's examples stay together, and the choice ignores the run's seed."""
-    opens = np.concatenate([store.opens for store in stores])
-    rows = int(opens.sum())
-    count = int(amount) if amount >= 1 else max(round(amount * rows), 1)
-    if count >= rows:
-        raise ValueError(f"mixture.eval_fraction holds out {count} of {rows} rows, which leaves none to train on")
-    held = np.arange(rows, dtype=np.int32) < count
-    generator(0, "held out").shuffle(held)
-    return held[np.cumsum(opens, dtype=np.int32) - 1]
 
 
 def _layout(settings: Settings, kind: Kind) -> Layout:
@@ -191,7 +192,8 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
 
     corpus = Corpus(training + evaluation, layout.kind)
     held, starts = np.ones(corpus.starts[-1], bool), corpus.starts[: len(training) + 1]
-    held[: starts[-1]] = _hold_out(training, mixture.eval_fraction) if mixture.eval_fraction else False
+    rules = layout.kind.limits.rules
+    held[: starts[-1]] = hold_out(training, mixture.eval_fraction, rules) if mixture.eval_fraction else False
     if weights and any(held[start:stop].all() for start, stop in pairwise(starts)):
         raise ValueError("mixture.eval_fraction holds out every row of a weighted source; use eval_files")
 
@@ -214,6 +216,8 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         "shuffle_seed": layout.seed,
         "labels": layout.kind.label_names and digest(layout.kind.label_names),
     }
+    if mixture.eval_fraction and rules > 1:  # Rows that are spelt otherwise may give the same examples.
+        fingerprint["held_out"] = hashlib.sha256(held[: starts[-1]]).hexdigest()[:32]
     return Data(
         train,
         StoredSplit(replace(layout, seed=None), corpus, held) if held.any() else None,
@@ -221,4 +225,5 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         layout.kind.label_names,
         _report(training, evaluation, int(held[: starts[-1]].sum())),
         [{"name": source.name} | ({} if streaming else counts[index]) for index, source in enumerate(sources)],
+        training,
     )

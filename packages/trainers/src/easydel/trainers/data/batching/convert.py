@@ -1,15 +1,19 @@
 """Takes a source's rows through a kind and the tokenizer."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
+from easydel.trainers.data.batching.remarks import Remark
+from easydel.trainers.data.batching.review import review
+from easydel.trainers.data.chat.messages import holds_messages
 from easydel.trainers.data.chat.passages import Passage
 from easydel.trainers.data.kinds.base import TARGET, Draft, Example, Kind, ids_of
+from easydel.trainers.data.kinds.usage import check_media
 from easydel.trainers.data.sources.columns import columns_of, is_blank, unknown_columns
 from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.data.sources.source import Source
@@ -22,51 +26,60 @@ _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**19
 class Outcome(NamedTuple):
     """What became of a row. `problem` says why a broken one was skipped."""
 
+    where: str
     draft: Draft
     examples: list[Example]
     problem: str | None = None
+    tokens: Sequence[np.ndarray] = ()  # of each passage, before any cut
+    key: int = 0  # from what the row says
+    remarks: Sequence[Remark] = ()
 
 
 def convert(kind: Kind, source: Source, rows: Iterable[Row], skip_broken: bool) -> Iterator[Outcome]:
     """One outcome for each row, in order. A chunk is tokenized, outside the GIL, while the next is rendered."""
     with ThreadPoolExecutor(1) as pool:
         earlier: Iterable[Outcome] = ()
-        for drafts in _chunks(_draft(kind, source, row, skip_broken) for row in rows):
-            passages = [passage for draft in drafts if isinstance(draft, Draft) for passage in draft.passages]
+        for chunk in _chunks(_draft(kind, source, row, skip_broken) for row in rows):
+            passages = [passage for outcome in chunk for passage in outcome.draft.passages]
             pending = pool.submit(_encode, kind.tokenizer, passages)
             yield from earlier
-            earlier = _finish(kind, drafts, pending)
+            earlier = _finish(kind, chunk, pending)
         yield from earlier
 
 
-def _draft(kind: Kind, source: Source, row: Row, skip_broken: bool) -> Draft | str:
+def _draft(kind: Kind, source: Source, row: Row, skip_broken: bool) -> Outcome:
+    """An outcome that still lacks its examples."""
     try:
-        columns = columns_of(row.values, source.renames)
+        whole = columns = columns_of(row.values, source.renames)
         if name := source.content_field:
             if name not in columns:
                 raise unknown_columns(columns, f"{name!r}, which content_field names")
             columns = kind.select(columns | {name: ""} if is_blank(columns[name]) else columns, name)
+        # A column of plain text that the user chose has no place for media.
+        if kind.limits.rules > 1 and (not name or holds_messages(whole[name])):
+            check_media(whole, kind.media_columns)
         draft = kind.draft(columns, row)
         for passage in draft.passages:
             if len(passage.text) > MAX_ROW_CHARACTERS:
                 raise ValueError(TOO_LONG)
             passage.text.encode()
-        return draft
+        key, remarks = review(kind, source, row, columns, draft)
+        return Outcome(row.where, draft, [], key=key, remarks=remarks)
     except UnicodeEncodeError as error:
         problem = f"{row.where}: the text holds half of a surrogate pair, {error.object[error.start]!r}"
     except (ValueError, RecursionError) as error:
         problem = f"{row.where}: {error}"
     if skip_broken:
-        return problem
+        return Outcome(row.where, Draft(), [], problem)
     raise ValueError(f"{problem} (mixture.skip_broken_rows: true skips such rows)")
 
 
-def _chunks(drafts: Iterable[Draft | str]) -> Iterator[list[Draft | str]]:
+def _chunks(outcomes: Iterable[Outcome]) -> Iterator[list[Outcome]]:
     chunk, size = [], 0
-    for draft in drafts:
-        chunk.append(draft)
-        if isinstance(draft, Draft):
-            size += sum(len(passage.text) for passage in draft.passages) + sum(map(len, draft.example.media))
+    for outcome in outcomes:
+        chunk.append(outcome)
+        draft = outcome.draft
+        size += sum(len(passage.text) for passage in draft.passages) + sum(map(len, draft.example.media))
         if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
@@ -79,17 +92,22 @@ def _encode(tokenizer: Tokenizer, passages: list[Passage]) -> list[Any]:
     return tokenizer.backend.encode_batch([passage.text for passage in passages], add_special_tokens=False)
 
 
-def _finish(kind: Kind, drafts: list[Draft | str], pending: Future[list[Any]]) -> Iterator[Outcome]:
+def _finish(kind: Kind, chunk: list[Outcome], pending: Future[list[Any]]) -> Iterator[Outcome]:
     encodings = iter(pending.result())
-    for draft in drafts:
-        if isinstance(draft, str):
-            yield Outcome(Draft(), [], draft)
+    for outcome in chunk:
+        if outcome.problem:
+            yield outcome
             continue
+        draft, remarks = outcome.draft, list(outcome.remarks)
         tokens = [_tokens(passage, next(encodings)) for passage in draft.passages]
         # JAX would read some other row of the embedding, without a word.
         if tokens and (highest := max(ids_of(one).max(initial=0) for one in tokens)) >= kind.vocabulary:
             raise ValueError(f"the tokenizer gives the id {highest}, but the model's vocab_size is {kind.vocabulary}")
-        yield Outcome(draft, kind.fit(draft, tokens))
+        examples = kind.fit(draft, tokens)
+        if not examples or any(example.truncated for example in examples):
+            longest = max(map(len, tokens), default=len(draft.example.first))
+            remarks.append(Remark("truncated" if examples else "dropped", kind.cause(draft, tokens), longest))
+        yield outcome._replace(examples=examples, tokens=tokens, remarks=remarks)
 
 
 def _tokens(passage: Passage, encoding: Any) -> np.ndarray:

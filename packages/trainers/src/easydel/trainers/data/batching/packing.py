@@ -124,5 +124,25 @@ def mix(sources: Sequence[np.ndarray], weights: Sequence[float], epoch: int, see
     return np.concatenate(drawn)[np.argsort(spread, kind="stable")]
 
 
+def share_out(rows: int, weights: Sequence[float], taken: Sequence[int]) -> list[tuple[int, int]]:
+    """Give each row to the source that is furthest behind its weight. Each source with its rows, as first served."""
+    sources = range(len(weights))
+
+    def lead(source: int, extra: int) -> float:
+        return (taken[source] + extra + 0.5) / weights[source]
+
+    def due(total: int) -> list[int]:
+        return [max(int(total * weights[source] / sum(weights)) - taken[source], 0) for source in sources]
+
+    # All but the last few rows are given at once, since a batch may be huge.
+    totals, most = range(sum(taken) + rows + 1), rows - 2 * len(weights)
+    quotas = due(max(bisect_left(totals, most, key=lambda total: sum(due(total))) - 1, 0))
+    for _ in range(rows - sum(quotas)):
+        quotas[min(sources, key=lambda source: lead(source, quotas[source]))] += 1
+    return [
+        (source, quotas[source]) for source in sorted(sources, key=lambda source: lead(source, 0)) if quotas[source]
+    ]
+
+
 def generator(seed: int, purpose: str, *counters: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(*purpose.encode(), *counters)))

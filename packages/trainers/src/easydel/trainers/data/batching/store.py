@@ -6,6 +6,7 @@ import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from easydel.trainers.data.batching.convert import Outcome
+from easydel.trainers.data.batching.remarks import Remarks, overheard
 from easydel.trainers.data.cache import file_stamp
 from easydel.trainers.data.kinds.base import Example
 
@@ -24,6 +26,7 @@ _COLUMNS = {
     "lengths": "<i4",  # [examples, 2]: of the two sequences
     "starts": "<i8",  # [examples + 1, 2]: in tokens and in blobs
     "opens": "?",  # [examples]: whether this is the first example of its row
+    "keys": "<u8",  # [kept rows]: from what each says
 }
 _PROBLEMS_KEPT = 3
 
@@ -35,17 +38,21 @@ def tally(counts: Counter[str], outcome: Outcome) -> None:
     counts["truncated"] += any(example.truncated for example in outcome.examples)
 
 
-def write_store(folder: Path, outcomes: Iterable[Outcome]) -> None:
+def write_store(folder: Path, source: str, outcomes: Iterable[Outcome]) -> None:
     counts: Counter[str] = Counter()
     notes: dict[str, set[Any]] = defaultdict(set)
     problems: list[str] = []
-    content = hashlib.sha256()
+    content, remarks = hashlib.sha256(), Remarks()
     with ExitStack() as stack:
+        said = stack.enter_context(overheard())
         files = {name: stack.enter_context((folder / name).open("wb")) for name in (*_COLUMNS, "watched")}
         files["starts"].write(struct.pack("<2q", 0, 0))
         tokens_end = blobs_end = 0
         for outcome in outcomes:
             tally(counts, outcome)
+            remarks.add(outcome.where, outcome.remarks)
+            if outcome.examples:
+                files["keys"].write(struct.pack("<Q", outcome.key))
             if outcome.problem and len(problems) < _PROBLEMS_KEPT:
                 problems.append(outcome.problem)
             for path in outcome.draft.files:
@@ -68,7 +75,10 @@ def write_store(folder: Path, outcomes: Iterable[Outcome]) -> None:
                     content.update(data)
     record = {
         "counts": counts,
+        "source": source,
         "problems": problems,
+        "remarks": asdict(remarks),
+        "said": said,
         "notes": {name: list(values) for name, values in notes.items()},
         "digest": content.hexdigest()[:32],
         "sizes": {name: (folder / name).stat().st_size for name in files},
@@ -90,11 +100,21 @@ def is_current(folder: Path) -> bool:
 class Store:
     """The examples of one source, in its order. `digest` depends on them alone, not on how the source was saved."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, source: str | None = None):
         self._folder = folder.absolute()
         record = json.loads((folder / "store.json").read_text())
+
+        def renamed(text: str) -> str:
+            """The source may have had another name when it was read."""
+            old = record["source"]
+            return source + text[len(old) :] if source and text.startswith(old) else text
+
         self.counts: Counter[str] = Counter(record["counts"])
-        self.problems: list[str] = record["problems"]
+        self.problems: list[str] = list(map(renamed, record["problems"]))
+        self.remarks = Remarks(**record["remarks"])
+        for entry in (entry for details in self.remarks.found.values() for entry in details.values()):
+            entry[1] = renamed(entry[1])
+        self.said = list(map(renamed, record["said"]))  # the warnings of readers and templates
         self.digest: str = record["digest"]
         self.notes = {
             name: {tuple(v) if isinstance(v, list) else v for v in vs} for name, vs in record["notes"].items()
@@ -123,6 +143,10 @@ class Store:
     @property
     def opens(self) -> np.ndarray:
         return self._columns["opens"]
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._columns["keys"]
 
     def __getitem__(self, index: int) -> Example:
         if not 0 <= index < len(self):

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,8 @@ import grain
 import numpy as np
 
 from easydel.trainers.data.batching.convert import convert
-from easydel.trainers.data.batching.packing import generator, stream_buckets
+from easydel.trainers.data.batching.packing import generator, share_out, stream_buckets
+from easydel.trainers.data.batching.remarks import Remarks
 from easydel.trainers.data.batching.split import Layout, MicroBatches, Split
 from easydel.trainers.data.batching.store import tally
 from easydel.trainers.data.kinds.base import Batch, Example
@@ -31,6 +32,7 @@ class StreamedSplit(Split):
     sources: Sequence[Source]
     weights: Sequence[float] | None
     skip_broken: bool
+    warned: set[tuple[str, str]] = field(default_factory=set, compare=False)  # each source with each subject
 
     def batches(self, epoch: int, batch_size: int, accumulation: int = 1, shard: tuple[int, int] = (0, 1)) -> Any:
         return _Stream(self, epoch, batch_size, accumulation, shard)
@@ -82,12 +84,14 @@ class _Windows(grain.DatasetIterator):
         layout, kind = self._split.layout, self._split.layout.kind
         examples: list[Example] = []
         counts: Counter[str] = Counter()
+        remarks = [Remarks() for _ in self._cursors]
         room = float(_WINDOW_STEPS * self._step_rows)
         while room >= 1 and not all(cursor["ended"] for cursor in self._cursors):
-            for source, count in self._quotas(int(room)).items():
-                new = list(self._read(source, count, counts))
+            for source, count in self._quotas(int(room)):
+                new = list(self._read(source, count, counts, remarks[source]))
                 examples += new
                 room -= sum(len(example.first) for example in new) / kind.max_length if layout.pack else len(new)
+        self._warn(remarks)
         if lost := [f"{counts[name]} {name}" for name in ("truncated", "dropped", "skipped") if counts[name]]:
             logger.info("Of the stream's next %d rows: %s.", counts["rows"], ", ".join(lost))
         if not examples:
@@ -101,21 +105,27 @@ class _Windows(grain.DatasetIterator):
         plan = layout.plan(order, lengths, stream_buckets(kind.max_length, kind.bucketed), self._step_rows, *draw)
         return MicroBatches(kind, examples, plan, *self._batching)
 
-    def _quotas(self, rows: int) -> Counter[int]:
-        """Give each row to the source that is furthest behind its weight; with no weights, sources take turns."""
+    def _warn(self, remarks: list[Remarks]) -> None:
+        for source, found in zip(self._split.sources, remarks, strict=True):
+            for subject, message in found.warnings(source.name, whole=False):
+                if (source.name, subject) not in self._split.warned:
+                    self._split.warned.add((source.name, subject))
+                    logger.warning("%s", message)
+
+    def _quotas(self, rows: int) -> list[tuple[int, int]]:
+        """With no weights, the sources that haven't ended take turns."""
         weights = self._split.weights or [1.0] * len(self._cursors)
         sources = [index for index, cursor in enumerate(self._cursors) if self._split.weights or not cursor["ended"]]
-        quotas: Counter[int] = Counter()
-        for _ in range(rows):
-            quotas[min(sources, key=lambda s: (self._cursors[s]["taken"] + quotas[s] + 0.5) / weights[s])] += 1
-        return quotas
+        quotas = share_out(rows, [weights[s] for s in sources], [self._cursors[s]["taken"] for s in sources])
+        return [(sources[index], count) for index, count in quotas]
 
-    def _read(self, index: int, count: int, counts: Counter[str]) -> Iterator[Example]:
+    def _read(self, index: int, count: int, counts: Counter[str], remarks: Remarks) -> Iterator[Example]:
         source, cursor = self._split.sources[index], self._cursors[index]
         rows: list[Row] = list(islice(self._rows[index], count))
         cursor["taken"] += len(rows)
         for outcome in convert(self._split.layout.kind, source, rows, self._split.skip_broken):
             tally(counts, outcome)
+            remarks.add(outcome.where, outcome.remarks)
             cursor["kept"] += len(outcome.examples)
             if outcome.problem and counts["skipped"] == 1:
                 logger.warning("Skipping %s", outcome.problem)

@@ -1,7 +1,7 @@
 """The contract between the pipeline and a kind of batch: rows become examples, and examples become arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,8 @@ import numpy as np
 from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.chat.passages import Passage
-from easydel.trainers.data.sources.columns import Columns
+from easydel.trainers.data.kinds.markup import Markup
+from easydel.trainers.data.sources.columns import IMAGE, Columns
 from easydel.trainers.data.sources.readers import Row
 
 # Tokens are uint32, with the top bit set on those that are targets.
@@ -47,6 +48,8 @@ class Draft:
     example: Example = field(default_factory=Example)  # what is known without the tokenizer
     notes: Mapping[str, Any] = field(default_factory=dict)  # see `Kind.survey`
     files: Sequence[Path] = ()  # read for this row, so the cache must watch them
+    used: Collection[str] | None = None  # the columns that were read, media aside; None: those of its chat or text
+    searched: Sequence[str] | None = None  # for control tokens; None: all that those columns say
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Limits:
     max_completion_length: int | None = None
     assistant_only_loss: bool = True
     rules: int = RULES
+    whole_replies: bool = False  # a score is read at a reply's last token, so none may be cut
 
 
 @dataclass(eq=False)
@@ -67,6 +71,7 @@ class Kind(ABC):
     packs: ClassVar[bool] = False
     bucketed: ClassVar[bool] = True  # if not, every batch has one width
     streams: ClassVar[bool] = True
+    keeps_columns: ClassVar[bool] = False  # whether examples carry every column
     dropped_because = "none has a target within {} tokens; raise trainer.max_length, and check that they have replies"
     reads_files = False  # whether rows may name images or audio by relative paths
 
@@ -79,6 +84,15 @@ class Kind(ABC):
         text_config = self.hf_config.get("text_config") or self.hf_config
         return text_config.get("vocab_size") or max(self.tokenizer.backend.get_vocab().values()) + 1
 
+    @cached_property
+    def markup(self) -> Markup:
+        return Markup(self.tokenizer, allowed=["<image>"] if self.reads_files else [])
+
+    @property
+    def media_columns(self) -> Sequence[str]:
+        """Where a row's images or audio may be. The first that it fills is read."""
+        return IMAGE if self.reads_files else ()
+
     @abstractmethod
     def draft(self, columns: Columns, row: Row) -> Draft:
         """Understand a row, or raise a ValueError that says what is wrong with it."""
@@ -90,6 +104,13 @@ class Kind(ABC):
     @abstractmethod
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
         """Arrays with a row for each list of examples; an empty list is padding."""
+
+    def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
+        """Why `fit` cut or dropped a row, with the cure, as it follows "since"."""
+        return f"they don't fit in trainer.max_length, {self.max_length} tokens; raise it"
+
+    def all_dropped(self) -> str:
+        return self.dropped_because.format(self.max_length)
 
     def select(self, columns: Columns, content_field: str) -> Columns:
         """The row as if `content_field` had the name that this kind reads text from."""

@@ -1,7 +1,7 @@
 """The kinds of batch for classifiers, encoder-decoders, and models that match images with captions."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,11 @@ import numpy as np
 from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.chat.conversations import chat_of
 from easydel.trainers.data.chat.messages import holds_messages
-from easydel.trainers.data.chat.passages import Passage, as_text_chat, joined, text_passage
+from easydel.trainers.data.chat.passages import Passage, as_text_chat, joined, template_for, text_passage
 from easydel.trainers.data.kinds.arrays import pad, padded_text, round_up, validity
 from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, Batch, Draft, Example, Kind, ids_of
 from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, filled_text, media_input
+from easydel.trainers.data.kinds.usage import needed
 from easydel.trainers.data.sources.columns import LABEL, PROMPT, REPLY, TEXT, Columns, as_text, find, unknown_columns
 from easydel.trainers.data.sources.readers import Row
 
@@ -40,6 +41,17 @@ class _Encoded(Kind):
     def survey(self, notes: Mapping[str, set[Any]]) -> None:
         if self.media:
             _ = self.media.processor  # Fail now, and import in this thread rather than in those that prefetch.
+
+    @property
+    def media_columns(self) -> Sequence[str]:
+        return self.media.columns if self.media else ()
+
+    def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
+        if draft.example.truncated:
+            return "their recordings are longer than the model can hear; cut them into pieces"
+        if self.max_length < self.limits.max_length:
+            return f"they don't fit in the model's {self.max_length} positions, whatever trainer.max_length is"
+        return super().cause(draft, tokens)
 
     def measure(self, lengths: np.ndarray) -> np.ndarray:
         return lengths[:, 0]
@@ -75,16 +87,20 @@ class Labelled(_Encoded):
         if self.label_names:
             self._index(label)
         example = draft.example._replace(extra={"label": label})
-        return replace(draft, example=example, notes={"label": label, "classes": row.classes})
+        used = {name, *(draft.used or ())}
+        return replace(draft, example=example, notes={"label": label, "classes": row.classes}, used=used)
 
     def _text(self, columns: Columns) -> Draft | None:
         name = find(columns, TEXT)
         if not name and (chat := chat_of(columns)):
             if self.tokenizer.has_template:
-                return Draft([Passage(self.tokenizer.template().render(as_text_chat(chat).messages, chat.tools))])
-            return Draft([text_passage(self.tokenizer, joined(as_text_chat(chat)))])
+                template = template_for(self.tokenizer, chat) if self.limits.rules > 1 else self.tokenizer.template()
+                passage = Passage(template.render(as_text_chat(chat).messages, chat.tools))
+            else:
+                passage = text_passage(self.tokenizer, joined(as_text_chat(chat)))
+            return Draft([passage], used=needed(chat_of, columns))
         name = name or find(columns, PROMPT)
-        return Draft([text_passage(self.tokenizer, filled_text(columns, name))]) if name else None
+        return Draft([text_passage(self.tokenizer, filled_text(columns, name))], used=[name]) if name else None
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         return [self._with_text(draft.example, tokens[0]) if tokens else draft.example]
@@ -148,19 +164,33 @@ class Seq2Seq(_Encoded):
             name, draft = find(columns, (*TEXT, *REPLY)), self.media.draft(columns, row)
             if not name or not draft:
                 raise unknown_columns(columns, "audio and text")
-            return replace(draft, passages=[self._transcript(as_text(columns[name], name), columns)])
-        if "summary" in columns and not find(columns, REPLY):
+            passage = self._transcript(as_text(columns[name], name), columns)
+            return replace(draft, passages=[passage], used=[name, "language"])
+        summarized = "summary" in columns and not find(columns, REPLY)
+        if summarized:
             columns = columns | {"target": columns["summary"]}
         chat = chat_of(columns)
         if chat and len(chat.messages) > 1 and as_text_chat(chat).messages[-1]["role"] == "assistant":
             source, target = joined(chat._replace(messages=chat.messages[:-1])), chat.messages[-1]["content"] or ""
+            used = needed(chat_of, columns)
         else:
             names = find(columns, (*TEXT, "source", "document", "article")), find(columns, REPLY)
             if not names[0] or not names[1]:
                 raise unknown_columns(columns, "prompt and completion, question and answer, or source and target")
             source, target = filled_text(columns, names[0]), filled_text(columns, names[1])
+            used = {names[0], names[1]}
         ending = self.tokenizer.affixes[1] or self.tokenizer.eos
-        return Draft([text_passage(self.tokenizer, source), Passage(target, None, self.tokenizer.affixes[0], ending)])
+        passages = [text_passage(self.tokenizer, source), Passage(target, None, self.tokenizer.affixes[0], ending)]
+        return Draft(passages, used=used | {"summary"} if summarized else used)
+
+    def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
+        if draft.example.truncated or (not self.media and len(tokens[0]) > self.max_length):
+            return super().cause(draft, tokens)
+        key = "max_completion_length" if self.limits.max_completion_length else "max_length"
+        limit = getattr(self.limits, key)
+        if (positions := self.hf_config.get("max_target_positions") or limit) < limit:
+            return f"their targets don't fit in the decoder's {positions} positions"
+        return f"their targets don't fit in trainer.{key}, {limit} tokens; raise it"
 
     def _transcript(self, text: str, columns: Columns) -> Passage:
         """Labels begin as generation does, less the start token, which the model adds."""
@@ -213,7 +243,7 @@ class ImageText(_Encoded):
         if not name or not draft:
             raise unknown_columns(columns, "image, and text or label")
         text = f"a photo of a {_label(columns, name, row)}." if name in LABEL else filled_text(columns, name)
-        return replace(draft, passages=[text_passage(self.tokenizer, text)])
+        return replace(draft, passages=[text_passage(self.tokenizer, text)], used=[name])
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         return [self._with_text(draft.example, tokens[0])]

@@ -1,17 +1,20 @@
 """The kinds of batch that a decoder learns from: documents, preference pairs, judged replies and bare prompts."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.trainers.data.chat.conversations import bare_pair_of, chat_of, pair_of, prompt_of
-from easydel.trainers.data.chat.messages import holds_messages, is_message
-from easydel.trainers.data.chat.passages import Passage, as_text_chat, chat_passage, completion_passage, joined
+from easydel.trainers.data.chat.conversations import Chat, bare_pair_of, chat_of, pair_of, prompt_of
+from easydel.trainers.data.chat.messages import holds_messages, is_message, messages_of
+from easydel.trainers.data.chat.passages import Passage, as_text_chat, chat_passage, completion_passage, prompt_passage
 from easydel.trainers.data.kinds.arrays import padded_text, token_rows, validity
 from easydel.trainers.data.kinds.base import IGNORED, TARGET, Batch, Draft, Example, Kind, ids_of, is_target
+from easydel.trainers.data.kinds.usage import FOR_TEMPLATE, needed
 from easydel.trainers.data.sources.columns import (
     CHAT,
     LABEL,
@@ -29,6 +32,8 @@ from easydel.trainers.data.sources.columns import (
 from easydel.trainers.data.sources.readers import Row
 
 _PAIRS = "chosen and rejected (texts or lists of messages, with or without prompt)"
+_SIDES = ("chosen", "rejected")
+_NO_TARGET = "they have no text or reply to learn from"
 _VERDICTS = {"true": 1, "1": 1, "1.0": 1, "yes": 1, "false": 0, "0": 0, "0.0": 0, "no": 0}
 
 
@@ -44,6 +49,10 @@ def _keep_end(tokenizer: Tokenizer, tokens: np.ndarray, excess: int) -> np.ndarr
     return np.concatenate([tokens[:kept], tokens[kept + excess :]])
 
 
+def _too_long(parts: str, key: str, limit: int | None) -> str:
+    return f"their {parts} don't fit in trainer.{key}, {limit} tokens; raise it"
+
+
 def _integers(columns: Columns, name: str, length: int | None = None) -> np.ndarray:
     values = np.asarray(structured(columns[name], name))
     if values.ndim != 1 or (values.size and values.dtype.kind not in "iub"):
@@ -53,7 +62,47 @@ def _integers(columns: Columns, name: str, length: int | None = None) -> np.ndar
     return values.astype(np.int64)
 
 
-class Tokens(Kind):
+class _Spoken(Kind):
+    """Reads prompts and replies, which may have been through the chat template already. Edition 1 wraps them again."""
+
+    def _rendered(self, columns: Columns, replies: Collection[str] = ()) -> Draft | None:
+        """If the prompt is in the template: it and each of `replies`, or it alone, as they are."""
+        name = find(columns, PROMPT)
+        if self.limits.rules == 1 or not name or any(not is_blank(columns.get(chat)) for chat in CHAT):
+            return None
+        prompt, texts = columns[name], [_reply_text(columns[reply], reply) for reply in replies]
+        if not isinstance(prompt, str) or holds_messages(prompt) or None in texts:
+            return None
+        said = list(map(str, texts))
+        if not self.markup.is_rendered(prompt, *said[:1]):
+            return None
+        passages = [self.markup.as_it_is(prompt, text) for text in said]
+        return Draft(
+            passages or [Passage(prompt, before=self.tokenizer.affixes[0])],
+            used={name, *replies, *FOR_TEMPLATE},
+            searched=[token for text in said for token in self.markup.early_ends(text)],
+        )
+
+    def _rendered_exchange(self, columns: Columns) -> Draft | None:
+        reply = find(columns, REPLY)
+        return self._rendered(columns, [reply]) if reply and not is_blank(columns[reply]) else None
+
+    def _unended(self, columns: Columns) -> Columns:
+        """The template ends a reply, so one that spells out its end token would have two."""
+        replies = [name for name in (*REPLY, *_SIDES) if isinstance(columns.get(name), str) and self.limits.rules > 1]
+        return columns | {name: self.markup.without_end(columns[name]) for name in replies}
+
+
+def _reply_text(value: Any, name: str) -> str | None:
+    """None for more than one reply's words."""
+    if not holds_messages(value):
+        return as_text(value, name)
+    first, *rest = messages_of(value, name)
+    plain = not rest and first["role"] == "assistant" and len(first) == 2 and isinstance(first["content"], str)
+    return first["content"] if plain else None
+
+
+class Tokens(_Spoken):
     """Documents with targets. Chats are cut at the length limit; where every token is a target, text is split."""
 
     packs = True
@@ -61,7 +110,8 @@ class Tokens(Kind):
     def select(self, columns: Columns, content_field: str) -> Columns:
         value = columns[content_field]
         if holds_messages(value):
-            kept = {name: columns[name] for name in ("system", "tools") if name in columns}
+            beside = ("system", "tools", *(("system_prompt", *FOR_TEMPLATE) if self.limits.rules > 1 else ()))
+            kept = {name: columns[name] for name in beside if name in columns}
             opened = chat_of(kept | {"messages": value})
             if opened and opened.messages[0]["role"] == "assistant" and "prompt" in columns:
                 return kept | {"prompt": columns["prompt"], "completion": value}
@@ -72,16 +122,24 @@ class Tokens(Kind):
 
     def draft(self, columns: Columns, row: Row) -> Draft:
         if not is_blank(columns.get("input_ids")):
-            return Draft(example=Example(self._given_tokens(columns)))
-        if chat := chat_of(columns):
+            used = "input_ids", "labels", "attention_mask", *MASK
+            return Draft(example=Example(self._given_tokens(columns)), used=used)
+        if draft := self._rendered_exchange(columns):
+            if not self.limits.assistant_only_loss:
+                draft.passages = [draft.passages[0]._replace(spans=None)]
+            return draft
+        if chat := chat_of(self._unended(columns)):
             return Draft([chat_passage(self.tokenizer, as_text_chat(chat), self.limits.assistant_only_loss)])
         if name := find(columns, TEXT):
             if is_blank(columns[name]):
                 return Draft()
             if name == "content" and is_message(columns):
                 raise ValueError('the row is one message; give each chat a row of its own, as {"messages": [...]}')
-            passage = Passage(as_text(columns[name], name), None, self.tokenizer.affixes[0], self.tokenizer.eos)
-            return Draft([passage], notes={"plain": True})
+            text = as_text(columns[name], name)
+            ended = self.limits.rules > 1 and self.markup.is_ended(text)
+            passage = Passage(text, None, self.tokenizer.affixes[0], () if ended else self.tokenizer.eos)
+            searched = () if self.markup.is_rendered(text) else None
+            return Draft([passage], notes={"plain": True}, used=[name], searched=searched)
         raise unknown_columns(
             columns,
             "one of: messages; conversations (ShareGPT); instruction, input and output (Alpaca); prompt and "
@@ -109,27 +167,37 @@ class Tokens(Kind):
             return [Example(piece) for piece in np.split(whole, cuts)]
         return [Example(whole[:limit], truncated=len(whole) > limit)] if _has_target(whole[:limit]) else []
 
+    def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
+        return super().cause(draft, tokens) if _has_target(tokens[0] if tokens else draft.example.first) else _NO_TARGET
+
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
         return token_rows([[example.first for example in row] for row in rows], width, self.tokenizer.pad_id)
 
 
-class Pairs(Kind):
+class Pairs(_Spoken):
     """A chosen and a rejected reply to one prompt. Only those replies are targets, not the prompt's earlier ones."""
 
     def select(self, columns: Columns, content_field: str) -> Columns:
         raise ValueError("content_field names one column, but this training reads several; use format_fields")
 
-    def _pair(self, columns: Columns) -> list[Passage]:
-        if pair := pair_of(columns):
-            return [chat_passage(self.tokenizer, as_text_chat(chat)) for chat in pair]
-        if texts := bare_pair_of(columns):
-            return [completion_passage(self.tokenizer, texts[0], text) for text in texts[1:]]
-        return []
+    def _pair(self, columns: Columns) -> Draft | None:
+        if any(side not in columns for side in _SIDES):
+            return None
+        if draft := self._rendered(columns, _SIDES):
+            return draft
+        if pair := pair_of(self._unended(columns)):
+            passages = [chat_passage(self.tokenizer, as_text_chat(chat)) for chat in pair]
+            return Draft(passages, used=needed(pair_of, columns, _SIDES))
+        if not (texts := bare_pair_of(columns)):
+            return None
+        join = self.markup.as_it_is if self.limits.rules > 1 else partial(completion_passage, self.tokenizer)
+        searched = () if self.markup.is_rendered(*texts[:2]) else None
+        return Draft([join(texts[0], text) for text in texts[1:]], used=_SIDES, searched=searched)
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        if not (passages := self._pair(columns)):
+        if not (draft := self._pair(columns)):
             raise unknown_columns(columns, _PAIRS)
-        return Draft(passages)
+        return draft
 
     def _cut(self, sides: list[np.ndarray]) -> list[np.ndarray]:
         """All sides lose the same part of the prompt. Empty if a side is left with no target."""
@@ -138,11 +206,37 @@ class Pairs(Kind):
         prompts = [int(is_target(side).argmax()) for side in sides]
         excess = max(min(prompts) - (self.limits.max_prompt_length or min(prompts)), 0)
         completion = self.limits.max_completion_length or self.max_length
-        sides = [
+        cut = [
             _keep_end(self.tokenizer, side[: prompt + completion], excess)[: self.max_length]
             for side, prompt in zip(sides, prompts, strict=True)
         ]
-        return sides if all(map(_has_target, sides)) else []
+        if self.limits.whole_replies and any(len(a) + excess < len(b) for a, b in zip(cut, sides, strict=True)):
+            return []
+        return cut if all(map(_has_target, cut)) else []
+
+    def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
+        if not all(map(_has_target, tokens)):
+            return _NO_TARGET
+        limits, prompts = self.limits, [int(is_target(side).argmax()) for side in tokens]
+        prompt = min(*prompts, limits.max_prompt_length or max(prompts))
+        reply = max(len(side) - start for side, start in zip(tokens, prompts, strict=True))
+        if prompt + min(reply, limits.max_completion_length or reply) > self.max_length:
+            cause = super().cause(draft, tokens)
+            if limits.whole_replies:
+                return f"a reply is scored at its last token, and {cause}"
+            if prompt >= self.max_length:
+                return (
+                    f"their prompts leave no room for a reply in trainer.max_length, {self.max_length} tokens; raise "
+                    "it, or cut the prompts with trainer.max_prompt_length"
+                )
+            return cause
+        if reply > (limits.max_completion_length or reply):
+            return _too_long("replies", "max_completion_length", limits.max_completion_length)
+        return _too_long("prompts", "max_prompt_length", limits.max_prompt_length)
+
+    def all_dropped(self) -> str:
+        whole = f"none has both replies whole within {self.max_length} tokens; raise trainer.max_length"
+        return whole if self.limits.whole_replies else super().all_dropped()
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         sides = self._cut(tokens)
@@ -163,15 +257,17 @@ class Unpaired(Pairs):
     """A prompt (first), a completion (second) and whether that is desirable."""
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        if passages := self._pair(columns):
-            return Draft(passages, Example(extra={"labels": [1, 0]}))
-        name, chat = find(columns, LABEL), chat_of(columns)
-        if not name or not chat:
+        if draft := self._pair(columns):
+            return replace(draft, example=Example(extra={"labels": [1, 0]}))
+        name, draft = find(columns, LABEL), self._rendered_exchange(columns)
+        if not draft and (chat := chat_of(self._unended(columns))):
+            chat = as_text_chat(chat._replace(context=chat.context or len(chat.messages) - 1))
+            draft = Draft([chat_passage(self.tokenizer, chat)], used=needed(chat_of, columns))
+        if not name or not draft:
             raise unknown_columns(columns, f"prompt, completion and label (true or false), or {_PAIRS}")
         if (verdict := _VERDICTS.get(str(columns[name]).strip().lower())) is None:
             raise ValueError(f"{name!r} must be true or false, not {columns[name]!r}")
-        chat = as_text_chat(chat._replace(context=chat.context or len(chat.messages) - 1))
-        return Draft([chat_passage(self.tokenizer, chat)], Example(extra={"labels": [verdict]}))
+        return replace(draft, example=Example(extra={"labels": [verdict]}), used={*(draft.used or ()), name})
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         examples = []
@@ -202,7 +298,7 @@ class Unpaired(Pairs):
         return super().collate(rows, width) | {"label": np.array(labels, np.int32)}
 
 
-class Prompts(Kind):
+class Prompts(_Spoken):
     """Prompts to sample from, each with its row for the reward functions.
 
     A batch's `rows` has a dict for each row (empty for padding), which holds:
@@ -216,6 +312,7 @@ class Prompts(Kind):
     """
 
     bucketed = False
+    keeps_columns = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -227,29 +324,41 @@ class Prompts(Kind):
     def select(self, columns: Columns, content_field: str) -> Columns:
         return {name: value for name, value in columns.items() if name not in CHAT} | {"prompt": columns[content_field]}
 
+    def _asked(self, columns: Columns) -> tuple[Chat | None, Any]:
+        """The chat up to the reply, and that reply if the chat has it."""
+        chat = None if find(columns, CHAT) else prompt_of(columns)
+        if chat or not (whole := (pair_of(columns) or [chat_of(columns)])[0]):
+            return chat, None
+        answered = whole.messages[-1]["role"] == "assistant"
+        end = whole.context or len(whole.messages) - answered
+        return whole._replace(messages=whole.messages[:end]), whole.messages[-1]["content"] if answered else None
+
     def draft(self, columns: Columns, row: Row) -> Draft:
         answer = columns.get(find(columns, ("answer", *REPLY)) or "answer")
-        chat = None if find(columns, CHAT) else prompt_of(columns)
-        if not chat and (whole := (pair_of(columns) or [chat_of(columns)])[0]):
-            answered = whole.messages[-1]["role"] == "assistant"
-            end = whole.context or len(whole.messages) - answered
-            chat = whole._replace(messages=whole.messages[:end])
-            answer = whole.messages[-1]["content"] if answered and answer is None else answer
-        if not chat or not chat.messages:
-            raise unknown_columns(columns, "prompt, question, instruction or messages")
-
-        chat = as_text_chat(chat)
-        if chat.joint is not None and not self.tokenizer.has_template:
-            passage = Passage(joined(chat) + chat.joint, before=self.tokenizer.affixes[0])
+        prompt: Any
+        if draft := self._rendered(columns):
+            prompt = draft.passages[0].text
         else:
-            passage = Passage(self.tokenizer.template(chat.tools).render(chat.messages, chat.tools, prompt=True))
-        prompt = chat.messages if chat.joint is None else chat.messages[-1]["content"]
+            chat, reply = self._asked(columns)
+            if not chat or not chat.messages:
+                raise unknown_columns(columns, "prompt, question, instruction or messages")
+            chat, answer = as_text_chat(chat), reply if answer is None else answer
+            prompt = chat.messages if chat.joint is None else chat.messages[-1]["content"]
+            draft = Draft([prompt_passage(self.tokenizer, chat)], used={*needed(self._asked, columns), *_SIDES})
         # A number in JSON is text in CSV, and rewards should not depend on the format.
         answer = as_text(answer, "answer") if isinstance(answer, int | float) and not is_blank(answer) else answer
         spelt = row.values if self.limits.rules > 1 and isinstance(row.values, Mapping) else {}
         columns = {str(name): value for name, value in spelt.items()} | columns
         extra = json.loads(json.dumps(columns | {"prompt": prompt, "answer": answer}, default=str))
-        return Draft([passage], Example(extra=extra))
+        return replace(draft, example=Example(extra=extra))
+
+    def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
+        if self.limits.max_prompt_length:
+            return _too_long("prompts", "max_prompt_length", self.max_length)
+        return (
+            f"trainer.max_length leaves their prompts {self.max_length} tokens beside a completion; raise it, or set "
+            "trainer.max_prompt_length"
+        )
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         excess = len(tokens[0]) - self.max_length

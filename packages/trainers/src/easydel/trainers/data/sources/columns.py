@@ -19,6 +19,8 @@ LABEL = ("label", "labels")
 IMAGE = ("image", "images", "img", "image_path", "file_name")
 AUDIO = ("audio", "audio_path", "file_name", "path")
 MASK = ("loss_mask", "completion_mask", "assistant_masks")
+MEDIA = ("image", "images", "img", "image_path", "audio", "audios", "audio_path", "video", "videos", "video_path")
+UNUSED = "unused"  # the name for any column that the user leaves out on purpose
 _OPTIONAL = ("system", "system_prompt", "input", "context", "history", "tools", "language")
 KNOWN_COLUMNS = frozenset(
     (*CHAT, *PROMPT, *REPLY, *TEXT, *LABEL, *IMAGE, *AUDIO, *MASK, *_OPTIONAL, "chosen", "rejected", "input_ids")
@@ -48,11 +50,11 @@ def columns_of(values: Any, renames: Mapping[str, str]) -> Columns:
     row = {column_name(name): value for name, value in values.items()}
     moved = {}
     for old, new in renames.items():
-        if old in KNOWN_COLUMNS and new in row and (old not in row or new not in KNOWN_COLUMNS):
+        if old in KNOWN_COLUMNS and new in row and new != UNUSED and (old not in row or new not in KNOWN_COLUMNS):
             old, new = new, old
         if old in row:
             moved[new] = row.pop(old)
-        elif new not in row and new not in _OPTIONAL and old not in _OPTIONAL:
+        elif new not in row and new not in (*_OPTIONAL, UNUSED) and old not in _OPTIONAL:
             raise ValueError(f"format_fields renames {old!r}, but the row's columns are {listed(values)}")
     # A renamed column is the user's choice, and must not lose to another column of its group.
     for group in (CHAT, PROMPT[:-1], REPLY, TEXT) if moved else ():
