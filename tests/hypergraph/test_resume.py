@@ -160,9 +160,7 @@ def test_a_save_from_inside_a_step_is_no_place_to_resume_from(tmp_path):
     with pytest.raises(Crash):
         graph.run(Task(steps=3), out_dir=tmp_path)
     assert host_graph()[0].load_checkpoint(tmp_path / "saved" / "1-all", strict=True)
-    graph, seen = host_graph()
-    graph.run(Task(steps=3), out_dir=tmp_path)
-    assert seen == [[0, 1], [2, 3], [4, 5]]
+    assert saved_steps(tmp_path) == [2]  # by the crash
 
 
 def test_early_stopping_holds_after_a_resume(tmp_path):

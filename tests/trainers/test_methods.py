@@ -19,7 +19,7 @@ from easydel.modules import load_model
 from easydel.trainers import train
 from easydel.trainers.methods import find_method
 from easydel.trainers.methods import reward_functions as rewards
-from easydel.trainers.run.fingerprint import fingerprint_of
+from easydel.trainers.run.fingerprint import trainer_keys
 from tests.trainers import tiny
 from tests.trainers.data.tokenizers import IM_END, IM_START
 
@@ -162,12 +162,12 @@ def test_built_in_rewards():
     last_number = rewards.exact_match(r"(\d+)")
     assert last_number(completions=["2 and 2 make 4", "4 or 5", "none"], answer=["so #### 4", 4, "4"]) == [1, 0, 0]
     weighted = rewards.from_setting(RewardSettings(type="regex", pattern="^y", weight=3.0))
-    abstaining = (lambda completions: [None, 0.5], 1.0)
+    abstaining = rewards.Reward(lambda completions: [None, 0.5])
     assert rewards.total_reward([weighted, abstaining], completions=["yes", "nay"]).tolist() == [3, 0.5]
     with pytest.raises(ValueError, match="needs an `answer` column"):
         rewards.exact_match()(completions=["4"], answer=[None])
     with pytest.raises(ValueError, match="must return 2 finite numbers"):
-        rewards.total_reward([(lambda completions: [1], 1.0)], completions=["a", "b"])
+        rewards.total_reward([rewards.Reward(lambda completions: [1])], completions=["a", "b"])
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "orpo", "kto", "grpo", "distillation"])
@@ -271,7 +271,7 @@ def test_only_a_plug_ins_own_deterministic_key_must_stay_the_same_on_resume(inst
     install("idle", OWN_KEY, "[easydel.methods]", "idle = idle:Idle", "[easydel.method_settings]", "idle = idle:Keys")
 
     def kept(**trainer):
-        return fingerprint_of(load_settings({"model": {"name_or_path": "any"}, "trainer": trainer}), {}, {})["trainer"]
+        return trainer_keys(load_settings({"model": {"name_or_path": "any"}, "trainer": trainer}))
 
     assert kept(deterministic=True) == {}
     assert kept(trainer_type="idle", deterministic=False) == {"trainer_type": "idle", "deterministic": False}

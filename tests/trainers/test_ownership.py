@@ -85,8 +85,16 @@ def test_weights_saved_over_an_export_are_not_ours(run, base, tmp_path):
         export(run, tmp_path)
 
 
+def test_an_export_with_one_value_changed_is_not_ours(run, tmp_path):
+    with (export(run, tmp_path) / "model.safetensors").open("r+b") as file:
+        file.seek(-40_000, 2)
+        file.write(b"mine")
+    with pytest.raises(FileExistsError, match="not of an earlier export"):
+        export(run, tmp_path)
+
+
 def test_a_full_disk_leaves_the_earlier_export_whole(run, adapted, tmp_path, monkeypatch):
-    before, save = contents(export(run, tmp_path)), Path.write_bytes
+    before, save = contents(out := export(run, tmp_path / "out")), Path.write_bytes
 
     def fill(path, content):
         save(path, content)
@@ -94,13 +102,14 @@ def test_a_full_disk_leaves_the_earlier_export_whole(run, adapted, tmp_path, mon
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", fill)
-    with pytest.raises(OSError, match="No space"):
-        export(adapted, tmp_path)
-    assert contents(tmp_path) == before
+    with pytest.raises(OSError, match=f"Can't write {out}: No space"):
+        export(adapted, out)
+    assert contents(out) == before and list(tmp_path.iterdir()) == [out]
 
 
 def test_an_export_cut_off_as_its_files_move_does_not_load_and_is_made_again(run, adapted, tmp_path, monkeypatch):
     out, move = export(adapted, tmp_path / "out"), Path.replace
+    (out / "README.md").write_text("mine")  # Without it, the whole folder is swapped.
 
     def cut_off(self, target):
         if target == out / "tokenizer.json":
@@ -111,7 +120,7 @@ def test_an_export_cut_off_as_its_files_move_does_not_load_and_is_made_again(run
         patched.setattr(Path, "replace", cut_off)
         export(run, out)
     assert not (out / "config.json").exists()
-    assert contents(export(run, out)) == contents(export(run, tmp_path / "fresh"))
+    assert contents(export(run, out)) == contents(export(run, tmp_path / "fresh")) | {"README.md": b"mine"}
 
 
 def test_a_finished_run_with_no_checkpoints_is_replaced_only_by_itself(run, base, tmp_path):

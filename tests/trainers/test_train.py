@@ -117,7 +117,7 @@ def test_a_finished_run_is_left_as_it_is_and_its_own_config_resumes_it(finished)
         ({"trainer": {"learning_rate": 1e-4}}, "trainer.learning_rate was 0.003 and is now 0.0001"),
         ({"trainer": {"optimizer": "lion"}}, "trainer.optimizer"),
         ({"trainer": {"max_training_steps": 2}}, "has reached step 6"),
-        ({"rows": tiny.chats(20)}, "data.content"),
+        ({"rows": tiny.chats(20)}, "rows.jsonl was 24 rows with 24 kept and is now 20 rows with 20 kept"),
         ({"loader": {"dtype": "bf16"}}, "loader.dtype"),
     ],
 )
@@ -131,7 +131,7 @@ def test_a_changed_run_is_refused_by_name(finished, tmp_path, llama, change, nam
 def test_other_weights_are_refused_and_a_moved_model_is_not(finished, tmp_path, llama):
     shutil.copytree(finished[1].folder, tmp_path / "run")
     other = tiny.config(tmp_path, tiny.write_model(tmp_path / "other", seed=1))
-    with pytest.raises(ValueError, match=r"model\.name_or_path was"):
+    with pytest.raises(ValueError, match=r"model\.name_or_path, .*other, holds other weights"):
         train(other)
     with pytest.raises(ValueError, match="another model"):
         evaluate(other)

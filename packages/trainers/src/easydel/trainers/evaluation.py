@@ -26,8 +26,8 @@ def evaluate(config: ConfigSource) -> dict[str, float]:
         raise ValueError(f"A weighted or streamed mixture has no fixed rows to evaluate on: {HOLD_OUT}")
     if trained := any(folder.glob("checkpoints/[0-9]*")):
         cure = "Set trainer.save_directory to this config's run, or to an unused path for the model as it is."
-        check_same_model(folder, settings, cure)
-    graph = assemble(job)
+        check_same_model(folder, job.resolved, job.pins["commits"], cure)
+    graph = assemble(job, resumes=trained)
     if job.data.eval is None:
         logger.warning("No rows are held out, so this evaluates on the training data.")
         add_data(graph, job.data.train, "eval", settings.trainer)

@@ -1,7 +1,7 @@
 """A config with everything checked and prepared that needs no weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from typing import Any, Generic, TypeVar
@@ -23,6 +23,9 @@ class Job(Generic[MethodType]):
     tokenizer: Tokenizer
     data: Data
     total_steps: int
+    pins: Json = field(default_factory=dict)
+    """The commits, date and data rules that `resolved` was given."""
+    length_summary: str = ""
 
     @cached_property
     def config(self) -> Json:

@@ -1,6 +1,7 @@
 """From settings to a job: every check that needs no weights, and the data."""
 
 import importlib.util
+from pathlib import Path
 
 from easydel.core.hypergraph import ElasticLauncher
 from easydel.infra.elarge_model import Settings
@@ -8,11 +9,12 @@ from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data import check_sources, load_tokenizer, prepare_data
+from easydel.trainers.data.length import run_length
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method, find_method
 from easydel.trainers.process import tune_process
+from easydel.trainers.run.pins import pin
 from easydel.trainers.step.models import check_model, find_models, load_trained_model
-from easydel.trainers.step.schedules import count_steps
 
 
 def prepare(settings: Settings) -> Job[Method]:
@@ -22,13 +24,13 @@ def prepare(settings: Settings) -> Job[Method]:
     tune_process(trainer.built_in("deterministic"))
     ElasticLauncher().join()
     check_sources(settings)
+    settings, pins = pin(settings, Path(trainer.save_directory))
     task, hf_config = find_models(settings)
     check_model(settings, load_trained_model(settings, abstract=True, adapter=None))
     method = find_method(settings, task)
     tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
     data = prepare_data(settings, tokenizer, method.kind, hf_config)
-    sizes = trainer.total_batch_size, trainer.gradient_accumulation_steps
-    steps = count_steps(trainer, lambda epoch: data.train.steps(epoch, *sizes))
+    length = run_length(settings, data)
 
     head: Json = {}
     if data.label_names:
@@ -37,7 +39,7 @@ def prepare(settings: Settings) -> Job[Method]:
     if task is TaskType.SEQUENCE_CLASSIFICATION and hf_config.get("pad_token_id") is None:
         head["pad_token_id"] = tokenizer.pad_id  # transformers finds a row's last token by it
     labelled = settings.with_value("model.extra_kwargs", settings.model.extra_kwargs | head)
-    return Job(labelled, hf_config | head, method, tokenizer, data, steps)
+    return Job(labelled, hf_config | head, method, tokenizer, data, length.steps, pins._asdict(), length.summary)
 
 
 def _check_packages(trainer: TrainerSettings) -> None:

@@ -1,5 +1,6 @@
 """This process's part in a run: the settings that make it faster, and whether it is the one that speaks."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -7,6 +8,8 @@ from importlib.util import find_spec
 
 import jax
 
+from easydel.infra.etils.terminal import say
+from easydel.trainers.compile_cache import keep_compilations
 from easydel.trainers.data.cache import cache_folder
 
 # No atomic sums, and no product chosen by its timing.
@@ -20,9 +23,7 @@ def tune_process(deterministic: bool = False) -> None:
         flags = os.environ.get("XLA_FLAGS", "").split()
         ours = [f"--{flag}=true" for flag in DETERMINISTIC_FLAGS if not any(flag in given for given in flags)]
         os.environ["XLA_FLAGS"] = " ".join([*flags, *ours])
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compilations"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    keep_compilations(cache_folder() / "compilations")
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if not tuned and _has_only_cpus() and platform.libc_ver()[0] == "glibc":
         _reuse_freed_memory()
@@ -31,7 +32,8 @@ def tune_process(deterministic: bool = False) -> None:
 def tell(message: str) -> None:
     """A result for the user, from the first process alone."""
     if jax.process_index() == 0:
-        print(message, flush=True)
+        with contextlib.suppress(OSError):  # A run outlives its terminal, at least until it has saved.
+            say(message)
 
 
 def _has_only_cpus() -> bool:

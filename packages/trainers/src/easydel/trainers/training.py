@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from easydel.core.hypergraph import check_resume, lock_run_folder
+from easydel.core.hypergraph import lock_run_folder
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import load_settings
-from easydel.trainers.data.cache import digest
 from easydel.trainers.job import ConfigSource
 from easydel.trainers.preparation import prepare
 from easydel.trainers.process import tell
 from easydel.trainers.run.evaluations import Evaluations
-from easydel.trainers.run.fingerprint import fingerprint_of
-from easydel.trainers.run.folder import check_length, check_nothing_is_lost, check_usable, write_config
+from easydel.trainers.run.folder import check_nothing_is_lost, check_usable, write_config
 from easydel.trainers.run.loop import fit
-from easydel.trainers.shipping.export_folder import made_by
+from easydel.trainers.run.resuming import Resumption
+from easydel.trainers.shipping.export_folder import export_is_current, read_mark
 from easydel.trainers.shipping.exporting import check_destination, write_model
 from easydel.trainers.step.assembly import assemble
+from easydel.trainers.step.untrained_tokens import warn_of_untrained_tokens
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,22 @@ def train(config: ConfigSource, *, profile: bool = False) -> TrainResult:
     check_usable(folder)
     job = prepare(settings)
     evaluations = Evaluations(settings.trainer, job.method, job.data.eval is not None, folder)
-    fingerprint = fingerprint_of(job.resolved, job.data.fingerprint, job.hf_config)
-    run, export = digest([fingerprint, job.total_steps]), folder / "export"
+    export = folder / "export"
     with lock_run_folder(settings.trainer.save_directory):
-        if (resumed := check_resume(folder, fingerprint)) is None:
-            check_nothing_is_lost(folder, same_run=made_by(export) == run)
-        else:
-            check_length(folder, resumed, job.total_steps, settings.trainer)
+        resumption = Resumption(job, folder)
+        resumption.check()
+        if resumption.saved is None:
+            check_nothing_is_lost(folder, same_run=read_mark(export).get("run") == resumption.identity)
         check_destination(export, job.config, job.tokenizer, force=True)
-        tell(job.data.summary())
-        graph = assemble(job)
+        tell(f"{job.data.summary()}\n{job.length_summary}")
+        graph = assemble(job, resumes=resumption.saved is not None)
+        warn_of_untrained_tokens(job, graph["*/model"].module)
         write_config(folder, job.resolved)
-        model, step = fit(graph, job, folder, fingerprint, evaluations, profile)
+        model, step = fit(graph, job, resumption, evaluations, profile)
         if not graph.interrupted:
-            write_model(model, job.tokenizer, settings.model, export, folder / "adapter", run)
+            origin = {"run": resumption.identity, "step": step}
+            write_model(model, job.tokenizer, job.resolved.model, export, origin, folder / "adapter")
             tell(f"The trained model is in {export}")
+        elif export.is_dir() and not export_is_current(folder):
+            tell(f"{export} is still that of an earlier step.")
     return TrainResult(model, folder, step, evaluations.latest, graph.interrupted)

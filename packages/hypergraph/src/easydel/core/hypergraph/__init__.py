@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING as TYPE_CHECKING
 
-from .checkpoint.run_folder import check_resume, read_fingerprint
+from .checkpoint.description import differences
+from .checkpoint.run_folder import check_resume, find_checkpoint, read_fingerprint
 from .graph.dataset import DatasetNode
 from .graph.graph import ExecutableGraph
 from .graph.module import ModuleNode
@@ -14,11 +15,13 @@ from .launch.launcher import ElasticLauncher
 from .launch.lock import lock_run_folder
 from .rounding import rounding_noise
 from .signals import global_shared_events
+from .step.divergence import Diverged
 from .tracking.trackers import Tracker
 
 __all__ = [
     "Counter",
     "DatasetNode",
+    "Diverged",
     "ElasticLauncher",
     "ExecutableGraph",
     "GlobalCounters",
@@ -35,6 +38,8 @@ __all__ = [
     "Task",
     "Tracker",
     "check_resume",
+    "differences",
+    "find_checkpoint",
     "global_shared_events",
     "lock_run_folder",
     "read_fingerprint",

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from .launch import cluster
 from .launch.launcher import ElasticLauncher
 from .launch.lock import lock_run_folder
 from .launch.transport import call_in_workers
-from .runner import Runner, RunOptions
+from .run_options import RunOptions
+from .runner import Runner
 from .step.bound import BoundGraph
 from .tracking.sources import copy_sources
 from .tracking.trackers import Tracker
@@ -80,6 +81,9 @@ class HyperGraph(Graph):
         fingerprint: Mapping[str, Any] | None = None,
         wandb: bool | Mapping[str, Any] | None = None,
         trackers: Sequence[Tracker] = (),
+        save_interval_minutes: float | None = None,
+        weight_limit: float | None = None,
+        check_fingerprint: Callable[[Path, Any], None] | None = None,
         **launch_options: Any,
     ) -> list[Any]:
         """Runs a task or a list of tasks, repeats and callables, and returns that list.
@@ -87,8 +91,11 @@ class HyperGraph(Graph):
         Args:
             out_dir: The run folder. It is locked, resumed from its newest whole checkpoint, and saved to every
                 `save_steps` training steps and at the end. `save_total_limit` checkpoints are kept.
+            save_interval_minutes: After this long with no checkpoint, one is saved that stays until the next.
+            weight_limit: A run with a trained weight beyond it, or that ends on a skipped step, has diverged.
             resume_from: A checkpoint or run folder to start from.
             fingerprint: JSON values that define the run; resuming with different ones is refused.
+            check_fingerprint: Replaces that comparison. It gets a checkpoint and its fingerprint, and may raise.
             wandb: True, or the arguments of `wandb.init`, to log to Weights & Biases.
             trackers: Each gets the lines of `metrics.jsonl`, with a run folder or without.
             devices, run_id, launch_options: The arguments of an `ElasticLauncher`, in place of `launcher`.
@@ -102,7 +109,8 @@ class HyperGraph(Graph):
         resume_from = resume_from or self.resume_from
         source = None if resume_from is None else local_path("resume_from", resume_from).resolve()
         settings = source, seed, save_steps, save_total_limit, log_steps, fingerprint, wandb, trackers
-        options = RunOptions(None if out_dir is None else local_path("out_dir", out_dir).resolve(), *settings)
+        folder = None if out_dir is None else local_path("out_dir", out_dir).resolve()
+        options = RunOptions(folder, *settings, save_interval_minutes, weight_limit, check_fingerprint)
         program = self._program(tasks, launcher)
         listed = [item for item in program.walk() if isinstance(item, Task) and not isinstance(item, Action)]
         self.tasks = {task.name or str(index): task for index, task in enumerate(listed)}

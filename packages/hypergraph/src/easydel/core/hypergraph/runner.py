@@ -1,7 +1,6 @@
 """One run: resume, go through the tasks, and between steps report, save, pause or stop."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
@@ -14,9 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .arguments import Tags, whole_number
+from .arguments import Tags
 from .checkpoint import description, run_folder, snapshot
 from .checkpoint.index import Content
+from .checkpoint.keeper import Capture, Keeper
 from .checkpoint.regrouping import moved_rows
 from .checkpoint.writer import Writer
 from .graph.dataset import DatasetNode
@@ -25,39 +25,17 @@ from .graph.module import ModuleNode
 from .graph.nodes import LossNode, MetricNode, current_scope
 from .graph.tasks import Action, Repeat, SaveCheckpointTask, Task
 from .launch.cluster import exchange, is_restart
+from .run_options import RunOptions
 from .signals import catching_signals, global_shared_events
 from .step.bound import BoundGraph
+from .step.divergence import Diverged, Health
+from .tracking.figures import means_of, sum_and_weight
 from .tracking.progress import Progress
 from .tracking.trackers import Line, LossPlot, MetricsFile, TensorBoard, Tracker, WeightsAndBiases
 
 logger = logging.getLogger(__name__)
 
-_MOST_SKIPS_IN_A_ROW = 3
 _STOP_EVENT = 1000  # Stands beside signal numbers when processes compare their reasons to stop.
-
-
-@dataclasses.dataclass
-class RunOptions:
-    out_dir: Path | None = None
-    resume_from: Path | None = None
-    seed: int = 0
-    save_steps: int | None = None
-    save_total_limit: int | None = None
-    log_steps: int = 1
-    fingerprint: Mapping[str, Any] | None = None
-    wandb: bool | Mapping[str, Any] | None = None
-    trackers: Sequence[Tracker] = ()
-
-    def __post_init__(self) -> None:
-        if whole_number("seed", self.seed, minimum=0) >= 2**32:
-            raise ValueError(f"seed must be below 2**32, not {self.seed}")
-        whole_number("log_steps", self.log_steps)
-        for name in ("save_steps", "save_total_limit"):
-            if getattr(self, name) is not None and whole_number(name, getattr(self, name)) and not self.out_dir:
-                raise ValueError(f"{name} needs an out_dir to save in")
-        if not isinstance(self.trackers, Sequence) or not all(isinstance(one, Tracker) for one in self.trackers):
-            raise ValueError(f"trackers must be a list of objects with start, log and finish, not {self.trackers!r}")
-        self.fingerprint = description.as_json(self.fingerprint)
 
 
 class Runner:
@@ -66,14 +44,18 @@ class Runner:
     def __init__(self, graph: Graph, tasks: Repeat, options: RunOptions) -> None:
         self.graph, self.tasks, self.options = graph, tasks, options
         self.leads, self.alone = jax.process_index() == 0, jax.process_count() == 1
-        self.writer = Writer(options.save_total_limit)
+        self.writer, self.health = Writer(), Health(graph, options.weight_limit)
+        self.keeper = None
+        if options.out_dir and not graph.dry_run:
+            self.keeper = Keeper(options.out_dir, self.writer, options.save_total_limit, options.save_interval_minutes)
+        self._fallback: Capture | None = None  # What to save if the work in hand fails.
         self._log: MetricsFile | None = None
+        self._wandb: WeightsAndBiases | None = None
         self._trackers: list[Tracker] = []
         self._unread: tuple[Any, ...] | None = None  # The step that is on the device, with its numbers.
         self._owned: set[int] = set()
         self._signal = 0
-        self._stop, self._save, self._pause = 0, False, False  # As all processes have agreed.
-        self._skips = 0
+        self._stop, self._save, self._pause, self._overdue = 0, False, False, False  # As all processes have agreed.
         self._unsaved = False
         self._size, self._since = 0.0, time.perf_counter()
 
@@ -93,32 +75,86 @@ class Runner:
             log_bytes = self._resume()
             if out_dir and self.leads:
                 run_folder.tidy(out_dir, self.step if log_bytes is not None else -1)
+            if self.keeper:
+                self.keeper.start(0 if log_bytes is None else self.step, self.step - self.health.skips - 1)
             on_start()
             if self.leads:
                 self._start_tracking(stack, log_bytes or 0)
             stack.callback(self.writer.wait)
             stack.enter_context(catching_signals(functools.partial(setattr, self, "_signal")))
-            self._run_tasks(self.tasks, nested=False)
-            if out_dir and self._unsaved:
-                self.save()
-            self.writer.wait()
+            try:
+                self._run_and_save()
+            except Diverged:
+                if self.keeper:
+                    self.keeper.set_aside_the_unsound()
+                raise
+            self._fallback = None
             self._confer()  # Also, no process goes on before the checkpoint is whole.
             if self._stop:
                 self._announce_stop()
             return self._progress()
 
-    def save(self, folder: Path | None = None, tags: Tags = "*") -> None:
+    def _run_and_save(self) -> None:
+        first = self.step
+        try:
+            self._run_tasks(self.tasks, nested=False)
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, Diverged) and not self.writer.has_failed:
+                self._rescue()
+            raise
+        worked = self._unsaved or self.step > first
+        if self.keeper and self._unsaved:
+            self.save()
+        if worked and not self._stop:
+            self.health.check_end()
+        self._finish_saving()
+
+    def _finish_saving(self) -> None:
+        if self.keeper and not self.health.skips:
+            self.keeper.vouch_for(self.step)
+            self.keeper.prune()  # The limit may be lower than at the last start.
+        self.writer.wait()
+
+    def _mark(self) -> None:
+        """Keeps the present state for `_rescue`, if it has steps that no checkpoint has. That copies no array."""
+        self._fallback = None
+        if self.keeper and self.step > self.keeper.saved_step:
+            progress = self._progress() | {"tasks": self.tasks.state_to_retry()}
+            self._fallback = snapshot.capture(self.graph, "*", progress)
+
+    def _rescue(self) -> None:
+        """Saves the finished steps of a run that has failed. A second failure must not hide the first."""
+        if not self.keeper or self.step <= self.keeper.saved_step:
+            return
+        try:
+            if not self._fallback or any(array.is_deleted() for array in self._fallback[1].values()):
+                raise ValueError("the failure came in the midst of a change to the weights or to a node's state")
+            if not self.alone:
+                from .checkpoint.storage import meet  # Orbax takes a second to import.
+
+                meet(f"rescue at {self.step}")
+            self.health.check_weights()
+            self.keeper.save(self._fallback)
+            self._finish_saving()
+        except Exception as error:
+            logger.warning("the steps after %d could not be saved: %s", self.keeper.saved_step, error)
+        else:
+            if self.leads:
+                logger.warning("the run has failed. Step %d is saved: the same command resumes it.", self.step)
+
+    def save(self, folder: Path | None = None, tags: Tags = "*", timed: bool = False) -> None:
         """Starts to write a checkpoint: by default the numbered one, which makes older ones dispensable."""
         if self.graph.dry_run:
             return
         self._read()
         # Within a step, the weights and the data are ahead of the counts.
-        content, arrays = snapshot.capture(self.graph, tags, None if current_scope.get() else self._progress())
+        capture = snapshot.capture(self.graph, tags, None if current_scope.get() else self._progress())
         if folder:
-            return self.writer.write(folder, content, arrays)
-        assert self.options.out_dir is not None
-        self.writer.write(self.options.out_dir / "checkpoints" / str(self.step), content, arrays, numbered=True)
-        self._unsaved = False
+            return self.writer.write(folder, *capture)
+        assert self.keeper is not None
+        self.health.check_weights()
+        self.keeper.save(capture, timed)
+        self._unsaved, self._overdue = timed, False  # A run that stops here needs a checkpoint that stays.
 
     def run_nested(self, tasks: Repeat) -> None:
         tasks.rewind()
@@ -131,16 +167,24 @@ class Runner:
             history = self._log.rewind(log_bytes)
             self._trackers += [self._log, LossPlot(out_dir), TensorBoard(out_dir)]
         if self.options.wandb:
-            self._trackers.append(WeightsAndBiases(self.options.wandb, out_dir))
+            self._wandb = WeightsAndBiases(self.options.wandb, out_dir)
+            self._trackers.append(self._wandb)
         self._trackers += self.options.trackers
         for tracker in self._trackers:
             tracker.start(history)
-            stack.push(functools.partial(_finish, tracker))
+            stack.push(functools.partial(self._finish, tracker))
+
+    def _finish(self, tracker: Tracker, failure: type[BaseException] | None, *_: object) -> None:
+        """A second failure, as on a full disk, must not hide the first."""
+        if self._wandb:
+            self._wandb.exit_code = 1 if failure else 255 if self._stop else 0
+        with contextlib.suppress(OSError) if failure else contextlib.nullcontext():
+            tracker.finish()
 
     def _progress(self) -> dict[str, Any]:
         return {
             "tasks": self.tasks.state_dict(),
-            "skips": self._skips,
+            "skips": self.health.skips,
             "accumulation": self.graph.gradient_accumulation,
             "unsaved_changes": list(description.differences(self._setup, description.setup(self.graph), "")),
             "log_bytes": self._log.sync() if self._log else 0,
@@ -163,7 +207,7 @@ class Runner:
 
         def restore(folder: Path, content: Content) -> None:
             if tags == "*" and (run := content.get("run")):
-                description.refuse_changes(folder, run["fingerprint"], self.options.fingerprint)
+                self.options.refuse_changes(folder, run["fingerprint"])
                 self.tasks.load_state_dict(run["tasks"], dry_run=True)
                 moved = [uid for uid, node in self.graph.nodes.items() if moved_rows(node, content)]
                 description.refuse_changes(
@@ -178,7 +222,7 @@ class Runner:
         if run := content.get("run"):
             self.tasks.load_state_dict(run["tasks"])
             self.tasks.reopen()
-            self._skips = run["skips"]
+            self.health.skips = run["skips"]
             self.graph.gradient_accumulation = run.get("accumulation", self.graph.gradient_accumulation)
             if (lost := run.get("unsaved_changes")) and self.leads:
                 logger.warning(
@@ -194,6 +238,8 @@ class Runner:
         """Tasks nested in a step always finish, as its checkpoint comes after them."""
         for task in tasks.remaining():
             self._unsaved = True
+            if not nested:
+                self._mark()
             if isinstance(task, Action):
                 task(self.graph)
             elif not self._run_task(task, nested):
@@ -216,6 +262,8 @@ class Runner:
                 if isinstance(state, jax.Array | np.ndarray) or state:
                     node.load_state_dict(state)
             bound = None
+            if task.hooks_owed:
+                self._run_hooks(task, progress, nested, task.hooks_owed)
             while task.has_work():
                 if not nested and self._attend():
                     return False
@@ -223,12 +271,9 @@ class Runner:
                     bound = BoundGraph(egraph, task)
                     bound.prepare_donation(self._owned)
                     self._size, self._since = 0.0, time.perf_counter()
-                self._run_step(bound, progress)
-                if due := [hooks for interval, hooks in task.every if task.steps_done % interval == 0]:
-                    self._read()
-                    progress.flush()
-                    for hooks in due:
-                        self.run_nested(hooks)
+                self._run_step(bound, progress, nested)
+                if due := task.due_hooks():
+                    self._run_hooks(task, progress, nested, len(due))
                     bound = None
                 every = self.options.save_steps
                 if task.train and not nested and every and self.step % every == 0:
@@ -238,14 +283,34 @@ class Runner:
             results = task.results if task.print_results and not task.train else None
         return True
 
-    def _run_step(self, bound: BoundGraph, progress: Progress) -> None:
+    def _run_hooks(self, task: Task, progress: Progress, nested: bool, count: int) -> None:
+        """Runs the last `count` of the hooks that are due. If one fails, a resumed run owes it and the rest."""
+        self._read()
+        progress.flush()
+        for done, hooks in enumerate(task.due_hooks()[-count:]):
+            task.hooks_owed = count - done
+            if not nested:
+                self._mark()
+            task.hooks_owed = 0
+            self.run_nested(hooks)
+        task.hooks_owed = 0
+
+    def _run_step(self, bound: BoundGraph, progress: Progress, nested: bool) -> None:
         task, counters, pacer = bound.task, self.graph.global_counters, bound.pacer
         if pacer and pacer.starts_epoch(task.mode):
             for node in bound.nodes.values():
                 node.epoch_start()
         number = counters.steps[task.mode] + 1
         began = time.perf_counter()
-        result = bound.run_step(number)
+        if task.train:
+            self._fallback = None
+        try:
+            result = bound.run_step(number)
+        except (Exception, SystemExit):
+            if task.train and not nested and bound.undo_step():
+                self._read()
+                self._mark()
+            raise
         counters.steps[task.mode] = number
         task.steps_done += 1
         self._unsaved = True
@@ -270,7 +335,7 @@ class Runner:
         # If the device is ahead, the time since the next step began on the host belongs to that step.
         was_ready = result.report.is_ready()
         losses, scalars = result.report.unpack()
-        metrics = {name: _sum_and_weight(name, value) for name, value in result.metrics.items()}
+        metrics = {name: sum_and_weight(name, value) for name, value in result.metrics.items()}
         if shared:
             self._agree(*(rows := shared())[:, 1:].max(axis=0))
         self._size += float(rows[:, 0].sum()) if shared else result.size
@@ -280,7 +345,7 @@ class Runner:
             sums[:] = sums[0] + total, sums[1] + count
         line = None
         if task.train and number % self.options.log_steps == 0:
-            line = {"step": number, **_means(losses | metrics, result.weights, bound.nodes), **scalars}
+            line = {"step": number, **means_of(losses | metrics, result.weights, bound.nodes), **scalars}
             now = next_began if next_began and was_ready else time.perf_counter()
             if bound.unit:
                 line[f"{bound.unit}_per_second"] = self._size / (now - self._since)
@@ -288,30 +353,19 @@ class Runner:
             self._record(line)
         progress.update(steps_done, line)
         if skipped:
-            self._skip(number, scalars.get("loss_scale", 0))
-        elif "grad_norm" in scalars:
-            self._skips = 0
+            return self.health.skipped(number, scalars.get("loss_scale", 0))
+        if task.train and self.keeper:
+            self.keeper.vouch_for(number - 1)
+        if "grad_norm" in scalars:
+            self.health.skips = 0
             if number == 1 and scalars["grad_norm"] == 0 and self.leads:
                 logger.warning(
                     "the first gradient is zero: its batch teaches nothing, or a custom forward bypasses node.module"
                 )
 
-    def _skip(self, number: int, loss_scale: float) -> None:
-        if loss_scale > 1:  # Overflows are how a scaler finds its level.
-            logger.info("step %d overflowed at loss scale %g, so its update was skipped", number, loss_scale)
-            return
-        self._skips += 1
-        if self._skips >= _MOST_SKIPS_IN_A_ROW:
-            raise FloatingPointError(
-                f"the gradient was non-finite in {self._skips} steps in a row, up to step {number}; the weights took "
-                "none of them. Lower the learning rate, or check the data and the precision."
-            )
-        if self.leads:
-            logger.warning("step %d has a non-finite gradient, so its update was skipped", number)
-
     def _conclude(self, task: Task, nodes: Mapping[str, Any]) -> None:
         weights = {name: node.weight for name, node in nodes.items() if isinstance(node, LossNode)}
-        means = _means(task.sums, weights, nodes)
+        means = means_of(task.sums, weights, nodes)
         for name, node in nodes.items():
             if isinstance(node, MetricNode):
                 node.result = means.get(name)
@@ -330,12 +384,14 @@ class Runner:
             events["resume"].clear()
         if save := events["save"].is_set():
             events["save"].clear()
-        return [self._signal or events["stop"].is_set() * _STOP_EVENT, save, events["pause"].is_set()]
+        overdue = bool(self.keeper and self.keeper.is_due())
+        return [self._signal or events["stop"].is_set() * _STOP_EVENT, save, events["pause"].is_set(), overdue]
 
     def _confer(self) -> None:
         self._agree(*exchange(self._requests())().max(axis=0))
 
-    def _agree(self, stop: float, save: float, pause: float) -> None:
+    def _agree(self, stop: float, save: float, pause: float, overdue: float) -> None:
+        self._overdue = bool(overdue)
         self._stop, self._save, self._pause = self._stop or int(stop), self._save or bool(save), bool(pause)
 
     def _attend(self) -> bool:
@@ -353,6 +409,8 @@ class Runner:
                     SaveCheckpointTask()(self.graph)
                 else:
                     logger.warning("asked to save, but the run has no out_dir and the graph no save_to")
+            if self._overdue and not self._stop and self.keeper and self.step > self.keeper.saved_step:
+                self.save(timed=True)
             if self._stop or not self._pause:
                 return bool(self._stop)
             self._read()
@@ -373,40 +431,3 @@ class Runner:
         for node in self.graph.nodes.values():
             if isinstance(node, DatasetNode):
                 node.stop_reading()
-
-
-def _finish(tracker: Tracker, failure: type[BaseException] | None, *_: object) -> None:
-    """A second failure, as on a full disk, must not hide the first."""
-    with contextlib.suppress(OSError) if failure else contextlib.nullcontext():
-        tracker.finish()
-
-
-def _sum_and_weight(name: str, metric: Any) -> tuple[float, float]:
-    value, weight = metric if isinstance(metric, tuple) and len(metric) == 2 else (metric, None)
-    if value is None:
-        return 0.0, 0.0
-    try:
-        value = np.asarray(value, np.float64)
-        if weight is None:
-            return float(value.mean()), 1.0
-        weight = np.asarray(weight, np.float64)
-        value, weight = np.broadcast_arrays(value if weight.ndim else value.mean(), weight)
-    except (TypeError, ValueError):
-        raise ValueError(f"metric {name!r} must give a number or a (value, weight) pair, not {metric!r}") from None
-    return float(value[weight != 0] @ weight[weight != 0]), float(weight.sum())
-
-
-def _means(sums: Mapping[str, Any], weights: Mapping[str, float], nodes: Mapping[str, Any]) -> dict[str, float]:
-    """The weighted total as `loss`, each loss if there are several, and each metric that has a weight."""
-    means = {name: total / (count or 1) for name, (total, count) in sums.items() if count or name in weights}
-    losses = {name: means.pop(name) for name in weights if name in means}
-    total = {"loss": sum(weights[name] * loss for name, loss in losses.items())} if losses else {}
-    metrics = {name: _transformed(nodes[name], mean) for name, mean in means.items() if name in nodes}
-    return total | (losses if len(losses) > 1 else {}) | total | metrics
-
-
-def _transformed(metric: MetricNode, mean: float) -> float:
-    try:
-        return float(metric.transform(mean)) if metric.transform else mean
-    except OverflowError:
-        return math.inf

@@ -9,10 +9,17 @@ global_shared_events: dict[str, threading.Event] = {
     name: threading.Event() for name in ("pause", "resume", "save", "stop")
 }
 
+# A closed terminal sends the third, and schedulers warn of a time limit with the rest.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
 
 @contextlib.contextmanager
 def catching_signals(handler: Callable[[int], None]) -> Iterator[None]:
-    """Sends SIGINT and SIGTERM to `handler`. Only the main thread can; elsewhere this does nothing."""
+    """Sends the stop signals to `handler`. Only the main thread can; elsewhere this does nothing.
+
+    But for SIGINT and SIGTERM, one that is ignored, as under nohup, or that the program handles is left as it is.
+    """
     last = 0
 
     def handle(number: int, frame: object) -> None:
@@ -21,7 +28,8 @@ def catching_signals(handler: Callable[[int], None]) -> Iterator[None]:
             raise KeyboardInterrupt  # The second Ctrl-C doesn't wait.
         handler(last := number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    free = [*STOP_SIGNALS[:2], *(number for number in STOP_SIGNALS[2:] if signal.getsignal(number) == signal.SIG_DFL)]
+    numbers = free if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield

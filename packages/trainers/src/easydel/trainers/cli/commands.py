@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from easydel import trainers
-from easydel.infra.elarge_model import load_settings
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
+from easydel.infra.etils.terminal import say
 
 _LAUNCH_OPTIONS = {
     "nnodes": (str, "N", "machines, or MIN:MAX to take the number that the scheduler gave (default: 1)"),
@@ -46,7 +46,7 @@ def evaluate(argv: list[str]) -> None:
     parser = _parser("eval", evaluate)
     add_config_arguments(parser)
     settings = settings_from_arguments(parser.parse_intermixed_args(argv))
-    print(json.dumps(trainers.evaluate(settings)))
+    say(json.dumps(trainers.evaluate(settings)))
 
 
 def run(argv: list[str]) -> int:
@@ -58,11 +58,11 @@ def run(argv: list[str]) -> int:
     folder = Path(settings.trainer.save_directory)
     for action in settings.actions:
         if action == "validate":
-            print(f"{args.config}: ok")
+            say(f"{args.config}: ok")
         elif action == "eval":
-            print(json.dumps(trainers.evaluate(settings)))
+            say(json.dumps(trainers.evaluate(settings)))
         elif action == "export":
-            print(f"The model is in {trainers.export(folder, folder / 'export')}")
+            say(f"The model is in {trainers.export(folder, folder / 'export')}")
         elif status := _status(trainers.train(settings)):
             return status
     return 0
@@ -76,7 +76,7 @@ def export(argv: list[str]) -> None:
     parser.add_argument("--checkpoint", metavar="STEP", help="a step, or `best`; the default is the newest")
     parser.add_argument("--force", action="store_true", help="also replace files that are not of an earlier export")
     args = parser.parse_args(argv)
-    print(f"The model is in {trainers.export(args.run, args.out, args.checkpoint, force=args.force)}")
+    say(f"The model is in {trainers.export(args.run, args.out, args.checkpoint, force=args.force)}")
 
 
 def generate(argv: list[str]) -> None:
@@ -98,18 +98,11 @@ def generate(argv: list[str]) -> None:
         sampling |= {"do_sample": False, "temperature": None}
     elif any(sampling[key] is not None for key in ("temperature", "top_k", "top_p")):
         sampling["do_sample"] = True
-    if (Path(name) / "checkpoints").is_dir():
-        if not (Path(name) / "export").is_dir():
-            raise FileNotFoundError(
-                f"The run in {name} has not finished: `easydel export` a checkpoint, and name that."
-            )
-        name = str(Path(name) / "export")
 
     from easydel.trainers.cli.reply import stream_reply
 
-    config = {"model": {"name_or_path": name, "adapter": adapter}, "loader": {"dtype": dtype, "param_dtype": dtype}}
-    stream_reply(load_settings(config), prompt, lambda text: print(text, end="", flush=True), **sampling)
-    print()
+    stream_reply(name, adapter, dtype, prompt, lambda text: say(text, end=""), **sampling)
+    say()
 
 
 def _parser(name: str, command: Callable[[list[str]], object]) -> argparse.ArgumentParser:

@@ -59,6 +59,9 @@ class Method(ABC, Generic[SettingsType, Model]):
         """From settings that are a dict, a key whose default differs from method to method."""
         return default if self.settings[key] is None else self.settings[key]
 
+    def before_loading(self, job: Job[Self]) -> None:
+        """Called before any weights load, to fetch or refuse what only a real run needs. `plan` doesn't call it."""
+
     def add_host_nodes(self, graph: HyperGraph, job: Job[Self]) -> str:
         """Adds any nodes between the data and the model, and names the node whose output is the batch."""
         return "data"

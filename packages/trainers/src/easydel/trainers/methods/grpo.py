@@ -1,6 +1,8 @@
 """`grpo`: group relative policy optimisation (Shao et al., 2024), with one update per round of samples."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 import jax
@@ -12,11 +14,12 @@ from easydel.core.hypergraph import HyperGraph, Node
 from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model import build_model
 from easydel.infra.elarge_model.methods.grpo import GRPOSettings
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data import Tokenizer, load_tokenizer
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
-from easydel.trainers.methods.reward_functions import Weighted, from_setting, model_reward, total_reward
+from easydel.trainers.methods.reward_functions import Reward, from_setting, model_reward, total_reward
 from easydel.trainers.methods.scoring import score
 
 
@@ -31,14 +34,17 @@ class GRPO(Method[GRPOSettings, GenerativeModule]):
     def needs_guide(self) -> bool:
         return self.settings.beta > 0
 
-    def add_host_nodes(self, graph: HyperGraph, job: Job[Self]) -> str:
+    def before_loading(self, job: Job[Self]) -> None:
         if jax.process_count() > 1 and job.resolved.reward_model:
             raise ValueError("reward_model scores in one process: use the devices of one host, or reward_funcs alone.")
-        functions = [from_setting(setting) for setting in self.settings.reward_funcs]
+        self._rewards = [from_setting(setting, self.settings.reward_format) for setting in self.settings.reward_funcs]
+
+    def add_host_nodes(self, graph: HyperGraph, job: Job[Self]) -> str:
+        rewards = list(self._rewards)
         if section := job.resolved.reward_model:
-            tokenizer = load_tokenizer(section, job.resolved.loader)
-            functions.append((model_reward(build_model(job.resolved, "reward_model"), tokenizer), 1.0))
-        graph.add("rollouts", Rollouts(job.tokenizer, self.settings, functions))
+            tokenizer = load_tokenizer(section, job.resolved.loader, job.resolved.mixture.rules)
+            rewards.append(Reward(model_reward(build_model(job.resolved, "reward_model"), tokenizer)))
+        graph.add("rollouts", Rollouts(job.tokenizer, self.settings, rewards))
         return "rollouts"
 
     def consult(self, guide: GenerativeModule, batch: Batch) -> jax.Array:
@@ -55,23 +61,28 @@ class GRPO(Method[GRPOSettings, GenerativeModule]):
         sampled = batch["targets"] != IGNORED
         values = {
             "objective": over_rows(losses, sampled),
-            "reward": over_rows(batch["rewards"], batch["valid"]),
+            "reward": over_rows(batch["rewards"], batch["valid"] * ~jnp.isnan(batch["rewards"])),
             "completion_length": over_rows(sampled.sum(-1), batch["valid"]),
         }
         return Terms(values, balance)
 
 
 def advantages(scores: np.ndarray) -> np.ndarray:
-    """Each of the [prompts, samples] rewards, in standard deviations from the mean of its prompt's samples."""
-    return (scores - scores.mean(-1, keepdims=True)) / (scores.std(-1, ddof=1, keepdims=True) + 1e-4)
+    """Each of the [prompts, samples] rewards, in standard deviations from the mean of its prompt's samples.
+
+    A sample with no score, NaN, is left out of both and has no advantage.
+    """
+    count = (~np.isnan(scores)).sum(-1, keepdims=True).astype(scores.dtype)
+    offsets = np.nan_to_num(scores - np.nansum(scores, -1, keepdims=True) / np.maximum(count, 1))
+    return offsets / (np.sqrt(np.square(offsets).sum(-1, keepdims=True) / np.maximum(count - 1, 1)) + 1e-4)
 
 
 class Rollouts(Node):
     """Turns a batch of prompts into a batch of scored samples from the current weights."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: GRPOSettings, functions: Sequence[Weighted]) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: GRPOSettings, rewards: Sequence[Reward]) -> None:
         super().__init__()
-        self.tokenizer, self.settings, self.functions = tokenizer, settings, functions
+        self.tokenizer, self.settings, self.rewards = tokenizer, settings, rewards
 
     def forward_impl(self, x: Any) -> dict[str, np.ndarray]:
         batch, group = x["data"], self.settings.num_return_sequences
@@ -82,16 +93,10 @@ class Rollouts(Node):
         kept &= valid[:, None] > 0
 
         real = np.flatnonzero(valid)
-        rows = [batch["rows"][index // group] for index in real]
-        columns = {key: [row.get(key) for row in rows] for key in sorted({key for row in rows for key in row})}
-        stop_ids = self.tokenizer.stop_ids
-        texts = [
-            self.tokenizer.decode([t for t in completions[i, kept[i]].tolist() if t not in stop_ids]) for i in real
-        ]
-        scores = np.zeros(len(valid), np.float32)
-        if rows:
-            columns |= {"prompts": columns.pop("prompt"), "completions": texts}
-            scores[real] = total_reward(self.functions, **columns)
+        rows, scores = [batch["rows"][index // group] for index in real], np.zeros(len(valid), np.float32)
+        with _failing_together():
+            if rows:
+                scores[real] = self._score(rows, [completions[index, kept[index]].tolist() for index in real])
 
         targets = np.full((len(valid), prompts.shape[1] + completions.shape[1]), IGNORED, np.int32)
         targets[:, prompts.shape[1] - 1 : -1] = np.where(kept, completions, IGNORED)
@@ -103,6 +108,21 @@ class Rollouts(Node):
             "rewards": scores,
             "valid": valid,
         }
+
+    def added_size(self, output: Batch) -> int:
+        """The data has counted each prompt once, and the step trains on it with every completion."""
+        tokens, sampled = int(output["segment_ids"][output["valid"] > 0].sum()), (output["targets"] != IGNORED).sum()
+        return tokens - int(tokens - sampled) // self.settings.num_return_sequences
+
+    def _score(self, rows: list[Batch], ids: list[list[int]]) -> np.ndarray:
+        columns = {key: [row.get(key) for row in rows] for key in sorted({key for row in rows for key in row})}
+        texts = [self.tokenizer.decode([token for token in one if token not in self.tokenizer.stop_ids]) for one in ids]
+        columns = {"completion_ids": ids} | columns | {"prompts": columns["prompt"], "completions": texts}
+        del columns["prompt"]
+        state = SimpleNamespace(global_step=self.graph.global_counters.steps["train"])
+        if np.isnan(scores := total_reward(self.rewards, state, **columns)).any():
+            warn_once("No reward function scored some samples. They get no advantage, and are left out of `reward`.")
+        return scores
 
     def _sample(self, prompts: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Completions of one fixed width, and which of their tokens come no later than the first stop id."""
@@ -122,7 +142,7 @@ class Rollouts(Node):
             temperature=settings.temperature,
             top_k=settings.top_k or 0,
             top_p=settings.top_p or 1.0,
-            repetition_penalty=1.0,
+            use_model_defaults=False,
             eos_token_id=list(tokenizer.stop_ids),
             pad_token_id=tokenizer.pad_id,
             seed=int(jax.random.bits(self.key)) >> 1,
@@ -131,3 +151,15 @@ class Rollouts(Node):
         completions = np.pad(new, ((0, 0), (0, width - new.shape[1])), constant_values=tokenizer.pad_id)
         stops = np.isin(completions, list(tokenizer.stop_ids))
         return completions, stops.cumsum(-1) - stops == 0
+
+
+@contextlib.contextmanager
+def _failing_together() -> Iterator[None]:
+    """If one process fails in here all do, since a checkpoint of the finished steps takes them all."""
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        if jax.process_count() > 1 and multihost_utils.process_allgather(np.int32(failed)).any() and not failed:
+            raise ValueError("A reward function has failed in another process.")

@@ -1,22 +1,32 @@
 """Reward functions for GRPO.
 
-Each is called as TRL calls them, with `prompts`, `completions` and every other column of the data as lists of equal
-length, and returns one number per completion. None or NaN means that it has no opinion on that row.
+Each is called as TRL calls them, with `prompts`, `completions`, `completion_ids` and every other column of the data as
+lists of equal length, and returns one number per completion. None or NaN means that it has no opinion on that row.
 """
 
+import inspect
+import os
+import pkgutil
 import re
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
 
+from easydel.infra.elarge_model.functions import PLACEHOLDER
 from easydel.infra.elarge_model.schema import RewardSettings
 from easydel.trainers.data import Tokenizer
 from easydel.trainers.methods.scoring import Classifier
 
 RewardFunction = Callable[..., Sequence[float | None]]
-Weighted = tuple[RewardFunction, float]
+
+
+class Reward(NamedTuple):
+    function: RewardFunction
+    weight: float = 1.0
+    reads_messages: bool = False
 
 
 def exact_match(pattern: str | None = None) -> RewardFunction:
@@ -57,19 +67,56 @@ def model_reward(model: Classifier, tokenizer: Tokenizer) -> RewardFunction:
     return reward
 
 
-def from_setting(setting: RewardFunction | str | RewardSettings) -> Weighted:
-    """One entry of `trainer.reward_funcs` as a function and its weight."""
-    if not isinstance(setting, RewardSettings):
-        return setting if callable(setting) else exact_match(), 1.0
-    return regex(setting.pattern or "") if setting.type == "regex" else exact_match(setting.pattern), setting.weight
+def from_setting(setting: RewardFunction | str | RewardSettings, reward_format: str = "text") -> Reward:
+    """One entry of `trainer.reward_funcs`."""
+    if isinstance(setting, RewardSettings):
+        function = regex(setting.pattern or "") if setting.type == "regex" else exact_match(setting.pattern)
+        return Reward(function, setting.weight)
+    if setting == "exact_match":
+        return Reward(exact_match())
+    function = _imported(setting) if isinstance(setting, str) else setting
+    package = str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0]
+    return Reward(function, reads_messages=reward_format == "messages" or package == "trl")
 
 
-def total_reward(functions: Sequence[Weighted], **columns: list[Any]) -> np.ndarray:
-    total = np.zeros(len(columns["completions"]))
-    for function, weight in functions:
-        values = np.array(function(**columns), float)
-        if values.shape != total.shape or np.isinf(values).any():
-            name = getattr(function, "__name__", repr(function))
-            raise ValueError(f"The reward function {name} must return {len(total)} finite numbers, but gave {values}.")
-        total += weight * np.nan_to_num(values)
-    return total
+def total_reward(rewards: Sequence[Reward], state: object = None, /, **columns: list[Any]) -> np.ndarray:
+    """The weighted sum for each completion, which is NaN where no function has an opinion."""
+    values = np.array([reward.weight * _call(reward, state, columns) for reward in rewards])
+    return np.where(np.isnan(values).all(0), np.nan, np.nansum(values, 0))
+
+
+def _call(reward: Reward, state: object, columns: dict[str, Any]) -> np.ndarray:
+    count, name = len(columns["completions"]), getattr(reward.function, "__name__", type(reward.function).__name__)
+    if reward.reads_messages:
+        prompts = [[{"role": "user", "content": one}] if isinstance(one, str) else one for one in columns["prompts"]]
+        completions = [[{"role": "assistant", "content": text}] for text in columns["completions"]]
+        columns = columns | {"prompts": prompts, "completions": completions}
+    parameters = inspect.signature(reward.function).parameters
+    if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        columns = {key: value for key, value in columns.items() if key in parameters}
+    columns = columns | ({"trainer_state": state} if "trainer_state" in parameters else {})
+    try:
+        inspect.signature(reward.function).bind(**columns)
+    except TypeError as error:
+        raise ValueError(f"The reward function {name} can't be called: {error}. Does the data have it?") from None
+    values = np.array(reward.function(**columns), float)
+    if values.shape != (count,) or np.isinf(values).any():
+        raise ValueError(f"The reward function {name} must return {count} finite numbers, but gave {values}.")
+    return values
+
+
+def _imported(name: str) -> RewardFunction:
+    if PLACEHOLDER.fullmatch(name):
+        raise ValueError(
+            f"trainer.reward_funcs: {name} stands for a function that was passed from Python. "
+            "Pass it again, or name it as package.module:function."
+        )
+    if os.getcwd() not in sys.path:  # Last, so that no file in the working folder hides an installed module.
+        sys.path.append(os.getcwd())
+    try:
+        function = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(f"trainer.reward_funcs: can't import {name}: {error}") from error
+    if not callable(function):
+        raise ValueError(f"trainer.reward_funcs: {name} is not a function.")
+    return function

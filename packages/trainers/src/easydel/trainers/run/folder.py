@@ -16,12 +16,15 @@ from easydel.infra.elarge_model import Settings, to_jsonable
 from easydel.infra.elarge_model.schema import MODEL_SECTIONS, TrainerSettings
 from easydel.infra.factory.hub import Json
 from easydel.modules import lora
-from easydel.trainers.run.fingerprint import local_folder
+from easydel.trainers.run.weights import local_folder
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_OUTPUTS = ("export", "adapter", "best", "checkpoints", "metrics.jsonl", "loss.png", "tensorboard", "kernels.json")
+FORMAT_VERSION = 2  # 1 pinned nothing
+_OUTPUTS = (
+    *("export", "adapter", "best", "checkpoints", "tensorboard"),
+    *("metrics.jsonl", "loss.png", "kernels.json", "diverged.json"),
+)
 
 
 def write_config(folder: Path, settings: Settings) -> None:
@@ -35,7 +38,11 @@ def write_config(folder: Path, settings: Settings) -> None:
     versions |= {found.name: found.version for found in distributions() if (found.name or "").startswith("easydel-")}
     saved |= {"format_version": FORMAT_VERSION, "versions": dict(sorted(versions.items()))}
     partial = folder / ".config.json.partial"
-    partial.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+    try:
+        partial.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(f"trainer.save_directory: can't write {folder}: {error.strerror}.") from None
     partial.replace(folder / "config.json")
 
 
@@ -52,6 +59,13 @@ def read_config(folder: Path) -> Json:
     if saved["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{folder} was written by a newer easydel-trainers: upgrade to open it.")
     return saved
+
+
+def is_run_folder(folder: Path) -> bool:
+    try:
+        return bool(read_config(folder))
+    except (OSError, ValueError):
+        return False
 
 
 def inputs(config: Json) -> list[Path]:

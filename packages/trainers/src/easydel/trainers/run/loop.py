@@ -9,27 +9,33 @@ import numpy as np
 
 from easydel.core.hypergraph import HyperGraph, Task
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.infra.factory.hub import Json
 from easydel.kernels import recording_choices
 from easydel.trainers.job import Job
 from easydel.trainers.process import tell
 from easydel.trainers.run.evaluations import Evaluations
+from easydel.trainers.run.resuming import Resumption
 
 _PROFILED_STEPS = 3
+_LARGEST_WEIGHT, _LARGEST_FLOAT16 = 1e9, 65504.0
 
 
 def fit(
-    graph: HyperGraph, job: Job, folder: Path, fingerprint: Json, evaluations: Evaluations, profile: bool
+    graph: HyperGraph, job: Job, resumption: Resumption, evaluations: Evaluations, profile: bool
 ) -> tuple[EasyDeLBaseModule, int]:
     """Goes on from the folder's newest checkpoint, if any. Gives the trained model and the step that it reached."""
     trainer, model = job.resolved.trainer, graph["*/model"].module
+    folder, fingerprint = resumption.folder, resumption.fingerprint
     graph.add("evaluations", evaluations, tags="evaluations")
 
     def review(graph: HyperGraph) -> None:
         evaluations.evaluate(graph)
         _show_samples(graph, job)
 
-    with recording_choices(folder / "kernels.json"), _profiling(folder / "profile") as trace:
+    with (
+        recording_choices(folder / "kernels.json"),
+        _profiling(folder / "profile") as trace,
+        resumption.noting_divergence(graph),
+    ):
         every = [(1, trace)] if profile else []
         if trainer.evaluation_steps:
             every.append((trainer.evaluation_steps, evaluations.evaluate_and_stop_if_stalled))
@@ -40,8 +46,11 @@ def fit(
             seed=trainer.seed,
             save_steps=trainer.save_steps,
             save_total_limit=trainer.save_total_limit,
+            save_interval_minutes=trainer.built_in("save_interval_minutes") or None,
+            weight_limit=_LARGEST_FLOAT16 if job.resolved.loader.dtype == "float16" else _LARGEST_WEIGHT,
             log_steps=trainer.log_steps,
             fingerprint=fingerprint,
+            check_fingerprint=resumption.check_fingerprint,
             wandb=trainer.use_wandb and {"project": trainer.wandb_project, "config": fingerprint},
         )
     model.eval()

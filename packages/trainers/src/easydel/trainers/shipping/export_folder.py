@@ -3,18 +3,18 @@
 import contextlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from easydel.core.hypergraph import find_checkpoint
 from easydel.infra.base_module.text.tokenizer import ALL_FILES, OVERRIDING
 from easydel.infra.factory.hub import Json
-from easydel.trainers.run.fingerprint import weights_identity
-from easydel.trainers.run.folder import read_config
+from easydel.trainers.run.folder import is_run_folder
+from easydel.trainers.run.weights import sampled_identity, weights_digest
+from easydel.trainers.shipping.staging import files_in, move_files, staging_for, swap
 
 MARK = ".easydel-export.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 knew the weights by samples
 ADAPTER_FILES = ("adapter/adapter_config.json", "adapter/adapter_model.safetensors")
 
 # Left beside a new export, any of these would change what transformers loads.
@@ -22,7 +22,6 @@ _OVERRIDING = (
     *("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors", "adapter_config.json"),
     *OVERRIDING,
 )
-_STAGING = ".exporting-"
 
 
 def check(folder: Path, names: Collection[str], read: Collection[Path], force: bool) -> None:
@@ -42,57 +41,66 @@ def check(folder: Path, names: Collection[str], read: Collection[Path], force: b
         )
 
 
-def made_by(folder: Path) -> str | None:
-    """The `run` that `replacing` was last given."""
-    return _read_mark(folder).get("run")
+@contextlib.contextmanager
+def replacing(folder: Path, origin: Json) -> Iterator[Path]:
+    """Gives an empty folder to write in. Its files then take the place of the export in `folder`.
+
+    `origin` goes into the mark: the `step` of the weights and, from `train`, the `run`.
+    """
+
+    def write_mark(path: Path, files: Collection[str], weights: str | None) -> Path:
+        mark = {"format_version": FORMAT_VERSION, "files": sorted(files), "weights": weights}
+        path.write_text(json.dumps(mark | (origin if weights else {}), indent=2) + "\n", encoding="utf-8")
+        return path
+
+    with staging_for(folder := folder.resolve()) as staging:
+        yield staging
+        new = set(files_in(staging))
+        old = _present(folder, [*new, *_ours(folder), *_OVERRIDING])
+        during = write_mark(staging.with_name("during"), old | new, None)
+        write_mark(staging / MARK, new, weights_digest(staging, remember=False))
+        if not swap(staging, folder, {*old, MARK}):
+            after = (staging / MARK).rename(staging.with_name("after"))
+            during.replace(folder / MARK)
+            move_files(staging, folder, old, "config.json")
+            after.replace(folder / MARK)
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, run: str | None) -> Iterator[Path]:
-    """Gives an empty folder to write in. Its files then take the place of the export in `folder`.
+def replacing_adapter(folder: Path) -> Iterator[Path]:
+    """The same for a run's `adapter`, which needs no mark."""
+    with staging_for(folder := folder.resolve()) as staging:
+        yield staging
+        if not swap(staging, folder, old := set(files_in(staging))):
+            move_files(staging, folder, old, "adapter_config.json")
 
-    While they move there is no config.json, so what a kill leaves is never loaded as a mix of two models.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(f"{_STAGING}*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as scratch:
-        yield (staging := Path(scratch, "new"))
-        new = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
-        old = _present(folder, [*new, *_ours(folder), *_OVERRIDING])
-        during, after = Path(scratch, "during"), Path(scratch, "after")
-        for path, files, weights in (during, {*old, *new}, None), (after, new, weights_identity(str(staging))):
-            mark = {"format_version": FORMAT_VERSION, "files": sorted(files), "weights": weights, "run": run}
-            path.write_text(json.dumps(mark, indent=2) + "\n", encoding="utf-8")
-        for name in new:
-            (folder / name).parent.mkdir(exist_ok=True)
-        during.replace(folder / MARK)
-        for name in sorted(old, key=lambda name: name != "config.json"):
-            (folder / name).unlink()
-        for name in sorted(new, key=lambda name: name == "config.json"):
-            (staging / name).replace(folder / name)
-        after.replace(folder / MARK)
+
+def export_is_current(run: Path) -> bool:
+    """Whether a run's `export` is whole, and no checkpoint is newer. Format 1 didn't record an export's step."""
+    saved, mark = find_checkpoint(run), read_mark(run / "export", verify=False)
+    newest = saved is None or (mark["step"] == saved.step if "step" in mark else saved.finished)
+    return newest and (run / "export" / "config.json").is_file()
 
 
 def _ours(folder: Path) -> set[str]:
     """The files that an earlier export wrote. In a run's `export`, those are all that one could have."""
     possible = _present(folder, [*ALL_FILES, *ADAPTER_FILES, *_OVERRIDING])
-    if folder.resolve().name == "export":
-        with contextlib.suppress(OSError, ValueError):
-            read_config(folder.resolve().parent)
-            return possible
-    return {name for name in possible if name in _read_mark(folder).get("files", ())}
+    if folder.resolve().name == "export" and is_run_folder(folder.resolve().parent):
+        return possible
+    return possible & set(map(str, read_mark(folder).get("files", ())))
 
 
-def _read_mark(folder: Path) -> Json:
+def read_mark(folder: Path, verify: bool = True) -> Json:
     """Empty unless it describes the weights that are there: something else may have saved over them since."""
     try:
         mark = json.loads((folder / MARK).read_bytes())
-        usable = mark["format_version"] == FORMAT_VERSION and isinstance(mark["files"], list)
-        changed = any(folder.glob("*.safetensors")) and mark["weights"] not in (None, weights_identity(str(folder)))
+        usable = mark["format_version"] <= FORMAT_VERSION and isinstance(mark["files"], list)
+        if usable and verify and mark["weights"] and any(folder.glob("*.safetensors")):
+            found = sampled_identity(str(folder)) if mark["format_version"] == 1 else weights_digest(folder)
+            usable = mark["weights"] == found
     except (OSError, ValueError, KeyError, TypeError):
         return {}
-    return mark if usable and not changed else {}
+    return mark if usable else {}
 
 
 def _present(folder: Path, patterns: Collection[str]) -> set[str]:

@@ -27,10 +27,11 @@ from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule
 
 
-def assemble(job: Job[Method]) -> HyperGraph:
+def assemble(job: Job[Method], resumes: bool = False) -> HyperGraph:
     """Loads the job's models and joins them to its data, under the tags `train` and `eval`."""
     settings, trainer, method = job.resolved, job.resolved.trainer, job.method
-    model = load_trained_model(settings)
+    method.before_loading(job)
+    model = load_trained_model(settings, **({"warn_of_new_weights": False} if resumes else {}))
     graph = new_graph(trainer, model, scaled=settings.loader.dtype == "float16")
     add_data(graph, job.data.train, "train", trainer)
     if job.data.eval:

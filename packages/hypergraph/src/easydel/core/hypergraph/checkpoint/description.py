@@ -70,7 +70,8 @@ def as_json(fingerprint: Any) -> Any:
         raise ValueError(f"a fingerprint must hold only JSON values: {error}") from None
 
 
-def differences(saved: Any, current: Any, path: str) -> Iterator[str]:
+def differences(saved: Any, current: Any, path: str = "") -> Iterator[str]:
+    """Each way in which two JSON values differ, in words."""
     if isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current):
         saved, current = dict(enumerate(saved)), dict(enumerate(current))
     if isinstance(saved, dict) and isinstance(current, dict):

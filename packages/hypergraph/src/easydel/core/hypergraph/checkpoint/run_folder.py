@@ -6,7 +6,7 @@ import logging
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..arguments import PathLike
 from .description import refuse_changes
@@ -30,10 +30,24 @@ def check_resume(out_dir: PathLike, fingerprint: Mapping[str, Any] | None) -> in
 
 def read_fingerprint(path: PathLike) -> Any:
     """The fingerprint that a checkpoint, or a run folder's newest, was saved with. None if there is none."""
+    return found.fingerprint if (found := find_checkpoint(path)) else None
+
+
+class SavedRun(NamedTuple):
+    folder: Path
+    step: int
+    fingerprint: Any
+    finished: bool  # whether all its tasks were done
+
+
+def find_checkpoint(path: PathLike) -> SavedRun | None:
+    """What a checkpoint, or a run folder's newest, says of its run. No array is read."""
     path = Path(path).expanduser()
     for folder in [path] if (path / INDEX).exists() else checkpoints(path):
         with contextlib.suppress(DamagedCheckpoint):
-            return (read_index(folder).get("run") or {}).get("fingerprint")
+            run = (content := read_index(folder)).get("run") or {}
+            finished = bool(run) and run["tasks"]["index"] == len(run["tasks"]["tasks"])
+            return SavedRun(folder, content["counters"]["steps"]["train"], run.get("fingerprint"), finished)
     return None
 
 

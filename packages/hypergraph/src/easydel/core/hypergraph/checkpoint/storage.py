@@ -1,4 +1,4 @@
-"""Orbax, which writes, keeps, prunes and reads the arrays. It can miss a flipped bit, so we add their digests."""
+"""Orbax, which writes and reads the arrays. It can miss a flipped bit, so we add their digests."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -15,18 +15,16 @@ from .digest import digest, own_shards
 from .encoding import Stored
 from .index import Content, DamagedCheckpoint, sync, write_index
 
-PRUNED = ".old.partial"  # Old checkpoints go here first, so that a kill leaves none half deleted among the whole ones.
+_MEETING_SECONDS = 10
 
 
-def open_manager(root: Path, limit: int | None, name: str, content: Content) -> ocp.CheckpointManager:
+def open_manager(root: Path, name: str, content: Content) -> ocp.CheckpointManager:
     """A manager of the steps that `root` has at this moment, ready to save `content` with arrays under `name`."""
     handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
     handlers.add(name, ocp.args.PyTreeSave, _Handler(name, content))
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=limit,
-        todelete_subdir=PRUNED,
         temporary_path_class=_Partial,
-        lightweight_initialize=True,  # It reads nothing of the steps, so a damaged one is pruned like any other.
+        lightweight_initialize=True,  # It reads nothing of the steps, so a damaged one is no obstacle.
         async_options=ocp.AsyncOptions(barrier_sync_fn=_barrier, create_directories_asynchronously=False),
     )
     return ocp.CheckpointManager(root, options=options, handler_registry=handlers)
@@ -36,6 +34,14 @@ def start_saving(manager: ocp.CheckpointManager, step: int, name: str, arrays: d
     # This returns once the values are in host memory. On a CPU they are views of the arrays' own buffers, which JAX
     # won't let a step overwrite: it copies them then, and so only if training goes on.
     manager.save(step, args=ocp.args.Composite(**{name: ocp.args.PyTreeSave(arrays)}), force=True)
+
+
+def meet(name: str) -> None:
+    """Raises unless every process soon makes the same call. Unlike a collective, it doesn't wait on a busy one."""
+    try:
+        ocp.multihost.get_barrier_sync_fn()(key=name, timeout_ms=1000 * _MEETING_SECONDS)
+    except Exception as error:
+        raise TimeoutError("the other processes did not fail at the same point") from error
 
 
 def _barrier(*, key: str, timeout_ms: int) -> None:

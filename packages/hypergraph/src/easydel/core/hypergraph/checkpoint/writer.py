@@ -4,6 +4,7 @@ import itertools
 import logging
 import shutil
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,14 +17,14 @@ from .index import INDEX, Content, read_index, sync, write_index
 class Writer:
     """Writes one checkpoint at a time. Every process must make the same calls."""
 
-    def __init__(self, limit: int | None = None) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
+        self.has_failed = False
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="hypergraph-save")
         self._pending: Future[None] | None = None
         self._last: tuple[Path, dict[str, weakref.ref[jax.Array]]] | None = None
 
     def write(self, folder: Path, content: Content, arrays: dict[str, jax.Array], numbered: bool = False) -> None:
-        """Returns once the arrays are safe from donation. Of a run's `numbered` checkpoints, `limit` are kept."""
+        """Returns once the arrays are safe from donation. A `numbered` folder is named after its step."""
         from . import storage  # Orbax takes a second to import.
 
         self.wait()
@@ -41,11 +42,7 @@ class Writer:
         direct = numbered and not exists
         logging.getLogger("absl").addFilter(_is_no_traceback)
         try:
-            if numbered and exists and self._limit:  # The limit may be lower than at that step's first save.
-                with storage.open_manager(folder.parent, None, name, content) as manager:
-                    for step in manager.all_steps()[: -self._limit]:
-                        manager.delete(step)
-            manager = storage.open_manager(folder.parent if direct else staging, self._limit, name, content)
+            manager = storage.open_manager(folder.parent if direct else staging, name, content)
             if not reuse:
                 storage.start_saving(manager, int(folder.name) if direct else 0, name, arrays)
         except Exception as error:
@@ -62,12 +59,22 @@ class Writer:
                 if not direct:
                     _move_in(staging if reuse else staging / "0", folder)
                 sync(folder, folder.parent)
-                for leftover in (staging, folder.parent / storage.PRUNED) if numbered else (staging,):
-                    shutil.rmtree(leftover, ignore_errors=True)
+                shutil.rmtree(staging, ignore_errors=True)
             except Exception as error:
                 raise self._failure(folder, staging, error) from error
 
         self._pending = self._thread.submit(finish)
+
+    def afterwards(self, function: Callable[[], None]) -> None:
+        """Calls it in the background once the write in hand is on disk, and not if that fails."""
+        earlier = self._pending
+
+        def call() -> None:
+            if earlier:
+                earlier.result()
+            function()
+
+        self._pending = self._thread.submit(call)
 
     def check(self) -> None:
         """Raises the error of a write that has failed."""
@@ -87,7 +94,7 @@ class Writer:
         return same and (jax.process_index() > 0 or (folder / INDEX).is_file())
 
     def _failure(self, folder: Path, staging: Path, error: Exception) -> OSError:
-        self._last = None
+        self._last, self.has_failed = None, True
         shutil.rmtree(staging, ignore_errors=True)
         reason = str(error).split(" [source locations")[0]
         return OSError(f"could not write checkpoint {folder}; earlier checkpoints are whole. The cause: {reason}")

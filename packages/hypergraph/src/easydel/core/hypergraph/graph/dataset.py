@@ -66,6 +66,13 @@ class DatasetNode(Node):
             self.stop_reading()
             self._positions = dict(state["positions"])
 
+    def position(self, mode: str) -> dict[str, Any]:
+        return self._positions[mode]
+
+    def seek(self, mode: str, position: dict[str, Any]) -> None:
+        self.stop_reading()
+        self._positions[mode] = position
+
     def starts_epoch(self, mode: str) -> bool:
         return self._positions[mode]["index"] == 0
 

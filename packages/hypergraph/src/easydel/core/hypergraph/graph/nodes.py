@@ -160,6 +160,10 @@ class Node:
     def forward_impl(self, x: Outputs) -> Any:
         return self._forward(self, x) if self._forward else None
 
+    def added_size(self, output: Any) -> int:
+        """What a host node that feeds the step adds to a micro-batch, in the unit of its dataset's `size`."""
+        return 0
+
     def backward(self) -> None:
         """Called on a host node after every forward of a training step."""
 

@@ -126,12 +126,16 @@ class Task(_Runnable):
     def state_dict(self) -> dict[str, Any]:
         return {"structure": self.structure(), **{key: copy.deepcopy(getattr(self, key)) for key in _TASK_STATE}}
 
+    def state_to_retry(self) -> dict[str, Any]:
+        return self.state_dict() | {"hooks_owed": self.hooks_owed}
+
     def load_state_dict(self, _state_dict: Mapping[str, Any], dry_run: bool = False) -> None:
         """Takes a saved progress, or raises `ResumeTaskFailed`. With `dry_run` it only checks."""
         _check_structure(self.structure(), _state_dict)
         if not dry_run:
             for key in _TASK_STATE:
                 setattr(self, key, copy.deepcopy(_state_dict[key]))
+            self.hooks_owed = _state_dict.get("hooks_owed", 0)
 
     @property
     def narrowed_to(self) -> str | None:
@@ -144,9 +148,12 @@ class Task(_Runnable):
         return f"{'a training' if self.train else 'an evaluation'} task on {','.join(sorted(self.tags))}{narrowed}"
 
     def rewind(self) -> None:
-        self.steps_done = self.epochs_done = 0
+        self.steps_done = self.epochs_done = self.hooks_owed = 0
         self.ended_early = False
         self.sums: dict[str, list[float]] = {}  # name: [sum, count]
+
+    def due_hooks(self) -> list[Repeat]:
+        return [hooks for interval, hooks in self.every if self.steps_done % interval == 0]
 
     def has_work(self) -> bool:
         limits = (self.steps_done, self.total_steps), (self.epochs_done, self.total_epochs)
@@ -193,6 +200,7 @@ class Repeat(_Runnable):
             item if isinstance(item, Task | Repeat) else Action("call", item) for item in self.tasks
         ]
         self._round = self._index = 0
+        self._calling = False
 
     @property
     def times(self) -> int:
@@ -217,6 +225,14 @@ class Repeat(_Runnable):
         tasks = [item.state_dict() for item in self._items]
         return {"structure": self.structure(), "round": self._round, "index": self._index, "tasks": tasks}
 
+    def state_to_retry(self) -> dict[str, Any]:
+        """The progress from which the function or hook in hand is run again, rather than skipped."""
+        state = self.state_dict()
+        if self._calling:
+            return state | {"index": self._index - 1}
+        state["tasks"][self._index] = self._items[self._index].state_to_retry()
+        return state
+
     def load_state_dict(self, _state_dict: Mapping[str, Any], dry_run: bool = False) -> None:
         """Takes a saved progress, or raises `ResumeTaskFailed`. With `dry_run` it only checks."""
         _check_structure(self.structure(), _state_dict)
@@ -237,7 +253,7 @@ class Repeat(_Runnable):
         self._move_to(0)
 
     def _move_to(self, index: int) -> None:
-        self._index = index
+        self._index, self._calling = index, False
         if index < len(self._items):
             self._items[index].rewind()
 
@@ -248,7 +264,9 @@ class Repeat(_Runnable):
                 item = self._items[self._index]
                 if isinstance(item, Action):  # A checkpoint that it writes must resume after it.
                     self._move_to(self._index + 1)
+                    self._calling = True
                     yield item
+                    self._calling = False
                 else:
                     yield from item.remaining() if isinstance(item, Repeat) else [item]
                     self._move_to(self._index + 1)

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any
 
-from ..signals import catching_signals, global_shared_events
+from ..signals import STOP_SIGNALS, catching_signals, global_shared_events
 from .cluster import WORKER_VARIABLE, Worker
 from .lock import lock_run_folder
 from .options import LaunchOptions
@@ -26,7 +26,7 @@ from .options import LaunchOptions
 logger = logging.getLogger(__name__)
 
 RESULT_VARIABLE = "EASYDEL_WORKER_RESULT"
-_STOPPED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_STOPPED = [128 + number for number in STOP_SIGNALS]
 
 
 class Supervisor:

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..graph.dataset import Batch
+from ..graph.dataset import Batch, DatasetNode
 from ..graph.graph import ExecutableGraph
 from ..graph.module import ModuleNode, is_variable, value_of
-from ..graph.nodes import MetricNode, Outputs, Scope, current_scope
+from ..graph.nodes import MetricNode, Node, Outputs, Scope, current_scope
 from ..graph.placement import copy_of, is_array, is_host_list
 from ..graph.tasks import Task
 from ..inspection import mentions
@@ -54,6 +54,7 @@ class BoundGraph:
         self.metrics = [name for name, node in nodes.items() if isinstance(node, MetricNode)]
         self.watches = [watch for watch in graph.watches if watch.applies_to(task) and watch.name in nodes]
         self.step: Step | None = None
+        self._start: dict[DatasetNode, Any] | None = None  # Where the step's data began, until its update is made.
         if traced := [node for node in nodes.values() if node.traced]:
             graph.place_weights(nodes)
             readers = [node for name, node in egraph.hosts.items() if name not in egraph.datasets]
@@ -90,6 +91,7 @@ class BoundGraph:
 
     def run_step(self, number: int) -> StepResult:
         clock = (self.graph.seed, int(self.task.train), number)
+        self._start = {node: node.position(self.task.mode) for node in self.egraph.datasets.values()}
         micro_batches = self._take()
         edges = self.egraph.edges
         scopes = [
@@ -98,6 +100,8 @@ class BoundGraph:
         ]
         wholes = [any(batch.whole for batch in taken.values()) for taken in micro_batches]
         report, outputs = self._run_compiled(scopes, wholes, clock) if self.step else (Report(), {})
+        if self.step:
+            self._start = None
 
         def after(scope: Scope, name: str) -> Any:
             node = self.nodes[name]
@@ -132,10 +136,21 @@ class BoundGraph:
 
         # Processes that hold the same rows each report their share of them.
         shares = self.placement.data_shard[1]
-        size = sum(b.size * (1 if b.whole else shares) for m in micro_batches for b in m.values()) / self._processes
+        size = sum(b.size * (1 if b.whole else shares) for m in micro_batches for b in m.values())
+        for one, whole in zip(scopes, wholes, strict=True):
+            size += sum(self.nodes[n].added_size(value) for n, value in one.values.items()) * (1 if whole else shares)
         metrics = {name: self._detach(scope[name]) for name in self.metrics}
         weights = {name: node.weight for name, node in self.step.losses.items()} if self.step else {}
-        return StepResult(report, weights, metrics, size, self._ends_epoch(micro_batches[-1]))
+        return StepResult(report, weights, metrics, size / self._processes, self._ends_epoch(micro_batches[-1]))
+
+    def undo_step(self) -> bool:
+        """Goes back to before a step that has failed. False if it may have changed weights or a host node's state."""
+        plain = Node.state_dict, DatasetNode.state_dict, MetricNode.state_dict
+        if self._start is None or any(not n.traced and type(n).state_dict not in plain for n in self.nodes.values()):
+            return False
+        for node, position in self._start.items():
+            node.seek(self.task.mode, position)
+        return True
 
     def lower(self, inputs: Mapping[str, Any]) -> jax.stages.Lowered:
         if self.step is None:

@@ -1,5 +1,6 @@
 """A task's progress on the console."""
 
+import contextlib
 import datetime
 import math
 import os
@@ -88,7 +89,8 @@ class Progress:
     @staticmethod
     def _print(text: str) -> None:
         # By default a launcher shows only a worker's standard output.
-        print(text, file=sys.stdout if this_worker() else sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # A run outlives its terminal, at least until it has saved.
+            print(text, file=sys.stdout if this_worker() else sys.stderr, flush=True)
 
     def _total(self) -> int | None:
         task = self._task

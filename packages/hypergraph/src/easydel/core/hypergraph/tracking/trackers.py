@@ -134,6 +134,8 @@ class LossPlot(Tracker):
 class WeightsAndBiases(Tracker):
     """Keeps its run's id in the run folder, so a resumed run continues it."""
 
+    exit_code = 0  # It shows 255 as killed, and any other but 0 as failed.
+
     def __init__(self, options: bool | Mapping[str, Any], out_dir: Path | None) -> None:
         try:
             import wandb
@@ -154,4 +156,4 @@ class WeightsAndBiases(Tracker):
         self._run.log(dict(line))
 
     def finish(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=self.exit_code)

@@ -1,0 +1,63 @@
+"""A run's trained model, from its folder alone."""
+
+import os
+from pathlib import Path
+
+from easydel.core.hypergraph import find_checkpoint
+from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.elarge_model import load_settings
+from easydel.infra.factory.hub import Json
+from easydel.trainers.data import load_tokenizer
+from easydel.trainers.run.fingerprint import check_same_model, warn_of_other_files
+from easydel.trainers.run.folder import load_weights, read_config
+from easydel.trainers.run.pins import pin
+from easydel.trainers.step.models import load_trained_model
+
+
+class StoredRun:
+    """`run` is a run folder or one of its checkpoints. `checkpoint` is a step or "best"; the default is the newest.
+
+    `loader` overrides keys of that section.
+    """
+
+    def __init__(self, run: str | os.PathLike[str], checkpoint: int | str | None = None, **loader: str) -> None:
+        self.folder, self._source = _locate(Path(run).expanduser(), checkpoint)
+        self.config = saved = read_config(self.folder)
+        # Only what shapes the weights: the run's devices, data and reward functions need not be at hand.
+        wanted = {"model": saved["model"], "loader": saved["loader"] | loader, "quantization": saved["quantization"]}
+        wanted["trainer"] = {key: saved["trainer"][key] for key in ("lora", "seed")}
+        self.settings, self._pins = pin(load_settings(wanted | {"actions": ["export"]}), self._source)
+        self.tokenizer = load_tokenizer(self.settings.model, self.settings.loader, self._pins.rules)
+
+    def load(self) -> tuple[EasyDeLBaseModule, int | None]:
+        """The model, and the step that it had reached."""
+        if is_adapted(self.config):  # Such a checkpoint lacks the frozen weights.
+            config = self.folder / "config.json"
+            cure = f"Name the weights that the run started from in {config}, under model.name_or_path."
+            check_same_model(self._source, self.settings, self._pins.commits, cure)
+        warn_of_other_files(self._source, self.settings, self.tokenizer)
+        model = load_trained_model(self.settings, warn_of_new_weights=False)
+        loaded = find_checkpoint(load_weights(model, self._source))
+        model.eval()
+        return model, loaded.step if loaded else None
+
+
+def is_adapted(config: Json) -> bool:
+    return bool(config["trainer"]["lora"] or config["model"]["adapter"])
+
+
+def _locate(path: Path, checkpoint: int | str | None) -> tuple[Path, Path]:
+    """The run folder, and the place to load from."""
+    if not path.is_dir():
+        raise FileNotFoundError(f"There is no run folder at {path}.")
+    if checkpoint is None:
+        whole = path.resolve()
+        if whole.parent.name in ("checkpoints", "set_aside"):
+            return whole.parent.parent, path
+        return (whole.parent if whole.name == "best" and not (path / "config.json").exists() else path), path
+    source = path / "best" if checkpoint == "best" else path / "checkpoints" / str(checkpoint)
+    if not source.is_dir():
+        kept = sorted((step.name for step in path.glob("checkpoints/[0-9]*")), key=lambda name: (len(name), name))
+        kept += ["best"] * (path / "best").is_dir()
+        raise FileNotFoundError(f"{path} has no checkpoint {checkpoint}; it has {', '.join(kept) or 'none'}.")
+    return path, source

@@ -1,0 +1,48 @@
+"""Every method, stopped by a signal and started again, ends with the bits of an unbroken run."""
+
+import signal
+
+import pytest
+
+from easydel.core.hypergraph.tracking.trackers import MetricsFile
+from easydel.infra.elarge_model.schema.registry import built_in_methods
+from easydel.trainers import train
+from tests.trainers import tiny
+from tests.trainers.test_methods import pairs
+
+PROMPTS = [{"prompt": str(n)} for n in range(7)]
+METHODS = {
+    "sft": (tiny.chats(12), {"lora": {"rank": 4, "dropout": 0.2}}),
+    "base": ([{"text": "word " * n} for n in range(1, 14)], {}),
+    "dpo": (pairs(7), {}),
+    "orpo": (pairs(7), {}),
+    "kto": (pairs(5), {}),
+    "reward": (pairs(7), {}),
+    "distillation": (tiny.chats(12), {}),
+    "grpo": (PROMPTS, {"reward_funcs": [{"type": "regex", "pattern": "[a-z]"}], "max_completion_length": 4}),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("method", built_in_methods())
+def test_a_method_resumes_exactly(tmp_path, llama, method, monkeypatch):
+    def run(name):
+        rows, trainer = METHODS[method]
+        trainer = trainer | {"trainer_type": method, "scheduler": "cosine"}
+        teacher = {"teacher_model": {"name_or_path": str(llama)}} if method == "distillation" else {}
+        return train(tiny.config(tmp_path / name, llama, rows, trainer=trainer, **teacher))
+
+    def outcome(folder):
+        lines = [line | {"tokens_per_second": None} for line in tiny.metrics(folder)]
+        return lines, {path.name: path.read_bytes() for path in folder.glob("*/*.safetensors")}
+
+    def log(self, line, log=MetricsFile.log):
+        log(self, line)
+        if line["step"] == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MetricsFile, "log", log)
+        assert run("broken").step == 3
+    lines, weights = outcome(run("whole").folder)
+    assert len(lines) == 6 and weights and outcome(run("broken").folder) == (lines, weights)
