@@ -6,6 +6,7 @@ import pytest
 
 from easydel.infra.base_module.generation import loop as generation
 from easydel.infra.base_module.generation import sampling
+from easydel.infra.base_module.generation.settings import DEFAULTS
 from easydel.modules import load_model, lora
 from tests.models import tiny
 
@@ -98,12 +99,14 @@ def test_a_step_copies_no_weight_and_no_cache_and_is_float32(folder, monkeypatch
         ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
         ({"top_p": 0.0}, [0, 1, 0, 0]),
         ({"min_p": 0.4}, [0, 4, 2, 3]),
+        ({"top_h": 0.6}, [0, 4, 0, 3]),  # The entropy is 1.28, of which the likeliest give 0.37, 0.36 and 0.32.
+        ({"top_h": 0.9, "top_k": 2}, [0, 4, 0, 3]),
         ({"temperature": 0}, [0, 1, 0, 0]),
         ({"suppress_tokens": [1], "eos_token_id": 2, "min_new_tokens": 1}, [1, 0, 0, 3]),
     ],
 )
 def test_sampling_frequencies(settings, expected):
-    sampler = sampling.Sampler.from_settings(sampling.DEFAULTS | {"do_sample": True} | settings, seed=0)
+    sampler = sampling.Sampler.from_settings(DEFAULTS | {"do_sample": True} | settings, seed=0)
     logits = np.tile(np.log([0.1, 0.4, 0.2, 0.3], dtype=np.float32), (8000, 1))
     counts = np.bincount(jax.jit(lambda logits: sampler(logits, None, 0))(logits), minlength=4)
     assert ((counts > 0) == np.greater(expected, 0)).all()

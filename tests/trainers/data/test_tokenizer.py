@@ -52,3 +52,10 @@ def test_a_damaged_tokenizer(tmp_path):
     (write_tokenizer(tmp_path) / "tokenizer.json").write_text("{")
     with pytest.raises(ValueError, match=r"tokenizer\.json is not a tokenizer"):
         load(tmp_path).encode("a")
+
+
+def test_a_model_that_reads_no_text_has_only_its_processor_to_save(tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    tokenizer = load(tmp_path)
+    assert (tokenizer.stop_ids, tokenizer.uses_date) == ([], False)
+    assert tokenizer.contents() == {"preprocessor_config.json": b"{}"}

@@ -13,6 +13,7 @@ Json = dict[str, Any]  # a parsed JSON object, such as a config.json
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+_FETCHED_ALONE = {*_CONFIGS, "generation_config.json"}
 
 
 class BadFileError(OSError, ValueError):
@@ -52,7 +53,7 @@ class ModelFiles:
         # A download notes the commit in the cache's refs, so the name still works offline after a pinned run.
         for path in filter(None, map(self.find, _CONFIGS)):
             return path.parent.name
-        raise FileNotFoundError(f"{self} has no config.json, so it is not a Hugging Face model")
+        raise self._no_model()
 
     def find(self, filename: str) -> Path | None:
         if folder := self.folder:
@@ -69,14 +70,32 @@ class ModelFiles:
 
     def find_all(self, filenames: Sequence[str]) -> dict[str, Path]:
         """Those of some small files that the model has, without a request for each or a progress bar."""
-        if not (folder := self.folder):
-            from huggingface_hub import snapshot_download
-            from huggingface_hub.utils import tqdm
+        if folder := self.folder:
+            return _present(folder, filenames)
+        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub.utils import tqdm
 
-            silent = type("Silent", (tqdm,), {"display": lambda *_, **__: None})
-            with self._asking("files") as access:
+        silent = type("Silent", (tqdm,), {"display": lambda *_, **__: None})
+        with self._asking("files") as access:
+            try:
                 folder = Path(snapshot_download(str(self), allow_patterns=[*filenames], tqdm_class=silent, **access))
-        return {name: folder / name for name in filenames if (folder / name).is_file()}
+            except errors.LocalEntryNotFoundError as error:
+                if not _plain_404(error):
+                    raise
+        # With no list of files, the client gives whatever is cached: perhaps only what `find` has fetched.
+        if folder and ((found := _present(folder, filenames)).keys() - _FETCHED_ALONE or not self._is_unlisted()):
+            return found
+        return {name: path for name in filenames if (path := self.find(name))}
+
+    def _is_unlisted(self) -> bool:
+        """Whether the server is a mirror that serves files but no list of them."""
+        from huggingface_hub import errors, list_repo_files
+
+        try:
+            list_repo_files(str(self), revision=self.revision, token=self.token)
+        except Exception as error:  # The HTTP client's errors share no base with the Hub's.
+            return type(error) is errors.HfHubHTTPError and _plain_404(error)
+        return False
 
     def has(self, filename: str) -> bool:
         """It downloads nothing."""
@@ -109,7 +128,11 @@ class ModelFiles:
             return values
         if self.has("adapter_config.json"):
             raise FileNotFoundError(f"{self} holds an adapter: give it as model.adapter, beside its base model")
-        raise FileNotFoundError(f"{self} has no config.json, so it is not a Hugging Face model")
+        raise self._no_model()
+
+    def _no_model(self) -> FileNotFoundError:
+        where = "" if self.folder else " is not a folder, and on the Hub or in its cache it"
+        return FileNotFoundError(f"{self}{where} has no config.json, so it is not a Hugging Face model")
 
     @contextmanager
     def _asking(self, wanted: str) -> Iterator[dict[str, Any]]:
@@ -132,6 +155,10 @@ class ModelFiles:
                 case _:
                     raise OSError(f"Can't fetch the {wanted} of {self} from the Hub: {cause}") from error
             raise FileNotFoundError(f"{self} is not a folder {why}") from error
+
+
+def _present(folder: Path, filenames: Sequence[str]) -> dict[str, Path]:
+    return {name: folder / name for name in filenames if (folder / name).is_file()}
 
 
 def _plain_404(error: Exception) -> bool:

@@ -1,13 +1,21 @@
 """The part of config.json that all families read alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, ClassVar, Self
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.factory.hub import Json
 
+from .generation.settings import KEYS as GENERATION_KEYS
 from .hf.source import Source
+from .spelling import slips
+
+_COMMON = {"architectures", "dtype", "torch_dtype", "quantization_config", "tokenizer_class"}
+_ROTARY = """
+type rope_type rope_theta partial_rotary_factor factor original_max_position_embeddings low_freq_factor high_freq_factor
+short_factor long_factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate mrope_section
+"""
 
 
 class ModelConfig(EasyDeLBaseConfig):
@@ -50,12 +58,31 @@ class ModelConfig(EasyDeLBaseConfig):
             merged.pop("num_labels", None)
         return cls(**merged)
 
+    def misspelt(self) -> Iterator[tuple[str, str]]:
+        """Each key that nothing reads and that is probably a slip, by its path, with the key that was meant."""
+        values = vars(self)
+        towers = {name: value for name, value in values.items() if isinstance(value, ModelConfig)}
+        classes = [type(config) for config in (self, *towers.values())]  # A tower's keys may be at the top level.
+        known = {key for cls in classes for key in dir(cls) if key[0] != "_" and not callable(getattr(cls, key))}
+        yield from slips(values, known - {"own_names"} | self.own_names.keys() | _COMMON | GENERATION_KEYS)
+        for name in ("rope_scaling", "rope_parameters"):
+            yield from _rope_slips(name, values.get(name))
+        for name, tower in towers.items():
+            yield from ((f"{name}.{key}", near) for key, near in tower.misspelt())
+
     def fit_checkpoint(self, source: Source | None) -> None:
         """Settles what only a checkpoint's tensors show. `source` is None if they are not to be read."""
 
     def exported(self) -> Json:
         """The values to write to config.json."""
         return self.to_dict()
+
+
+def _rope_slips(path: str, rope: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(rope, Mapping):
+        yield from ((f"{path}.{key}", near) for key, near in slips(rope, _ROTARY.split()))
+        for kind, inner in rope.items():  # Some families have a set for each kind of layer.
+            yield from _rope_slips(f"{path}.{kind}", inner)
 
 
 def _label_maps(id2label: Mapping[Any, str] | None, overrides: Json) -> Json:

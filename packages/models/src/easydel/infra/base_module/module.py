@@ -1,5 +1,6 @@
 """The base class of every model."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -26,7 +27,11 @@ from .lora.factors import trainable_filter
 from .lora.reading import AdapterSource, StoredAdapter
 from .quant.format import find_formats
 from .runtime import Runtime
+from .text import RULES
 from .text.tokenizer import FILES, Tokenizer
+from .text.tokenizer_class import with_same_ids
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,8 @@ class EasyDeLBaseModule(NamedWeights):
         config = cls.config_class.with_overrides(values, overrides)
         config.fit_checkpoint(None if from_scratch or abstract else source)
         model = cls._declare(config, runtime, seed)
+        if not abstract:
+            model._text_files = _read_text_files(source)
         model._read_extras(source)
         stored = StoredAdapter(model, AdapterSource(adapter, None, token, cache_dir)) if adapter else None
         if abstract:
@@ -118,7 +125,6 @@ class EasyDeLBaseModule(NamedWeights):
             heads = stored.task_heads() if stored else {}
             tensors = None if from_scratch else source.tensors() | heads
             fill(model, tensors, seed, held_as, stored_as, warn_of_new_weights)
-            model._text_files = _read_text_files(source)
         if stored:
             stored.install()
         return model
@@ -133,6 +139,8 @@ class EasyDeLBaseModule(NamedWeights):
 
     @classmethod
     def _declare(cls, config: ModelConfig, runtime: Runtime, seed: int) -> Self:
+        for key, near in config.misspelt():
+            logger.warning("Nothing reads %s in the %s config. Did you mean %r?", key, config.model_type, near)
         model = cls(config, runtime)
         declare(model)
         new_rngs = jax.jit(_new_rngs, out_shardings=runtime.weight_sharding((), ()))
@@ -165,6 +173,8 @@ class EasyDeLBaseModule(NamedWeights):
             files |= tokenizer.contents()
         elif not any((folder / name).exists() for name in FILES):
             files |= self._text_files.contents
+            with contextlib.suppress(ValueError):  # A damaged tokenizer is copied, and doesn't cost the weights.
+                files = with_same_ids(files, config, RULES)
         export(self, folder, files, max_shard_bytes)
         if tokenizer and jax.process_index() == 0:
             tokenizer.check_leftovers(folder)
@@ -181,7 +191,7 @@ def _read_text_files(source: Source) -> _TextFiles:
     try:
         return _TextFiles(tuple((name, path.read_bytes()) for name, path in source.find_all(FILES).items()))
     except OSError as error:  # The model runs without them.
-        logging.getLogger(__name__).warning("save_pretrained will need to be given a tokenizer: %s", error)
+        logger.warning("save_pretrained will need to be given a tokenizer: %s", error)
         return _TextFiles()
 
 

@@ -23,11 +23,10 @@ from ..runtime import Runtime
 from ..shapes import Ids, Mask, PerSequence, Real
 from ..stack import Stack
 from ..tracing import as_array, freeze, on_mesh, thaw
-from . import sampling
 from .sampling import Sampler, id_list
+from .settings import DEFAULTS, TOKEN_IDS, UNSUPPORTED, check, from_model_config
 
 _STRIDE = 64  # tokens between returns to Python, where Ctrl-C is noticed
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 @jax.tree_util.register_dataclass
@@ -50,7 +49,7 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
 
     def __init__(self, config: ModelConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
-        ids = {key: getattr(config, key, None) for key in _TOKEN_IDS}
+        ids = {key: getattr(config, key, None) for key in TOKEN_IDS}
         self.generation_config = EasyDeLBaseConfig(**{key: value for key, value in ids.items() if value is not None})
 
     def features(self, *args: Any, **inputs: Any) -> Features:
@@ -105,14 +104,14 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
         processes, each passes the same arguments.
         """
         given = {key: value for key, value in options.items() if value is not None}
-        inputs = {k: as_array(v) for k, v in given.items() if k not in sampling.DEFAULTS | sampling.UNSUPPORTED}
+        inputs = {k: as_array(v) for k, v in given.items() if k not in DEFAULTS | UNSUPPORTED}
         saved = {key: value for key, value in self.generation_config.to_dict().items() if value is not None}
         if not use_model_defaults:
-            saved = {key: saved[key] for key in _TOKEN_IDS if key in saved}
+            saved = {key: saved[key] for key in TOKEN_IDS if key in saved}
         if "max_length" in given:
             saved.pop("max_new_tokens", None)
-        settings = sampling.DEFAULTS | saved | given
-        sampling.check(settings)
+        settings = DEFAULTS | saved | given
+        check(settings)
         input_ids, attention_mask, inputs = self.prompt(as_array(input_ids), as_array(attention_mask), inputs)
         prompts, mask = checked_prompts(input_ids, attention_mask, getattr(self.config, "vocab_size", None))
         count = self.budget(settings, prompts.shape[1], int(mask.sum(1).max()))
@@ -134,9 +133,9 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
         return int(count)
 
     def _read_extras(self, source: Source) -> None:
-        saved = {
-            key: value for key, value in (source.json("generation_config.json") or {}).items() if value is not None
-        }
+        if (values := source.json("generation_config.json")) is None:
+            values = from_model_config(self.config.to_dict())
+        saved = {key: value for key, value in values.items() if value is not None}
         self.generation_config = EasyDeLBaseConfig(**self.generation_config.to_dict() | saved)
 
     def _extras(self, stop_ids: list[int]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from typing import Any, Self
 
 import jax
@@ -10,68 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-# The settings that are honoured, with transformers' defaults.
-DEFAULTS: dict[str, Any] = {
-    "max_new_tokens": None,
-    "max_length": None,
-    "min_new_tokens": 0,
-    "do_sample": False,
-    "temperature": 1.0,
-    "top_k": 50,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "suppress_tokens": None,
-    "begin_suppress_tokens": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
-# The settings that would change the tokens and are not honoured, with the values that turn them off.
-UNSUPPORTED: dict[str, Any] = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "min_length": 0,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1.0,
-    "typical_p": 1.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "penalty_alpha": 0.0,
-    "guidance_scale": 1.0,
-    "bad_words_ids": False,
-    "sequence_bias": False,
-    "stop_strings": False,
-    "forced_bos_token_id": False,
-    "forced_eos_token_id": False,
-    "exponential_decay_length_penalty": False,
-}
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_new_tokens": (Integral, 1, np.inf),
-    "min_new_tokens": (Integral, 0, np.inf),
-    "top_k": (Integral, 0, np.inf),
-    "temperature": (Real, 0, np.inf),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "repetition_penalty": (Real, 1e-6, np.inf),
-}
+_TOP_H_CANDIDATES = 100  # as in transformers
 
 
 def id_list(ids: Any) -> list[int]:
     return [] if ids is None else [int(token) for token in np.ravel(ids if np.isscalar(ids) else list(ids))]
-
-
-def check(settings: Mapping[str, Any]) -> None:
-    for key, off in UNSUPPORTED.items():
-        value = settings.get(key)
-        if value is not None and (value is not False if off is False else value != off):
-            raise ValueError(f"generate doesn't support {key}={value!r}; pass {key}={off} to go without it")
-    for key, (kind, low, high) in _RANGES.items():
-        value = settings[key]
-        if value is not None and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
-            noun = "an integer" if kind is Integral else "a number"
-            bounds = f"of at least {low}" if high == np.inf else f"from {low} to {high}"
-            raise ValueError(f"{key} must be {noun} {bounds}, not {value!r}")
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +31,9 @@ class Sampler:
     temperature: Any
     top_p: Any
     min_p: Any
+    top_h: Any
     top_k: int = field(metadata={"static": True})
+    made_finite: bool = field(metadata={"static": True})
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], seed: int) -> Self:
@@ -113,7 +57,9 @@ class Sampler:
             temperature=unless("temperature", 0, sample),
             top_p=unless("top_p", 1, sample),
             min_p=unless("min_p", 0, sample),
+            top_h=unless("top_h", 0, sample),
             top_k=int(settings["top_k"]) if sample else 0,
+            made_finite=bool(settings["remove_invalid_values"]),
         )
 
     def __call__(
@@ -122,6 +68,8 @@ class Sampler:
         """`step` counts the tokens chosen before."""
         if seen is not None:
             logits = jnp.where(seen, jnp.where(logits < 0, logits * self.penalty, logits / self.penalty), logits)
+        if self.made_finite:
+            logits = jnp.nan_to_num(logits)
         bans = (self.suppressed, True), (self.suppressed_first, step == 0), (self.stop_ids, step < self.min_new_tokens)
         for ids, now in bans:
             if len(ids):
@@ -129,7 +77,12 @@ class Sampler:
         if self.temperature is None:
             return logits.argmax(-1)
         logits, candidates = logits / self.temperature, None
-        if self.top_k or self.top_p is not None:
+        if self.top_h is not None:
+            logits, candidates = jax.lax.top_k(logits, min(_TOP_H_CANDIDATES, logits.shape[-1]))
+            entropy = jnp.cumsum(jax.scipy.special.entr(jax.nn.softmax(logits)), -1)
+            logits = jnp.where((entropy <= self.top_h * entropy[:, -1:]).at[:, 0].set(True), logits, -jnp.inf)
+            logits = logits[:, : self.top_k or None]
+        elif self.top_k or self.top_p is not None:
             logits, candidates = jax.lax.top_k(logits, min(self.top_k or logits.shape[-1], logits.shape[-1]))
         if self.top_p is not None:
             probabilities = jax.nn.softmax(logits)

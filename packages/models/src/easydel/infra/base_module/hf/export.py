@@ -1,8 +1,10 @@
 """Writing a model as a Hugging Face folder."""
 
+import errno
 import json
 import operator
-import tempfile
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from safetensors.numpy import save_file
 
 from easydel.infra.factory.hub import Json
 
+from ..staging import staged, write_files
 from .source import INDEX, WEIGHTS
 from .table import Entry, NamedWeights, entries
 
@@ -36,12 +39,8 @@ def write_folder(
     What the folder held is replaced only once every new file is whole.
     """
     if jax.process_index() == 0:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as staging:
-            written = _write(Path(staging), shards, files, single)
-            for name in written:
-                (folder / name).parent.mkdir(exist_ok=True)
-                Path(staging, name).replace(folder / name)
+        with staged(folder) as staging:
+            written = _write(staging, shards, files, single)
         for path in {path for pattern in stale for path in folder.glob(pattern)} - {folder / name for name in written}:
             path.unlink()
     else:
@@ -90,13 +89,15 @@ def _shards(model: NamedWeights, limit: int) -> Iterator[Shard]:
 
 
 def _write(folder: Path, shards: Iterable[Shard], files: Mapping[str, bytes], single: str) -> list[str]:
-    """Gives the names of the files, weights first."""
+    """Gives the names of the files."""
     contents, size = [], 0
     for number, shard in enumerate(shards):
         try:
             save_file(shard, folder / str(number), metadata={"format": "pt"})
         except SafetensorError as error:
-            raise OSError(f"Can't write the weights to {folder.parent}: {error}") from error
+            code = re.search(r"(?:os error|code:) (\d+)", str(error))  # The system's error is only in its text.
+            cause = (int(code[1]), os.strerror(int(code[1]))) if code else (errno.EIO, str(error))
+            raise OSError(*cause) from error
         contents.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
@@ -105,9 +106,7 @@ def _write(folder: Path, shards: Iterable[Shard], files: Mapping[str, bytes], si
     if count > 1:
         weight_map = {name: file for file, names in zip(weights, contents, strict=True) for name in names}
         files = {**files, INDEX: json_bytes({"metadata": {"total_size": size}, "weight_map": weight_map})}
-    for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+    write_files(folder, files)
     for number, file in enumerate(weights):
         # safetensors creates files that only their owner can read.
         (folder / str(number)).replace(folder / file).chmod((folder / next(iter(files))).stat().st_mode)

@@ -73,7 +73,8 @@ class Source(ModelFiles):
                 "If you trust them, load them with transformers and call save_pretrained to get safetensors."
             )
         else:
-            raise FileNotFoundError(f"{self} has no {WEIGHTS}; to start from random weights, set from_scratch")
+            where = "" if self.folder else " on the Hub or, offline, in its cache"
+            raise FileNotFoundError(f"{self} has no {WEIGHTS}{where}; to start from random weights, set from_scratch")
 
 
 @contextmanager

@@ -14,9 +14,14 @@ import tokenizers
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
+from ..staging import staged, write_files
+from . import token_lists
 from .template import RULES, ChatTemplate, Message, TemplateOptions
+from .token_lists import TokenLists
+from .tokenizer_class import with_same_ids
 
-VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+_UNHASHED = "sentencepiece.bpe.model"  # Recorded digests lack it; the tokenizer.json made from it counts.
+VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", _UNHASHED)
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 FILES = (
@@ -81,10 +86,14 @@ class Tokenizer:
             kept = {file: path for file, path in files.items() if file in MODEL_FILES or "processor" in file}
             files = ModelFiles(name, **access).find_all(ALL_FILES) | kept
         if convert and "tokenizer.json" not in files and any(file in files for file in VOCABULARIES):
-            files = {**files, **convert(name, files)}
+            converted = convert(name, files)
+            # A new config has all that counted in the older lists, which would now win over it.
+            stale = token_lists.FILES if rules > 1 and "tokenizer_config.json" in converted else ()
+            files = {**{file: path for file, path in files.items() if file not in stale}, **converted}
         if processor_kwargs and not any(file in files for file in PROCESSOR_FILES):
             raise ValueError(f"model.processor_kwargs is set, but {name} has no processor for images or audio")
-        if template := _template_text(chat_template, access):
+        own = {"revision": revision} if chat_template == str(name_or_path) else {}
+        if template := _template_text(chat_template, access | own):
             try:
                 ChatTemplate(template, {}, (), ())  # Otherwise the first row would be blamed.
             except ValueError as error:
@@ -127,22 +136,24 @@ class Tokenizer:
 
     @cached_property
     def pad_id(self) -> int:
-        return next(iter(self._ids("pad") + self._ids("eos")), 0)
+        # A tokenizer may name a padding token for which the model has no row.
+        size = (self.model_config.get("text_config") or self.model_config).get("vocab_size")
+        pads = [token for token in self._ids("pad") if self.rules == 1 or not size or token < size]
+        return next(iter(pads + self._ids("eos")), 0)
 
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every id that ends a reply, according to the tokenizer, the model's configs or the chat template."""
         closer = self.backend.token_to_id(self.template().end_of_turn) if self.has_template else None
-        return list(dict.fromkeys(self._ids("eos") + ([closer] if closer in self._added else [])))
+        return list(
+            dict.fromkeys(self._ids("eos") + ([closer] if closer is not None and closer in self._added else []))
+        )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, the chat template and the processor's files, as transformers reads them."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, content in self.contents().items():
-            path = Path(folder, name)
-            if not path.is_file() or path.read_bytes() != content:
-                path.parent.mkdir(exist_ok=True)
-                path.write_bytes(content)
+        files = {name: content for name, content in self.contents().items() if not _holds(Path(folder, name), content)}
+        with staged(Path(folder)) as staging:
+            write_files(staging, files)
         self.check_leftovers(folder)
 
     def check_leftovers(self, folder: str | os.PathLike[str]) -> None:
@@ -156,6 +167,10 @@ class Tokenizer:
 
     def contents(self) -> dict[str, bytes]:
         """What `save_pretrained` writes, by file name."""
+        return dict(self._contents)
+
+    @cached_property
+    def _contents(self) -> dict[str, bytes]:
         files = {name: path.read_bytes() for name, path in self._files.items() if name in FILES}
         changed = {}
         if self._template_override:
@@ -169,19 +184,15 @@ class Tokenizer:
             if own := nested or (settings if name == "preprocessor_config.json" else None):
                 own.update(self.processor_kwargs)
                 changed[name] = settings
-        return files | {name: json.dumps(settings, indent=2).encode() for name, settings in changed.items()}
+        files |= {name: json.dumps(settings, indent=2).encode() for name, settings in changed.items()}
+        return with_same_ids(files, self.model_config, self.rules)
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
         if "tokenizer.json" not in self._files:
             raise FileNotFoundError(f"{self._name} has no tokenizer.json; set model.tokenizer to a model that has one")
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(self._files["tokenizer.json"]))
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise ValueError(f"{self._files['tokenizer.json']} is not a tokenizer: {error}") from None
-        backend.no_padding()
-        backend.no_truncation()
-        return backend
+        path = self._files["tokenizer.json"]
+        return self._lists.load(path.read_bytes(), path)
 
     @cached_property
     def eos(self) -> tuple[int, ...]:
@@ -221,7 +232,7 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """Of the files and the settings that replace parts of them. Runs record it, so its form is fixed."""
-        files = {name: _digest(path.read_bytes()) for name, path in self._files.items()}
+        files = {name: _digest(path.read_bytes()) for name, path in self._files.items() if name != _UNHASHED}
         described = [files, self._template_override, self.processor_kwargs]
         return _digest(json.dumps(described, sort_keys=True, default=str).encode())
 
@@ -241,15 +252,9 @@ class Tokenizer:
         return read_json(self._files[name]) if name in self._files else {}
 
     @cached_property
-    def _named_tokens(self) -> dict[str, str]:
-        named = {}
-        for settings in map(self._json, ("special_tokens_map.json", "tokenizer_config.json")):
-            extra = settings.get("extra_special_tokens")
-            for key, value in (settings | (extra if isinstance(extra, dict) else {})).items():
-                token = value.get("content") if isinstance(value, dict) else value
-                if key.endswith("_token") and isinstance(token, str):
-                    named[key] = token
-        return named
+    def _lists(self) -> TokenLists:
+        config, special_map, added = map(self._json, token_lists.FILES)
+        return TokenLists(config, special_map, added, self.rules)
 
     @cached_property
     def _added(self) -> dict[int, str]:
@@ -259,7 +264,7 @@ class Tokenizer:
         """Every id given for "bos", "eos" or "pad"; the tokenizer's own comes first."""
         if "tokenizer.json" not in self._files:
             return []
-        ids = [self.backend.token_to_id(self._named_tokens.get(f"{role}_token", ""))]
+        ids = [self.backend.token_to_id(self._lists.named.get(f"{role}_token", ""))]
         for config in (self.generation_config, self.model_config, self.model_config.get("text_config") or {}):
             value = config.get(f"{role}_token_id")
             ids += value if isinstance(value, list) else [value]
@@ -284,7 +289,7 @@ class Tokenizer:
         ends = {"bos_token": self.bos, "eos_token": self.eos}
         variables = {name: str(self.backend.id_to_token(ids[0])) for name, ids in ends.items() if ids}
         stops = [self._added[token] for token in self._ids("eos") if token in self._added]
-        variables, added = variables | self._named_tokens, list(self._added.values())
+        variables, added = variables | self._lists.named, list(self._added.values())
         return {
             name: ChatTemplate(source, variables, added, stops, self.template_options)
             for name, source in self._template_sources.items()
@@ -300,6 +305,10 @@ def _template_text(setting: str | None, access: Mapping[str, Any]) -> str | None
     if path.suffix in (".jinja", ".j2", ".txt"):
         raise FileNotFoundError(f"model.chat_template: {setting} does not exist")
     return Tokenizer.from_pretrained(setting, **access).template().source
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.read_bytes() == content
 
 
 def _is_copy(path: Path, original: Path) -> bool:
