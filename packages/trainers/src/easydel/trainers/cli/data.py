@@ -134,7 +134,9 @@ def _whole(kind: str, outcome: Outcome) -> Json:
     example, tokens = outcome.draft.example, outcome.tokens
     if kind == "seq2seq":
         return _record(kind, example._replace(second=tokens[-1]))
-    return _record("pairs" if len(tokens) == 2 else "tokens", Example(*tokens[:2]) if tokens else example)
+    if len(tokens) == 2:
+        return _record("pairs", Example(tokens[0], tokens[1]))
+    return _record("tokens", Example(tokens[0]) if tokens else example)
 
 
 def _show_lost(records: Iterator[Json], fate: str, tokenizer: Tokenizer, as_json: bool) -> None:

@@ -217,7 +217,7 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         "labels": layout.kind.label_names and digest(layout.kind.label_names),
     }
     if mixture.eval_fraction and rules > 1:  # Rows that are spelt otherwise may give the same examples.
-        fingerprint["held_out"] = hashlib.sha256(held[: starts[-1]]).hexdigest()[:32]
+        fingerprint["held_out"] = hashlib.sha256(held[: starts[-1]].data).hexdigest()[:32]
     return Data(
         train,
         StoredSplit(replace(layout, seed=None), corpus, held) if held.any() else None,

@@ -49,7 +49,7 @@ class Markup:
 
     @cached_property
     def _bos(self) -> str:
-        return "".join(map(self._tokenizer.backend.id_to_token, self._tokenizer.bos))
+        return "".join(str(self._tokenizer.backend.id_to_token(token)) for token in self._tokenizer.bos)
 
     @cached_property
     def _ends(self) -> tuple[str, ...]:

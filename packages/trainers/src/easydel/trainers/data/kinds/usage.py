@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from easydel.trainers.data.chat.messages import holds_messages
 from easydel.trainers.data.sources.columns import (
     CHAT,
     MEDIA,
@@ -39,8 +40,7 @@ def needed(read: Callable[[Columns], Any], columns: Columns, sure: Collection[st
     doubtful = [name for name in columns if name in _RANKS and name not in sure and holds(columns[name])]
     doubtful.sort(key=_RANKS.__getitem__, reverse=True)
     used = {*sure, *doubtful, *FOR_TEMPLATE}
-    lone = len(doubtful) == 1 or (len(doubtful) == 2 and doubtful[0] in REPLY and doubtful[1] in PROMPT)
-    if doubtful and (sure or not lone):
+    if doubtful and (sure or not _is_usual(doubtful, columns)):
         whole = read(columns)
         for name in doubtful:
             rest = {other: value for other, value in columns.items() if other != name}
@@ -49,6 +49,13 @@ def needed(read: Callable[[Columns], Any], columns: Columns, sure: Collection[st
                     columns = rest
                     used.remove(name)
     return used
+
+
+def _is_usual(names: list[str], columns: Columns) -> bool:
+    """Whether a row is of a common shape that has no column to spare, which saves reading it again."""
+    if names == ["output", "input", "instruction"]:
+        return not holds_messages(columns["instruction"])
+    return len(names) == 1 or (len(names) == 2 and names[0] in REPLY and names[1] in PROMPT)
 
 
 def unused(values: Any, columns: Columns, used: Collection[str], renames: Mapping[str, str]) -> Iterator[str]:
