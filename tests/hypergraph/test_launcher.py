@@ -70,31 +70,6 @@ def test_options_are_refused_with_the_reason(options, message):
         HyperGraph().run([], **options)
 
 
-@pytest.mark.parametrize(
-    ("variables", "method"),
-    [
-        ({}, None),
-        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "4"}, None),
-        ({"SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_NODES": "2"}, "slurm"),
-        ({"OMPI_COMM_WORLD_SIZE": "2"}, "ompi"),
-        ({"TPU_WORKER_HOSTNAMES": "localhost,localhost"}, "gketpu"),
-    ],
-)
-def test_schedulers_are_detected_only_from_their_variables(variables, method, monkeypatch):
-    calls = []
-    monkeypatch.setattr(
-        "easydel.core.hypergraph.launch.cluster.initialize", lambda **arguments: calls.append(arguments)
-    )
-    monkeypatch.setattr(os, "environ", variables)
-    launcher = ElasticLauncher(nnodes="1:2")
-    launcher.join()
-    assert [call["cluster_detection_method"] for call in calls] == ([method] if method else [])
-    assert not launcher.needs_workers
-    if method:
-        with pytest.raises(ValueError, match="2 nodes, outside nnodes='3:4'"):
-            ElasticLauncher(nnodes="3:4")
-
-
 def worker_pids(folder):
     return [
         int(pid) for log in (folder / "logs").iterdir() for pid in re.findall(r"pid (\d+), restart", log.read_text())

@@ -42,31 +42,6 @@ def is_restart() -> bool:
     return bool((worker := this_worker()) and worker.restarts)
 
 
-def scheduler() -> str | None:
-    """JAX's name for the scheduler that started this process as one of several, from its variables alone."""
-    env = os.environ
-    if "SLURM_STEP_NODELIST" in env and int(env.get("SLURM_NTASKS", 1)) > 1:
-        return "slurm"
-    if int(env.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
-        return "ompi"
-    return "gketpu" if "," in _tpu_hosts() else None
-
-
-def scheduled_nodes() -> int | None:
-    """How many machines the scheduler has given this job."""
-    env = os.environ
-    for name in ("EASYDEL_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"):
-        if name in env:
-            return int(env[name])
-    if "OMPI_COMM_WORLD_SIZE" in env:
-        return int(env["OMPI_COMM_WORLD_SIZE"]) // int(env.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1))
-    return len(_tpu_hosts().split(",")) if _tpu_hosts() else None
-
-
-def _tpu_hosts() -> str:
-    return os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES", "")
-
-
 def join_launcher(worker: Worker) -> None:
     if not any(thread.name == "hypergraph-launcher" for thread in threading.enumerate()):
         threading.Thread(target=_obey_launcher, name="hypergraph-launcher", daemon=True).start()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from ..arguments import PathLike, local_path
-from . import cluster
+from . import cluster, schedulers
 from .options import LaunchOptions
 from .supervisor import Supervisor
 
@@ -35,9 +35,9 @@ class ElasticLauncher(LaunchOptions):
         """Connects this process to its peers, if a launcher or a scheduler started it. Call it before using JAX."""
         if worker := cluster.this_worker():
             cluster.join_launcher(worker)
-        elif (name := self.scheduler()) and not jax.distributed.is_initialized():
+        elif not jax.distributed.is_initialized() and (name := self.scheduler()):
             cluster.initialize(
-                cluster_detection_method=name,
+                **schedulers.joining_arguments(name),
                 initialization_timeout=self.timeouts["timeout"],
                 heartbeat_timeout_seconds=self.timeouts["heartbeat_timeout"],
             )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from ..arguments import whole_number
-from . import cluster
+from . import cluster, schedulers
 
 _DEVICES = re.compile(r"(auto|cpu|gpu|cuda|tpu)(?::(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*))?")
 _STREAMS = ("0", "1", "2", "3")
@@ -91,7 +91,7 @@ class LaunchOptions:
     def scheduler(self) -> str | None:
         """Devices, a process count or an address of one's own mean that the scheduler only starts launchers."""
         by_hand = self._indices is not None or self.nproc_per_node or self.master_port or self.standalone
-        return None if by_hand or cluster.this_worker() else cluster.scheduler()
+        return None if by_hand or cluster.this_worker() else schedulers.scheduler(self._platform)
 
     def process_count(self) -> int:
         if self.nproc_per_node is None and self._platform == "cpu" and self._indices:
@@ -129,8 +129,9 @@ class LaunchOptions:
         match = re.fullmatch(r"([1-9]\d*)(?::([1-9]\d*))?", str(self.nnodes))
         if not match or (least := int(match[1])) > (most := int(match[2] or match[1])):
             raise ValueError(f"nnodes must be a number or a range such as '2:4', not {self.nnodes!r}")
-        given = cluster.scheduled_nodes()
-        if given is None or self.nnodes == "1:1" or (least == most and not self.scheduler()):
+        if self.nnodes == "1:1" or (least == most and not self.scheduler()):
+            return least
+        if (given := schedulers.scheduled_nodes(self._platform)) is None:
             return least
         if not least <= given <= most:
             raise ValueError(f"the scheduler gave this job {given} nodes, outside nnodes={self.nnodes!r}")
