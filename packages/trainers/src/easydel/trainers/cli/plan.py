@@ -144,6 +144,6 @@ def _print_verdict(planned: "Estimate", memory: int, changes: Iterable["Change"]
         overrides |= {override.partition("=")[0]: override for override in added}
         say(f"  {size_text(needed):>9}  {reason}")
     if needed > memory:
-        say("No change is enough: use more devices, or lower trainer.max_length.")
+        say("No change is enough: use more devices, or lower trainer.max_length or trainer.total_batch_size.")
     else:
         say("\n  ".join(["It fits with these overrides:", *map(shlex.quote, overrides.values())]))

@@ -17,6 +17,7 @@ from easydel.core.hypergraph import DatasetNode, Task
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.base_module.parallel.mesh import build_mesh
 from easydel.infra.elarge_model import Settings, build_model
+from easydel.infra.elarge_model.fit import check_batch
 from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.factory.hub import Json
 from easydel.modules import lora
@@ -29,6 +30,7 @@ from easydel.trainers.step.models import check_model, find_models, load_guide, l
 _MEDIA_KEYS = ("vision_config", "image_size", "patch_size", "num_mel_bins")
 _TOO_LARGE = re.compile(r"(?is)out of memory.{0,30}?hbm.{0,80}?([\d.]+)([KMGT])\b")
 _NATIVE_ATTENTION = ("cudnn", "splash", "blocksparse")
+_MOST_TOKENS, _MOST_MICRO_BATCHES = 2**26, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Step(NamedTuple):
 def compile_step(settings: Settings, target: Target | None = None) -> Step:
     """The program that `easydel train` runs on a batch of the longest rows. No weights or data are read."""
     with _as_seen_from(settings, target) as (compilable, options):
-        step = _lower(compilable, settings.loader.dtype == "float16", options)
+        step = lower_step(compilable, options, settings.loader.dtype == "float16")
         try:
             return step._replace(program=step.lowered.compile(target.compiler_options if target else None))
         except jax.errors.JaxRuntimeError as error:
@@ -87,10 +89,11 @@ def _as_seen_from(settings: Settings, target: Target | None) -> Iterator[tuple[S
         yield settings, {"abstract": True, "sharding": build_mesh(settings.sharding.to_dict(), devices=target.devices)}
 
 
-def _lower(settings: Settings, scaled: bool, options: Mapping[str, object]) -> Step:
+def lower_step(settings: Settings, options: Mapping[str, object], scaled: bool) -> Step:
+    """The step, traced and not compiled. `options` are those with which its models are declared."""
     task, hf_config = find_models(settings)
     trainer, method = settings.trainer, find_method(settings, task)
-    if any(key in hf_config for key in _MEDIA_KEYS):
+    if reads_media(hf_config):
         raise ValueError(
             f"{settings.model.name_or_path} reads images or sound, whose sizes config.json doesn't give: "
             "`easydel plan` is for text models. Train for a step instead, with trainer.max_training_steps=1."
@@ -107,8 +110,12 @@ def _lower(settings: Settings, scaled: bool, options: Mapping[str, object]) -> S
 
 def estimate(settings: Settings, target: Target | None = None, dump: Callable[[str], object] | None = None) -> Estimate:
     """`dump` is given the program's text: the compiled one, unless the compiler refused it."""
-    step = compile_step(settings, target)
+    trainer, small = settings.trainer, _cut_down(settings, len(target.devices) if target else jax.device_count())
+    step = compile_step(small, target)
     program, method, batch, model, guide, lowered, _ = step
+    check_batch(settings, dict(model.mesh.shape) if model.mesh else {})
+    more_rows = trainer.total_batch_size / small.trainer.total_batch_size
+    more_batches = trainer.gradient_accumulation_steps / small.trainer.gradient_accumulation_steps
     with _as_seen_from(settings, target) as (settings, options):
         judge = None
         if settings.reward_model:
@@ -120,23 +127,41 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
         dump(text)
 
     *rows, length = batch["input_ids"].shape
-    sequences = math.prod(rows) * settings.trainer.gradient_accumulation_steps
+    sequences = round(math.prod(rows) * more_rows) * trainer.gradient_accumulation_steps
     forward, backward = unquantized.row_flops(length)
     flops = forward + backward // (2 if method.kind == "unpaired" else 1)  # KTO's baseline has no backward pass.
     if method.needs_guide:
         flops += forward if guide is None else guide.row_flops(length)[0]
+    by_kind = _bytes_by_kind(step, judge, trainer.optimizer == "adamw_8bit")
+    uncompiled = trainer.gradient_accumulation_steps - small.trainer.gradient_accumulation_steps
+    stacked = uncompiled * _whole_bytes(list(batch.values())) // (model.mesh.size if model.mesh else 1)
+    by_kind["activations and buffers"] = round((by_kind["activations and buffers"] + stacked) * more_rows)
     return Estimate(
         mesh=dict(model.mesh.shape) if model.mesh else {},
         parameters=_count(unquantized, nnx.Param),
         trained_parameters=_count(model, lora.trainable_filter(model)),
         tokens_per_step=sequences * length,
         flops_per_step=sequences * flops,
-        bytes_by_kind=_bytes_by_kind(step, judge, settings.trainer.optimizer == "adamw_8bit"),
+        bytes_by_kind=by_kind,
         target=target.name if target else None,
         kernels=kernels_in(lowered.as_text(debug_info=True)),
-        host_bytes=getattr(program and program.memory_analysis(), "host_temp_size_in_bytes", 0),
-        compiled_flops=product_flops(text) if on_gpu else None,
+        host_bytes=round(getattr(program and program.memory_analysis(), "host_temp_size_in_bytes", 0) * more_rows),
+        compiled_flops=round(product_flops(text) * more_rows * more_batches) if on_gpu else None,
         refused=program is None,
+    )
+
+
+def _cut_down(settings: Settings, devices: int) -> Settings:
+    """A step that compiles quickly and within 32-bit indices. The figures of a larger one grow in proportion."""
+    trainer = settings.trainer
+    length = max(trainer.max_length, (trainer.max_prompt_length or 0) + (trainer.max_completion_length or 0))
+    tokens = length * (trainer.to_dict()["num_return_sequences"] if trainer.method_traits.kind == "prompts" else 1)
+    if tokens > _MOST_TOKENS:
+        raise ValueError(f"A prompt's samples come to {tokens:,} tokens, and a device takes {_MOST_TOKENS:,} at most.")
+    rows = min(trainer.total_batch_size, devices * (_MOST_TOKENS // tokens))
+    batches = min(trainer.gradient_accumulation_steps, _MOST_MICRO_BATCHES)
+    return settings.with_value("trainer.total_batch_size", rows).with_value(
+        "trainer.gradient_accumulation_steps", batches
     )
 
 
@@ -162,6 +187,10 @@ def _bytes_by_kind(step: Step, judge: EasyDeLBaseModule | None, narrow_gradients
         "gradients": gradients,
         "activations and buffers": working - gradients,
     }
+
+
+def reads_media(hf_config: Json) -> bool:
+    return any(key in hf_config for key in _MEDIA_KEYS)
 
 
 def is_stand_in(settings: Settings) -> bool:

@@ -4,7 +4,7 @@ from ..problems import Findings
 from ..values import lookup
 from .settings import Settings
 
-_TOKENS, _ROWS, _STEPS = 2**24, 10**8, 2**31 - 1
+_TOKENS, _ROWS, _STEPS = 2**24, 10**8, 10**15
 LIMITS = {
     "trainer.max_length": _TOKENS,
     "trainer.max_prompt_length": _TOKENS,
@@ -12,7 +12,7 @@ LIMITS = {
     "trainer.sample_max_new_tokens": _TOKENS,
     "trainer.total_batch_size": _ROWS,
     "trainer.eval_batch_size": _ROWS,
-    "trainer.gradient_accumulation_steps": 2**16,
+    "trainer.gradient_accumulation_steps": 2**14,
     "trainer.num_return_sequences": 2**16,
     "trainer.max_training_steps": _STEPS,
     "trainer.warmup_steps": _STEPS,
