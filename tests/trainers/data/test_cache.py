@@ -1,10 +1,16 @@
+import errno
+import gzip
 import json
 import os
+import resource
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 
 import pytest
 
+from easydel.trainers.data.cache import cached
 from tests.trainers.data.bench import chat, exchange, plain
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 
@@ -42,6 +48,44 @@ def test_a_damaged_cache_is_rebuilt_and_a_failed_one_leaves_nothing(bench):
     with pytest.raises(ValueError, match="row 2"):
         bench.prepare([*ROWS, {"foo": 1}])
     assert len(list((bench.folder / "cache").rglob("tokens"))) == 1
+
+
+@contextmanager
+def little_room():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**18, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_names_the_cache_and_leaves_nothing_broken(bench):
+    name, folder = bench.write("a.txt", "a" * 10**5), bench.folder / "small"
+    with pytest.raises(OSError, match=f"{folder} is full.*mixture.cache_dir"), little_room():
+        bench.prepare(name, mixture={"cache_dir": str(folder)})
+    assert {path.suffix for path in folder.iterdir()} <= {".lock"}
+    assert "1 kept" in bench.prepare(name, mixture={"cache_dir": str(folder)}).summary()
+
+
+@pytest.mark.parametrize(
+    ("code", "told"), [(errno.ENOSPC, "is full"), (errno.EDQUOT, "is full"), (errno.EIO, "^.Errno")]
+)
+def test_only_a_lack_of_room_is_called_that(tmp_path, code, told):
+    def build(folder):
+        raise OSError(code, os.strerror(code))
+
+    with pytest.raises(OSError, match=told):
+        cached(tmp_path / "entry", build)
+
+
+def test_a_full_disk_under_an_unpacked_file_is_not_blamed_on_the_cache(bench, monkeypatch):
+    name = bench.write("a.parquet.gz", gzip.compress(bytes(2**20)))
+    (folder := bench.folder / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with pytest.raises(OSError, match=f"^{folder} is full.*TMPDIR"), little_room():
+        bench.prepare(name)
+    assert not list(folder.iterdir())
 
 
 def test_the_fingerprint_follows_the_examples(bench):

@@ -1,15 +1,20 @@
 """Data that comes through the `datasets` library."""
 
 import json
+import os
 from collections import Counter
 from types import SimpleNamespace
 
 import datasets
 import pytest
 
+from easydel.infra.etils.notices import warn_once
+from easydel.trainers.data.sources.informs import hub_commits
 from tests.trainers.data.bench import chat, documents, exchange, plain
+from tests.trainers.data.reading import rows_of, source_of
 
 ROWS = [{"text": letter} for letter in "abcdefghij"]
+OLD, NEW = "a" * 40, "b" * 40
 
 
 @pytest.fixture
@@ -37,6 +42,12 @@ def test_the_encoding_reaches_the_library(bench, repository, streaming):
     assert bench.read(({"type": "./tables", "encoding": "cp1251"},), mixture={"streaming": streaming}) == [
         plain("a да")
     ]
+
+
+def test_a_file_that_is_not_read_may_be_broken(bench, repository):
+    bench.write("repo/other/part.parquet", "not fetched yet")
+    bench.write("repo/README.md", "---\nconfigs:\n- config_name: default\n  data_files: data/train.jsonl\n---\n")
+    assert rows_of(bench, ({"type": repository},)) == ROWS
 
 
 def test_a_missing_split(bench, repository):
@@ -117,3 +128,73 @@ def test_the_format_of_a_data_set_makes_no_difference(bench):
     for rows in (dataset.with_format("numpy"), dataset.with_format("pandas"), records, "a.csv"):
         assert bench.read(rows) == bench.read(dataset)
     assert bench.read(dataset.with_transform(lambda _: {"text": ["own"]})) == [plain("own")]
+
+
+def test_the_json_feature_is_decoded(bench):
+    arguments = {"city": None, "scale": 0.3}
+    rows = [{"messages": [{"role": "tool", "arguments": arguments}], "tools": [{"a": None}, {"b": [1]}], "text": "hi"}]
+    message = {"role": datasets.Value("string"), "arguments": datasets.Json()}
+    features = datasets.Features(
+        messages=datasets.List(message), tools=datasets.List(datasets.Json()), text=datasets.Json()
+    )
+    dataset = datasets.Dataset.from_list(rows * 2, features)
+    dataset.to_parquet("a.parquet")
+    dataset.save_to_disk("saved")
+    undecoded = dataset.cast_column("text", datasets.Json(decode=False))
+    for data in ("a.parquet", "saved/*.arrow", "saved", dataset, undecoded, dataset.to_iterable_dataset()):
+        assert rows_of(bench, data) == rows * 2
+        source, position = source_of(bench, data), {}
+        next(source.rows(position))
+        assert [row.values for row in source.rows(json.loads(json.dumps(position)))] == rows
+    released = [rows_of(bench, data, rules=1)[0]["messages"][0]["arguments"] for data in ("a.parquet", dataset)]
+    assert released == ['{"city":null,"scale":0.3}', {"scale": 0.30000000000000004}]
+
+
+def test_a_revision_is_read_and_pinned(bench, monkeypatch):
+    heads, lookups = {None: NEW, "v1": OLD}, []
+
+    def dataset_info(name, revision, **_):
+        lookups.append(revision)
+        return SimpleNamespace(sha=heads[revision])
+
+    monkeypatch.setattr("huggingface_hub.dataset_info", dataset_info)
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *_, revision, **__: datasets.Dataset.from_list([{"text": revision}])
+    )
+    unset, tagged, pinned = ({"type": "owner/set", "revision": revision} for revision in (None, "v1", OLD))
+    assert rows_of(bench, (pinned,)) == [{"text": OLD}]
+    assert not lookups
+    assert rows_of(bench, (tagged,)) == [{"text": OLD}]
+    informs = ({"data_files": ROWS}, unset, tagged, pinned, unset | {"revision": "unknown"})
+    assert hub_commits(bench.config(informs)) == {1: NEW, 2: OLD, 3: OLD}
+    digests = [
+        source_of(bench, (one,)).digest(bench.folder) for one in (unset, unset | {"revision": NEW}, tagged, pinned)
+    ]
+    assert digests[0] == digests[1] != digests[2] == digests[3]
+
+
+@pytest.mark.parametrize("inform", [{"data_files": "repo/data/train.jsonl"}, {"type": "./repo"}, {"data_files": ROWS}])
+def test_only_the_hub_has_revisions(bench, repository, inform):
+    with pytest.raises(ValueError, match=r"informs\[0\]\.revision"):
+        bench.prepare((inform | {"revision": "main"},))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_offline_a_pinned_commit_is_read_from_the_cache_or_refused(bench, repository, monkeypatch, caplog, streaming):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.dataset_info", None)
+    datasets.load_dataset(repository)
+    [built] = (bench.folder / "datasets").glob("repo/*/*/*/dataset_info.json")
+    os.renames(built.parent, bench.folder / "datasets/owner___repo/default/0.0.0" / OLD)
+
+    def read(revision, position=None):
+        source = source_of(bench, ({"type": "owner/repo", "revision": revision},), streaming=streaming)
+        return [row.values for row in source.rows(position)]
+
+    assert read(OLD) == ROWS
+    assert read(OLD, {"row": 7, "seen": 7, "state": {"of": "the Hub's shards"}}) == ROWS[7:]
+    with pytest.raises(ValueError, match=f"at the commit {NEW}.*is of the commit {OLD}"):
+        read(NEW)
+    warn_once.cache_clear()
+    assert read("v1") == ROWS
+    assert f"what 'v1' is; reading the commit {OLD}" in caplog.text

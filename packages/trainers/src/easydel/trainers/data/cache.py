@@ -1,10 +1,12 @@
 """Folders of derived files, named by a digest of what they were made from."""
 
+import errno
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +42,27 @@ def file_digest(path: Path, memory: Path | None = None) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
+@contextmanager
+def naming_full_disk(folder: Path, cure: str) -> Iterator[None]:
+    """A failed write names no file, or one that is deleted by the time that the user reads of it."""
+    try:
+        yield
+    except Exception as error:  # A library may wrap the system's error in its own.
+        causes = (getattr(one, "errno", None) for one in (error, error.__cause__))
+        if code := next((code for code in causes if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), None):
+            raise OSError(f"{folder} is full ({os.strerror(code)}); make room there, or {cure}") from None
+        raise
+
+
 def cached(folder: Path, build: Callable[[Path], object], usable: Callable[[Path], bool] = Path.is_dir) -> Path:
     """Return `folder`, built first if need be. It appears whole or not at all, and one process builds it for all."""
     if usable(folder):
         return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not usable(folder):
+    with naming_full_disk(folder.parent, "move the cache with mixture.cache_dir or XDG_CACHE_HOME"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if usable(folder):
+                return folder
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()

@@ -1,5 +1,6 @@
 """Rows through the `datasets` library."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,10 +8,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import dataset_commit
-from easydel.trainers.data.cache import file_digest
+from easydel.trainers.data.cache import file_digest, naming_full_disk
+from easydel.trainers.data.sources.columns import without_nulls
 from easydel.trainers.data.sources.files import walk
-from easydel.trainers.data.sources.readers import Row, class_names, from_arrow
+from easydel.trainers.data.sources.readers import Row, check_sizes
 from easydel.trainers.data.sources.source import Position, Source, rows_digest
 
 
@@ -47,17 +50,22 @@ class Datasets(Source):
         import datasets
 
         dataset = self.location
+        if isinstance(dataset, Path):
+            check_sizes(walk(dataset))
         try:
             if isinstance(dataset, Path) and is_saved_dataset(dataset):
                 dataset = datasets.load_from_disk(str(dataset))
             elif isinstance(dataset, Path | str):
                 options = {"revision": self.commit or self.inform.revision, "token": self.token} if self.on_hub else {}
                 options |= {"encoding": self.inform.encoding} if self.inform.encoding else {}
-                dataset = datasets.load_dataset(
-                    str(dataset), self.inform.name, split=self.split, streaming=self.streaming, **options
-                )
+                with naming_full_disk(Path(datasets.config.HF_DATASETS_CACHE), "set HF_HOME"):
+                    dataset = datasets.load_dataset(
+                        str(dataset), self.inform.name, split=self.split, streaming=self.streaming, **options
+                    )
         except Exception as error:  # Each of its file readers has errors of its own.
             raise ValueError(f"the data set {self.name} can't be loaded: {error.__cause__ or error}") from None
+        if self.on_hub:
+            self._check_commit(_cached_commit(dataset))
         if isinstance(dataset, Mapping):
             if self.split not in dataset:
                 raise ValueError(f"{self.name} has no split {self.split!r}, only {', '.join(dataset)}")
@@ -71,21 +79,53 @@ class Datasets(Source):
                 dataset = dataset.cast_column(column, type(feature)(decode=False))
         return dataset
 
+    def _check_commit(self, cached: str | None) -> None:
+        """Out of reach of the Hub, `datasets` gives its newest copy, whichever commit it was asked for."""
+        if cached and self.commit not in (None, cached):
+            problem = f"the Hub is out of reach, and the newest copy in `datasets`' cache is of the commit {cached}"
+            raise ValueError(f"{self.name} can't be loaded at the commit {self.commit}: {problem}; go online")
+        if cached and self.inform.revision and not self.commit:
+            warn_once(
+                f"{self.name}: the Hub doesn't tell what {self.inform.revision!r} is; reading the commit {cached}."
+            )
+
     def _read(self, position: Position) -> Iterator[Row]:
+        from easydel.trainers.data.sources.arrow_values import arrow_rows, class_names, holds_json
+
         dataset = self._dataset
         classes = class_names({name: getattr(f, "names", None) for name, f in (dataset.features or {}).items()})
-        done = position.setdefault("row", 0)
-        if stream := hasattr(dataset, "state_dict"):
-            dataset = dataset.with_format(None)  # A copy, so that two readings don't share a position.
-            if "state" in position:
-                dataset.load_state_dict(position["state"])
+        done, skipped = position.setdefault("row", 0), 0
+        stream = hasattr(dataset, "state_dict")
+        # `datasets` would read the JSON 0.3 as 0.30000000000000004, and its nulls would look like Arrow's.
+        own_json = self.rules > 1 and dataset.features and holds_json(dataset.features.type)
+        own_json = own_json and (stream or dataset.format["type"] != "custom")
+        if stream or own_json:  # A copy, so that two readings don't share a position.
+            dataset = dataset.with_format("arrow" if own_json else None)
+        # The cache is sharded otherwise than the Hub, so a state from either means nothing in the other.
+        state = "cached_state" if stream and self.on_hub and _cached_commit(self._dataset) else "state"
+        if stream and state in position:
+            dataset.load_state_dict(position[state])
+        elif stream:
+            skipped = done
         elif done:
             dataset = dataset.select(range(done, len(dataset))) if done < len(dataset) else ()
-        for values in dataset:
+        for item in islice(dataset, skipped, None):
             position["row"] += 1
             if stream:
-                position["state"] = dataset.state_dict()
-            yield Row(f"{self.name}, row {position['row']}", from_arrow(values), classes=classes)
+                position.pop("cached_state" if state == "state" else "state", None)
+                position[state] = dataset.state_dict()
+            values = next(arrow_rows(item, self.rules)) if own_json else {n: without_nulls(v) for n, v in item.items()}
+            yield Row(f"{self.name}, row {position['row']}", values, classes=classes)
+
+
+def _cached_commit(dataset: Any) -> str | None:
+    """The commit that names the folder in `datasets`' cache from which it reads, if it does."""
+    if hasattr(dataset, "cache_files"):
+        files = [file["filename"] for file in dataset.cache_files]
+    else:  # A stream has no public list of its files.
+        files = getattr(getattr(dataset, "_ex_iterable", None), "kwargs", {}).get("files", [])
+    found = files and re.fullmatch(r"(?!\w+://).*[/\\]([0-9a-f]{40})[/\\][^/\\]+\.arrow", str(files[0]))
+    return found[1] if found else None
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from easydel.infra.etils.notices import note_once
+from easydel.infra.etils.notices import note_once, warn_once
 from easydel.trainers.data.cache import file_digest
 from easydel.trainers.data.sources.columns import KNOWN_COLUMNS
 from easydel.trainers.data.sources.readers import Row, named_type, read_file
@@ -41,13 +41,15 @@ class Files(Source):
 
     def _read(self, position: Position) -> Iterator[Row]:
         known = KNOWN_COLUMNS | {*self.renames, *self.renames.values(), self.content_field or "text"}
+        if self.content_field in ("content", "value"):  # Then an array of messages is an array of rows.
+            known |= {"role"}
         while position.setdefault("file", 0) < len(self.paths):
             path = self.paths[position["file"]]
             if column := _MEDIA_COLUMNS.get(path.suffix.lower()):
                 row = Row(str(path), {column: path.name, "label": path.parent.name}, path.parent)
                 yield from rows_from(position, [row])
             else:
-                yield from rows_from(position, read_file(path, self.file_type, self.inform.encoding, known))
+                yield from rows_from(position, read_file(path, self.file_type, self.inform.encoding, known, self.rules))
             position.update(file=position["file"] + 1, row=0)
 
 
@@ -88,6 +90,10 @@ def _folder_files(folder: Path, split: str, file_type: str | None) -> list[Path]
         raise FileNotFoundError(f"the folder {folder} has no {missing}")
     if left_out := len(tables) - len(chosen):
         note_once(f"{folder}: {len(chosen)} files are the split {split!r}; leaving out {left_out} others.")
+    if unknown := [path.name for path in paths if not named_type(path) and not _is_media(path)]:
+        warn_once(
+            f"{folder}: leaving out {len(unknown)} files of no known type, such as {unknown[0]}; a glob reads any."
+        )
     return chosen
 
 

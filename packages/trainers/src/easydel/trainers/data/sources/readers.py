@@ -1,7 +1,5 @@
 """Reads the rows of one file, whatever its type, in bounded memory."""
 
-import io
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -9,17 +7,12 @@ from typing import Any, NamedTuple
 
 from easydel.infra.elarge_model.schema.sources import FILE_TYPES
 from easydel.infra.etils.text import SAMPLE_BYTES
-from easydel.trainers.data.sources.columns import column_name, without_nulls
+from easydel.trainers.data.sources.columns import column_name
+from easydel.trainers.data.sources.compression import look_ahead, open_bytes
 from easydel.trainers.data.sources.json_files import json_rows
+from easydel.trainers.data.sources.limits import LOOK_AHEAD_BYTES, MAX_ROW_CHARACTERS, TOO_LONG, LimitError
 from easydel.trainers.data.sources.tables import table_rows
-from easydel.trainers.data.sources.text_files import (
-    BYTE_ORDER_MARK,
-    MAX_ROW_CHARACTERS,
-    TOO_LONG,
-    Numbered,
-    TextFile,
-    open_bytes,
-)
+from easydel.trainers.data.sources.text_files import BYTE_ORDER_MARK, Numbered, TextFile
 
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _COLUMNAR = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -33,9 +26,12 @@ class Row(NamedTuple):
     classes: tuple[str, ...] = ()  # the names of integer labels, where the source has them
 
 
-def read_file(path: Path, file_type: str | None, encoding: str | None, known: Collection[str]) -> Iterator[Row]:
+def read_file(
+    path: Path, file_type: str | None, encoding: str | None, known: Collection[str], rules: int
+) -> Iterator[Row]:
     """`known` holds the column names by which to recognise a table's header."""
-    with open_bytes(path) as file:
+    look_ahead(path, rules)
+    with open_bytes(path, rules) as file:
         start = file.read(SAMPLE_BYTES)
     if start.startswith(_LFS_POINTER):
         raise ValueError(f"{path} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
@@ -43,9 +39,25 @@ def read_file(path: Path, file_type: str | None, encoding: str | None, known: Co
     if not file_type and (file_type := named_type(path)) in (None, "text"):
         file_type = next((kind for magic, kind in _COLUMNAR.items() if start.startswith(magic)), None)
     if file_type in ("parquet", "arrow"):
-        return _columnar(path, start, file_type)
-    text, name, folder = TextFile(path, start, encoding), str(path), path.parent
+        return _columnar(path, file_type, rules)
+    text, name, folder = TextFile(path, start, encoding, rules), str(path), path.parent
     return (Row(f"{name}, line {number}", values, folder) for number, values in _text_rows(text, file_type, known))
+
+
+def check_sizes(paths: Iterable[Path]) -> None:
+    """Apply the limits to the smallest of the files that `datasets` may read. Other faults are for it to find."""
+    room = LOOK_AHEAD_BYTES
+    for size, path in sorted((path.stat().st_size, path) for path in paths if named_type(path)):
+        if (room := room - size) < 0:
+            return
+        try:
+            look_ahead(path, rules=1)
+            if (file_type := named_type(path)) in ("parquet", "arrow"):
+                next(_columnar(path, str(file_type), rules=1), None)
+        except LimitError:
+            raise
+        except ValueError:
+            pass
 
 
 def named_type(path: Path) -> str | None:
@@ -66,7 +78,7 @@ def _text_type(sample: str, known: Collection[str]) -> str:
 def _text_rows(text: TextFile, file_type: str | None, known: Collection[str]) -> Iterable[Numbered]:
     match file_type or _text_type(text.sample.lstrip(), known):
         case "json":
-            return json_rows(text, _suffix(text.path))
+            return json_rows(text, _suffix(text.path), known)
         case "csv":
             return table_rows(text, known)
         case "documents":
@@ -77,37 +89,9 @@ def _text_rows(text: TextFile, file_type: str | None, known: Collection[str]) ->
     return ((n, {"text": line.removesuffix("\n")} if isinstance(line, str) else line) for n, line in text.lines())
 
 
-def _columnar(path: Path, start: bytes, file_type: str) -> Iterator[Row]:
-    import pyarrow as pa
-    import pyarrow.parquet
+def _columnar(path: Path, file_type: str, rules: int) -> Iterator[Row]:
+    from easydel.trainers.data.sources.columnar import columnar_rows  # PyArrow is slow to import.
 
-    with open_bytes(path) as opened:
-        file = opened if path.suffix.lower() not in _COMPRESSED_SUFFIXES else io.BytesIO(opened.read())
-        try:
-            if file_type == "parquet":
-                parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                schema, batches = parquet.schema_arrow, parquet.iter_batches(batch_size=256)
-            elif start.startswith(b"ARROW1"):
-                table = pa.ipc.open_file(file)
-                schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(file)
-                schema = batches.schema
-            described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-            features = described.get("info", {}).get("features", {})
-            classes = class_names({name: dict(f).get("names") for name, f in features.items() if isinstance(f, dict)})
-            slices = (batch.slice(first, 256) for batch in batches for first in range(0, len(batch), 256))
-            for number, values in enumerate((values for part in slices for values in part.to_pylist()), 1):
-                yield Row(f"{path}, row {number}", from_arrow(values), path.parent, classes)
-        except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"{path} is not a whole {file_type.title()} file: {error}") from None
-
-
-def from_arrow(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: without_nulls(value) for name, value in values.items()}
-
-
-def class_names(names_by_column: dict[str, Any]) -> tuple[str, ...]:
-    """The classes of a data set's label column."""
-    named = {column_name(column): names for column, names in names_by_column.items() if names}
-    return tuple(named.get("label") or (next(iter(named.values())) if len(named) == 1 else ()))
+    name, folder = str(path), path.parent
+    for number, (values, names) in enumerate(columnar_rows(path, file_type, rules), 1):
+        yield Row(f"{name}, row {number}", values, folder, names)

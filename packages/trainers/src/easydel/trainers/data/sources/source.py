@@ -17,6 +17,8 @@ from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model.schema import InformSettings
 from easydel.trainers.data.cache import digest
 from easydel.trainers.data.sources.columns import column_name, is_blank
+from easydel.trainers.data.sources.json_values import named_chat
+from easydel.trainers.data.sources.limits import check_blanks
 from easydel.trainers.data.sources.readers import Row
 
 # Where a reading has got to, as JSON. `Source.rows` starts from it and keeps it up to date.
@@ -62,7 +64,7 @@ class Source(ABC):
     def rows(self, position: Position | None = None) -> Iterator[Row]:
         position = {} if position is None else position
         start, stop = self._range
-        rows = filter(_has_values, self._read(position))
+        rows = self._filled(position)
         while stop is None or position.get("seen", 0) < stop:
             if (row := next(rows, None)) is None:
                 return
@@ -70,10 +72,23 @@ class Source(ABC):
             if position["seen"] > start:
                 yield row
 
+    def _filled(self, position: Position) -> Iterator[Row]:
+        blank, filled = 0, position.get("seen", 0)
+        for row in self._read(position):
+            if _has_values(row):
+                filled += 1
+                yield (
+                    row._replace(values=named_chat(row.values))
+                    if self.rules > 1 and isinstance(row.values, list)
+                    else row
+                )
+            else:
+                check_blanks(row.where, blank := blank + 1, filled)
+
     @cached_property
     def _range(self) -> tuple[int, int | None]:
         relative = any(bound and (bound[0] == "-" or bound[-1] == "%") for bound in self.bounds)
-        total = sum(map(_has_values, self._read({}))) if relative else 0
+        total = sum(1 for _ in self._filled({})) if relative else 0
 
         def index(bound: str) -> int:
             offset = round(int(bound[:-1]) * total / 100) if bound[-1] == "%" else int(bound)

@@ -1,4 +1,4 @@
-"""Opens a data file, compressed or not, and gives its text with the number of each line."""
+"""Gives a data file's text, with the number of each line."""
 
 import io
 import re
@@ -8,13 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from xopen import xopen
-
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.etils.text import SAMPLE_BYTES, detect_encoding
+from easydel.trainers.data.sources.compression import open_bytes
+from easydel.trainers.data.sources.limits import MAX_ROW_CHARACTERS, TOO_LONG, check_blanks
 
-MAX_ROW_CHARACTERS = 8 * 2**20
-TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it into several"
 BYTE_ORDER_MARK = "\ufeff"
 
 # A line's number, and what starts on it or the ValueError that kept that from being read.
@@ -25,24 +23,10 @@ _CURE = "set mixture.informs[].encoding, or save the file as UTF-8"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Compression is recognised by content: xopen would trust the name, so it gets a file that has none."""
-    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as stored:
-        skippable = stored.peek(4)[1:4] == b"\x2a\x4d\x18"  # pzstd starts with a frame that xopen doesn't know.
-        with xopen(stored, "rb", threads=0, format="zst" if skippable else None) as file:
-            try:
-                yield file
-            except Exception as error:  # Each decompressor has errors of its own.
-                if file is stored or isinstance(error, ValueError):
-                    raise
-                raise ValueError(f"{path} is damaged or cut short: {error}") from None
-
-
-def _sample(path: Path, start: bytes) -> tuple[bytes, int]:
+def _sample(path: Path, start: bytes, rules: int) -> tuple[bytes, int]:
     """What chardet is shown, and its first line. Plain ASCII tells it nothing, so that is passed over."""
     if b"\0" not in start and start[: SAMPLE_BYTES // 2].isascii() and len(start) == SAMPLE_BYTES:
-        with open_bytes(path) as file:
+        with open_bytes(path, rules) as file:
             line = 1
             for block in islice(iter(lambda: file.read(2**20), b""), _ASCII_MIB):
                 if not block.isascii():
@@ -52,11 +36,22 @@ def _sample(path: Path, start: bytes) -> tuple[bytes, int]:
     return start, 1
 
 
+def _has_stray_bytes(sample: bytes) -> bool:
+    """Edition 1 takes a file for UTF-8 if most of what isn't ASCII in it is that."""
+    text = sample.decode("utf-8", "surrogateescape")
+    return b"\0" not in sample and 0 < 2 * len(_UNDECODED.findall(text)) <= len(text) - len(
+        text.encode("ascii", "ignore")
+    )
+
+
 class TextFile:
     """Undecodable bytes are kept as surrogates for `checked`, so that an error can name their line."""
 
-    def __init__(self, path: Path, start: bytes, encoding: str | None):
-        shown, line = (start, 1) if encoding else _sample(path, start)
+    def __init__(self, path: Path, start: bytes, encoding: str | None, rules: int):
+        self.rules = rules
+        if rules == 1 and not encoding and _has_stray_bytes(start[: 2**18]):
+            encoding = "utf-8"
+        shown, line = (start, 1) if encoding else _sample(path, start, rules)
         try:
             self.path, self._encoding = path, encoding or detect_encoding(shown, path, _CURE, warn_once, line)
         except ValueError as error:
@@ -66,7 +61,7 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
-        with open_bytes(self.path) as file:
+        with open_bytes(self.path, self.rules) as file:
             try:
                 yield io.TextIOWrapper(file, self._encoding, "surrogateescape")
             except UnicodeError as error:
@@ -81,11 +76,15 @@ class TextFile:
 
     def lines(self) -> Iterator[Numbered]:
         """Each line with its "\\n"."""
+        blank = 0
         with self.open() as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_ROW_CHARACTERS and line[-1] != "\n":
                     yield number, ValueError(TOO_LONG)
                     while line and line[-1] != "\n":
                         line = file.readline(MAX_ROW_CHARACTERS)
+                elif line.isspace():
+                    check_blanks(self.path, blank := blank + 1, number - blank)
+                    yield number, line
                 else:  # Files joined with `cat` have a byte-order mark at each seam.
                     yield self.checked(number, line, line.removeprefix(BYTE_ORDER_MARK))
