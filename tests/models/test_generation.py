@@ -6,7 +6,7 @@ import pytest
 
 from easydel.infra.base_module.generation import loop as generation
 from easydel.infra.base_module.generation import sampling
-from easydel.infra.base_module.generation.settings import DEFAULTS
+from easydel.infra.base_module.generation_settings import DEFAULTS
 from easydel.modules import load_model, lora
 from tests.models import tiny
 

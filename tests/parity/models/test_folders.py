@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from easydel.infra.base_module.generation import settings
+from easydel.infra.base_module import generation_settings
 from easydel.infra.base_module.generation.sampling import Sampler
 from easydel.infra.factory import TaskType, registry
 from easydel.infra.factory.hub import ModelFiles
@@ -113,7 +113,7 @@ def test_a_config_that_transformers_writes_has_no_slips(family):
 
 def test_every_generation_setting_is_accounted_for():
     known = {key for key in vars(transformers.GenerationConfig()) if key[0] != "_"} - {"transformers_version"}
-    assert known == settings.KEYS
+    assert known == generation_settings.KEYS
 
 
 def test_generation_settings_in_config_json(tmp_path):
@@ -133,5 +133,5 @@ def test_top_h_keeps_the_same_tokens(top_h):
     for step in (transformers.TopHLogitsWarper(top_h), transformers.TopKLogitsWarper(50)):
         scores = step(None, scores)
     given = {"do_sample": True, "top_h": top_h, "temperature": 0.8}
-    drawn = Sampler.from_settings(settings.DEFAULTS | given, 0)(np.tile(logits, (4000, 1)), None, 0)
+    drawn = Sampler.from_settings(generation_settings.DEFAULTS | given, 0)(np.tile(logits, (4000, 1)), None, 0)
     assert np.unique(drawn).tolist() == scores[0].isfinite().nonzero()[:, 0].tolist()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.factory.hub import Json
 
-from .generation.settings import KEYS as GENERATION_KEYS
+from .generation_settings import KEYS as GENERATION_KEYS
 from .hf.source import Source
 from .spelling import slips
 

@@ -16,6 +16,7 @@ from easydel.infra.base_config import EasyDeLBaseConfig
 
 from .. import flops
 from ..config import ModelConfig
+from ..generation_settings import DEFAULTS, TOKEN_IDS, UNSUPPORTED, check, from_model_config
 from ..hf.source import Source
 from ..linear import einsum_float32
 from ..module import EasyDeLBaseModule
@@ -24,7 +25,6 @@ from ..shapes import Ids, Mask, PerSequence, Real
 from ..stack import Stack
 from ..tracing import as_array, freeze, on_mesh, thaw
 from .sampling import Sampler, id_list
-from .settings import DEFAULTS, TOKEN_IDS, UNSUPPORTED, check, from_model_config
 
 _STRIDE = 64  # tokens between returns to Python, where Ctrl-C is noticed
 
