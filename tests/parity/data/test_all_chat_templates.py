@@ -61,9 +61,13 @@ def load(name, **options):
 def their_text(source, messages, tools):
     """None if transformers refuses. Some templates for images render a string as nothing, and must be given parts."""
     parts = [m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages]
+    reads_strings = "Ask1" in (their_rendering(source, CHATS["plain"], None) or "")
+    return their_rendering(source, messages if reads_strings else parts, tools)
+
+
+def their_rendering(source, messages, tools):
     try:
-        text = PEER.apply_chat_template(messages, tools=tools, chat_template=source, tokenize=False)
-        return text if "Ask1" in text else PEER.apply_chat_template(parts, tools, chat_template=source, tokenize=False)
+        return PEER.apply_chat_template(messages, tools, chat_template=source, tokenize=False)
     except Exception:
         return None
 

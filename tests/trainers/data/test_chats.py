@@ -14,9 +14,7 @@ import pytest
 
 from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data import load_tokenizer, prepare_data
-from easydel.trainers.data.chat.conversations import prompt_of
-from easydel.trainers.data.chat.passages import prompt_passage
-from tests.trainers.data.bench import chat, exchange, reply, turn
+from tests.trainers.data.bench import chat, exchange, reply, spell, turn
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 
 # Like DeepSeek-R1: every reply loses its reasoning, and a call is written only if its content is null.
@@ -116,8 +114,11 @@ def test_a_row_s_template_variables_win_over_the_model_s(read, bench):
 def test_template_variables_of_pairs_and_prompts(read, bench):
     row = {"prompt": "a", "chosen": "b", "rejected": "c", "chat_template_kwargs": json.dumps({"effort": "high"})}
     assert read(EFFORT, row, kind="pairs") == ["high,dry\n" + exchange("a", side) for side in "bc"]
-    passage = prompt_passage(load_tokenizer({"name_or_path": bench.model}), prompt_of(row))
-    assert passage.text == "high,dry\n" + turn("user", "a") + "<|im_start|>assistant\n"
+    batch = bench.batch([row], "prompts", 1)
+    assert (
+        spell(batch["input_ids"][batch["attention_mask"] != 0])
+        == "high,dry\n" + turn("user", "a") + "<|im_start|>assistant\n"
+    )
 
 
 def test_variables_that_change_the_prompt_change_the_targets(read):

@@ -77,7 +77,8 @@ def _compile(source: str) -> jinja2.Template:
     return template
 
 
-def _render(source: str, variables: dict[str, Any] | None, day: str | None) -> str:
+def _render(source: str, variables: dict[str, Any] | None, day: str | None, seconds: int) -> str:
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # Ends the process, even in the middle of one long operation.
     template = _compile(source)
     if variables is None:
         return ""
@@ -105,7 +106,7 @@ def _answer(request: bytes, memory: int, characters: int) -> bytes:
     return problem[:1000].encode(errors="replace")
 
 
-def _serve(seconds: int, memory: int, characters: int) -> None:
+def _serve(memory: int, characters: int) -> None:
     # A scheduler signals every process of a job, and the run may render until it has saved. We end with our input.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
@@ -116,7 +117,6 @@ def _serve(seconds: int, memory: int, characters: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (min([memory, *limits]),) * 2)
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     while (size := int.from_bytes(requests.read(8))) and len(request := requests.read(size)) == size:
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # Ends the process, even in the middle of one long operation.
         answer = _answer(request, memory, characters)
         answers.write(len(answer).to_bytes(8) + answer)
         answers.flush()

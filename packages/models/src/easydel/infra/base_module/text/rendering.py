@@ -222,7 +222,9 @@ def _spellings(messages: list[Message]) -> Iterator[list[Message]]:
     """
     given = [{key: value for key, value in message.items() if value is not None} for message in messages]
     tried = []
-    for blank, change in product(({}, {"content": ""}, {"content": None}), (dict, _decoded, _encoded)):
+    blanks: list[Message] = [{}, {"content": ""}, {"content": None}]
+    changes: list[Callable[..., dict[str, Any]]] = [dict, _decoded, _encoded]
+    for blank, change in product(blanks, changes):
         chat = [
             _map_calls(m if m.get("content") else m | (blank if m.get("tool_calls") else {"content": ""}), change)
             for m in given

@@ -150,7 +150,9 @@ class Replies:
             elif turn - 1 in shuts and (self._edition_1 or (speaker != "system" and shuts[turn - 1] >= end)):
                 place = _past_space(text, shuts[turn - 1])
                 # What follows a tool's words may hold the id of its call.
-                is_stale = speaker != "user" and not text.startswith(leads.get(speaker, "").lstrip(), place)
+                known = leads.get(speaker, "").lstrip()
+                known = known.removesuffix(frame.prefill)
+                is_stale = speaker != "user" and not text.startswith(known, place)
                 if speaker not in leads or (is_stale and not self._edition_1):
                     leads[speaker] = MARK.split(self._run(asked[:turn], tools, prompt=True))[-1]
                 start = place if leads[speaker].strip() else shuts[turn - 1]

@@ -18,6 +18,7 @@ from typing import Any
 
 # For one rendering. The text may be twice as long as the longest row of data.
 MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 4, 512 * 2**20, 16 * 2**20
+_MESSAGES_A_SECOND = 20  # Long chats get more time: Gemma 4's template looks back over all messages for each one.
 
 
 class TemplateLimitError(OSError):
@@ -55,12 +56,13 @@ class _Child:
                 process.kill()
 
     def ask(self, request: bytes) -> bytes:
+        """The answer is empty if the time ran out."""
         with self._lock:
             if not self._process or self._process.poll() is not None:
                 self.stop()
                 program = [sys.executable, "-P", str(Path(__file__).with_name("dialect.py"))]
                 self._process = subprocess.Popen(
-                    [*program, *map(str, (MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS))],
+                    [*program, str(MAX_MEMORY), str(MAX_CHARACTERS)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     start_new_session=True,
@@ -80,7 +82,7 @@ class _Child:
         if size and len(answer := process.stdout.read(size)) == size:
             return answer
         if (status := process.wait()) == -signal.SIGPROF:
-            return b"L%d seconds of processor time" % MAX_SECONDS
+            return b""
         raise ChildProcessError(
             f"the process that runs the chat template ended with status {status}; if that happens again, set "
             "model.chat_template to another template"
@@ -92,8 +94,9 @@ _child = _Child()
 
 def run(source: str, variables: Mapping[str, Any] | None, date: str | None = None) -> str:
     """The template's text. With no `variables`, it is only compiled."""
-    _Pickler(request := io.BytesIO()).dump((source, variables, date))
-    answer = _child.ask(request.getvalue())
+    seconds = max(MAX_SECONDS, len(variables["messages"]) // _MESSAGES_A_SECOND if variables else 0)
+    _Pickler(request := io.BytesIO()).dump((source, variables, date, seconds))
+    answer = _child.ask(request.getvalue()) or b"L%d seconds of processor time" % seconds
     kind, text = answer[:1], answer[1:].decode(errors="surrogatepass")
     if kind == b"T":
         return text
