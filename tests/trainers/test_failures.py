@@ -12,6 +12,8 @@ from easydel.infra.elarge_model.cli import main
 from easydel.trainers import evaluate, train
 from tests.trainers import tiny
 
+pytestmark = pytest.mark.heavy
+
 
 def steps_in(folder):
     return sorted(int(path.name) for path in folder.glob("checkpoints/*"))
@@ -92,7 +94,6 @@ print(jax.jit(lambda x: x * 2 + 1)(3))
 """
 
 
-@pytest.mark.heavy
 def test_a_full_disk_leaves_no_broken_program_in_the_cache(tmp_path):
     def run(most_bytes):
         variables = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -9,8 +9,9 @@ from flax import nnx
 from easydel.infra.elarge_model import load_settings
 from easydel.infra.etils import EasyDeLOptimizers
 from easydel.trainers import train
+from easydel.trainers.data.length import count_steps
 from easydel.trainers.step.optimizers import build_optimizer
-from easydel.trainers.step.schedules import build_schedule, count_steps
+from easydel.trainers.step.schedules import build_schedule
 from tests.trainers import tiny
 
 pytestmark = pytest.mark.heavy

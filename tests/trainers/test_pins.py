@@ -17,8 +17,10 @@ from tests.factory.mirror import serving
 from tests.trainers import tiny
 from tests.trainers.data.tokenizers import CHATML
 
+pytestmark = pytest.mark.heavy
 
-def lora(folder, model, steps, **sections):
+
+def lora(folder, model, steps, /, **sections):
     return tiny.config(folder, model, trainer={"lora": {"rank": 4}, "max_training_steps": steps}, **sections)
 
 
@@ -67,7 +69,6 @@ def test_a_hub_base_stays_at_the_commit_that_the_run_began_with(tmp_path, llama,
             train(lora(tmp_path, "acme/base", 3, model={"revision": second}))
 
 
-@pytest.mark.heavy
 def test_a_streamed_hub_data_set_stays_at_its_commit(tmp_path, llama, monkeypatch):
     import datasets
 
@@ -112,11 +113,12 @@ def test_generate_answers_with_a_runs_newest_checkpoint(tmp_path, llama, capsys)
         assert main(["generate", str(model), "--prompt", "2+2", "--max-new-tokens", "6", "--temperature", "0"]) == 0
         return capsys.readouterr().out
 
-    run = train(tiny.config(tmp_path, llama, trainer={"max_training_steps": 1})).folder
+    rows = [tiny.chat("2+2", "four")] * 8
+    run = train(tiny.config(tmp_path, llama, rows, trainer={"max_training_steps": 1})).folder
     old = shutil.copytree(run / "export", tmp_path / "old")
-    train(tiny.config(tmp_path, llama, trainer={"max_training_steps": 12}))
+    train(tiny.config(tmp_path, llama, rows, trainer={"max_training_steps": 30}))
     new = shutil.move(run / "export", tmp_path / "new")
-    assert reply(run) == reply(new) != reply(old)
+    assert reply(run) == reply(new) == "four\n" != reply(old)
     shutil.copytree(old, run / "export")  # as when the longer run is stopped before its export
     assert reply(run) == reply(new)
     shutil.rmtree(run / "checkpoints")

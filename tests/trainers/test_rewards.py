@@ -50,6 +50,7 @@ def test_messages_go_to_trls_functions_and_to_any_that_the_config_says():
         total_reward([from_setting(lambda solution: [0])], completions=["a"])
 
 
+@pytest.mark.heavy
 def test_only_the_trainer_shapes_samples_and_they_count_as_tokens(tmp_path, llama, monkeypatch):
     def reward(trainer_state, **columns):
         seen.update(columns, step=trainer_state.global_step)
@@ -69,6 +70,7 @@ def test_only_the_trainer_shapes_samples_and_they_count_as_tokens(tmp_path, llam
     assert sizes == [16 * PROMPT_TOKENS + sum(map(len, seen["completion_ids"]))]
 
 
+@pytest.mark.heavy
 def test_an_exception_in_a_reward_keeps_the_finished_steps(tmp_path, llama):
     def flaky(completion_ids, trainer_state):
         return 1 / 0 if trainer_state.global_step == fails_after else letters(completion_ids)
@@ -82,6 +84,7 @@ def test_an_exception_in_a_reward_keeps_the_finished_steps(tmp_path, llama):
     assert (resumed / "export/model.safetensors").read_bytes() == (whole / "export/model.safetensors").read_bytes()
 
 
+@pytest.mark.heavy
 def test_the_config_of_a_run_with_python_rewards_is_a_config(tmp_path, llama, monkeypatch, capsys):
     (tmp_path / "my_rewards.py").write_text(
         "def short(completions):\n    return [-len(text) for text in completions]\n"

@@ -177,3 +177,29 @@ def test_two_processes_sample_and_score_as_one_does(tmp_path, models, alone):
     with launched(runs.write_config(tmp_path, models("dense"), **runs.GRPO), "--nproc-per-node", 2) as launcher:
         finish(launcher)
     runs.assert_same_run(tmp_path / "run", alone("dense", **runs.GRPO).folder)
+
+
+REWARD = """
+import os, jax
+
+def letters(completions, trainer_state):
+    if os.environ.get("FAIL") and (jax.process_index(), trainer_state.global_step) == (1, 2):
+        raise KeyError("no verdict")
+    return [sum(map(str.isalpha, text)) for text in completions]
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_save_by_the_clock_and_when_a_reward_fails_in_one(tmp_path, models, monkeypatch):
+    (tmp_path / "fickle.py").write_text(REWARD)
+    monkeypatch.chdir(tmp_path)
+    trainer = runs.GRPO | {"reward_funcs": ["fickle:letters"]}
+    config, whole = (runs.write_config(tmp_path / name, models("dense"), **trainer) for name in ("broken", "whole"))
+    with launched(config, "--nproc-per-node", 2, FAIL="1") as launcher:
+        finish(launcher, 1)
+    assert [folder.name for folder in tmp_path.glob("broken/run/checkpoints/*")] == ["2"]
+    with launched(whole, "--nproc-per-node", 2, "trainer.save_interval_minutes=1e-9") as launcher:
+        finish(launcher)
+    assert [folder.name for folder in tmp_path.glob("whole/run/checkpoints/*")] == ["3"]
+    assert main(["train", config]) == 0
+    runs.assert_same_run(tmp_path / "broken" / "run", tmp_path / "whole" / "run")

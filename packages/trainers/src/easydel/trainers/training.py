@@ -7,6 +7,7 @@ from easydel.core.hypergraph import lock_run_folder
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import load_settings
 from easydel.trainers.job import ConfigSource
+from easydel.trainers.plan.memory import check_memory, explaining_memory
 from easydel.trainers.preparation import prepare
 from easydel.trainers.process import tell
 from easydel.trainers.run.evaluations import Evaluations
@@ -39,9 +40,10 @@ def train(config: ConfigSource, *, profile: bool = False) -> TrainResult:
     folder = Path(settings.trainer.save_directory).expanduser()
     check_usable(folder)
     job = prepare(settings)
+    check_memory(job)
     evaluations = Evaluations(settings.trainer, job.method, job.data.eval is not None, folder)
     export = folder / "export"
-    with lock_run_folder(settings.trainer.save_directory):
+    with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
         resumption = Resumption(job, folder)
         resumption.check()
         if resumption.saved is None:

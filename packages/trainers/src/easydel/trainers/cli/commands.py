@@ -89,6 +89,9 @@ def generate(argv: list[str]) -> None:
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--repetition-penalty", type=float)
+    parser.add_argument(
+        "--no-model-defaults", dest="use_model_defaults", action="store_false", help="ignore its generation config"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", default="fp32", help="of weights and computation (default: fp32)")
     parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT LoRA folder to load on top")

@@ -18,6 +18,7 @@ from flax import nnx
 from easydel.infra.elarge_model.functions import PLACEHOLDER
 from easydel.infra.elarge_model.schema import RewardSettings
 from easydel.trainers.data import Tokenizer
+from easydel.trainers.data.kinds.markup import Markup
 from easydel.trainers.methods.scoring import Classifier
 
 RewardFunction = Callable[..., Sequence[float | None]]
@@ -54,9 +55,15 @@ def regex(pattern: str) -> RewardFunction:
 def model_reward(model: Classifier, tokenizer: Tokenizer) -> RewardFunction:
     """The one output of a sequence classifier on each prompt with its completion, in the classifier's own template."""
     forward = nnx.jit(lambda model, ids, mask: model(ids, attention_mask=mask).logits)
+    markup = Markup(tokenizer)
+
+    def encode(prompt: Any, completion: str) -> list[int]:
+        if tokenizer.rules > 1 and isinstance(prompt, str) and markup.is_rendered(prompt):
+            return [*tokenizer.backend.encode(prompt + completion, add_special_tokens=False).ids, *tokenizer.eos]
+        return tokenizer.encode_exchange(prompt, completion)
 
     def reward(prompts: Sequence[Any], completions: Sequence[str], **_: Any) -> list[float]:
-        rows = [tokenizer.encode_exchange(*pair) for pair in zip(prompts, completions, strict=True)]
+        rows = [encode(*pair) for pair in zip(prompts, completions, strict=True)]
         width = 1 << max(5, (max(map(len, rows)) - 1).bit_length())
         ids = np.array([row + [tokenizer.pad_id] * (width - len(row)) for row in rows], np.int32)
         logits = np.asarray(forward(model, ids, np.arange(width) < [[len(row)] for row in rows]), np.float32)

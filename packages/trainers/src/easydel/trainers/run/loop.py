@@ -66,7 +66,7 @@ def _show_samples(graph: HyperGraph, job: Job) -> None:
         pieces = model.generate(
             ids := np.array([tokenizer.encode_prompt(prompt)]),
             max_new_tokens=job.resolved.trainer.sample_max_new_tokens,
-            do_sample=False,
+            use_model_defaults=False,
             eos_token_id=tokenizer.stop_ids or None,
         )
         start = 0 if job.hf_config.get("is_encoder_decoder") else ids.shape[1]

@@ -9,9 +9,6 @@ import optax
 
 from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.etils import EasyDeLSchedulers
-from easydel.trainers.data.length import count_steps
-
-__all__ = ["build_schedule", "count_steps"]
 
 _LAST_STEP = 2**31 - 1  # An optimizer counts in int32, and JAX refuses a larger Python integer beside one.
 
