@@ -77,8 +77,7 @@ def _compile(source: str) -> jinja2.Template:
     return template
 
 
-def _render(source: str, variables: dict[str, Any] | None, day: str | None, seconds: int) -> str:
-    signal.setitimer(signal.ITIMER_PROF, seconds)  # Ends the process, even in the middle of one long operation.
+def _render(source: str, variables: dict[str, Any] | None, day: str | None) -> str:
     template = _compile(source)
     if variables is None:
         return ""
@@ -87,10 +86,10 @@ def _render(source: str, variables: dict[str, Any] | None, day: str | None, seco
     )
 
 
-def _answer(request: bytes, memory: int, characters: int) -> bytes:
+def _answer(source: str, variables: Any, day: str | None, memory: int, characters: int) -> bytes:
     """A letter, then the text: T for what was rendered, L for a limit, S for bad syntax, R for a refusal."""
     try:
-        if len(text := _render(*pickle.loads(request))) > characters:
+        if len(text := _render(source, variables, day)) > characters:
             raise _LimitError(f"{characters:,} characters of text")
         return b"T" + text.encode(errors="surrogatepass")
     except (MemoryError, OverflowError):  # The second is a size that not even an index can hold.
@@ -117,8 +116,11 @@ def _serve(memory: int, characters: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (min([memory, *limits]),) * 2)
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     while (size := int.from_bytes(requests.read(8))) and len(request := requests.read(size)) == size:
-        answer = _answer(request, memory, characters)
-        answers.write(len(answer).to_bytes(8) + answer)
+        source, renderings, day, seconds = pickle.loads(request)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # Ends the process, even in the middle of one long operation.
+        for variables in renderings:
+            answer = _answer(source, variables, day, memory, characters)
+            answers.write(len(answer).to_bytes(8) + answer)
         answers.flush()
 
 

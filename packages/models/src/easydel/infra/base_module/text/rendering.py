@@ -17,12 +17,16 @@ _TAG = re.compile(r"</?[\w:|]+>|\[/?[A-Z]+\]")
 # Inside a tag, this hides it from the template. The rendered text is without it.
 _HIDDEN = "zq7hide"
 _EMPTY_THOUGHT = re.compile(rf"(?:<think>\s*)?</think>\s*(?=(?:{OPEN.format(0)})?<{_HIDDEN}think>)")
+_AROUND = OPEN.format(0), CLOSE.format(0)
+
+Probe = tuple[list[Message], bool]  # a chat, and whether its {% generation %} tags are marked
 
 
 class Rendering(NamedTuple):
     messages: list[Message]  # as the template was given them
     text: str
     lost_calls: Collection[int] = ()  # the messages with a call whose name or arguments the template doesn't write
+    probed: str | None = None  # the text of `adapt`'s probe, where it could be had in the same request
 
 
 class Renderer:
@@ -31,23 +35,18 @@ class Renderer:
 
     def run(self, messages: list[Message], tools: Any = None, prompt: bool = False, tags: bool = False) -> str:
         """The chat exactly as given. With `tags`, marks stand where the template has `{% generation %}` tags."""
-        if self._needs_parts:
-            messages = [m | {"content": as_parts(m["content"])} if "content" in m else m for m in messages]
-        text = self._run(messages, tools, prompt, tags)
-        if self.rules > 1 and _HIDDEN in text:
-            return _EMPTY_THOUGHT.sub("", text).replace(_HIDDEN, "")
-        return text
+        return self._run([(messages, tags)], tools, prompt, self._needs_parts)[0]
 
-    def _run(self, messages: list[Message], tools: Any = None, prompt: bool = False, tags: bool = False) -> str:
-        variables = {
-            "documents": None,
-            **self.variables,
-            "messages": messages,
-            "tools": tools or self.variables.get("tools", tools),
-            "add_generation_prompt": prompt,
-            "_around_generation": (OPEN.format(0), CLOSE.format(0)) if tags else ("", ""),
-        }
-        return sandbox.run(self.source, variables, self.date)
+    def _run(self, chats: list[Probe], tools: Any, prompt: bool, parts: bool) -> list[str]:
+        shared = {"documents": None, **self.variables, "add_generation_prompt": prompt}
+        shared["tools"] = tools or shared.get("tools", tools)
+        renderings = []
+        for messages, tags in chats:
+            if parts:
+                messages = [m | {"content": as_parts(m["content"])} if "content" in m else m for m in messages]
+            renderings.append(shared | {"messages": messages, "_around_generation": _AROUND if tags else ("", "")})
+        texts = sandbox.run(self.source, renderings, self.date)
+        return [_revealed(text) if self.rules > 1 and _HIDDEN in text else text for text in texts]
 
     def attempt(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """As `run`, but empty if the template refuses."""
@@ -62,27 +61,35 @@ class Renderer:
 
         def shows(content: Any) -> bool:
             try:
-                return "zq7" in self._run([{"role": "user", "content": content}])
+                return "zq7" in self._run([([{"role": "user", "content": content}], False)], None, False, False)[0]
             except ValueError:
                 return False
 
         return not shows("zq7") and shows(as_parts("zq7"))
 
     def adapt(
-        self, messages: list[Message], tools: Any, prompt: bool = False, whole: int | None = None, closer: str = ""
+        self,
+        messages: list[Message],
+        tools: Any,
+        prompt: bool = False,
+        whole: int | None = None,
+        closer: str = "",
+        probe: Callable[[list[Message]], Probe] | None = None,
     ) -> Rendering:
         """The reply numbered `whole` keeps its reasoning, and each call keeps the `closer` that ends its turn."""
         if self.rules > 1:
             messages = list(map(_with_reasoning_aliases, messages))
         if not any(message.get("tool_calls") for message in messages):
-            made = Rendering(messages, self.run(messages, tools, prompt))
+            chats = [(messages, False), *([probe(messages)] if probe else [])]
+            text, *probed = self._run(chats, tools, prompt, self._needs_parts)
+            made = Rendering(messages, text, (), *probed)
         elif self.rules > 1:
             made = self._with_calls(messages, tools, prompt, closer)
         else:
             made = self._with_calls_of_edition_1(messages, tools, prompt)
         if self.rules > 1 and whole is not None and (reply := self._restored(made.messages, tools, whole)):
             messages = [*made.messages[:whole], reply, *made.messages[whole + 1 :]]
-            return made._replace(messages=messages, text=self.run(messages, tools, prompt))
+            return Rendering(messages, self.run(messages, tools, prompt), made.lost_calls)
         return made
 
     def _with_calls(self, messages: list[Message], tools: Any, prompt: bool, closer: str) -> Rendering:
@@ -174,6 +181,10 @@ class Renderer:
             content, block = reply.get("content") or "", f"<think>\n{thought}\n</think>\n\n"
             reply["content"] = as_parts(block) + content if isinstance(content, list) else block + content
         return _map_text(reply, lambda text: self._own_tags.sub(lambda tag: tag[0][0] + _HIDDEN + tag[0][1:], text))
+
+
+def _revealed(text: str) -> str:
+    return _EMPTY_THOUGHT.sub("", text).replace("<" + _HIDDEN, "<").replace("[" + _HIDDEN, "[")
 
 
 def as_parts(content: Any) -> Any:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .marks import MARK, OPEN, Message, positions, shared_length, with_marks
-from .rendering import Renderer, calls_of
+from .rendering import Probe, Renderer, Rendering, calls_of
 
 Span = tuple[int, int]
 
@@ -40,14 +40,19 @@ class Replies:
         self._edition_1 = renderer.rules == 1
         self._tagged = _GENERATION_TAG.search(renderer.source) is not None
 
-    def find(self, messages: list[Message], tools: Any, text: str, wanted: list[int]) -> list[Span]:
+    def probe(self, messages: list[Message]) -> Probe:
+        """What `find` would render first."""
+        return (messages, True) if self._tagged else (_others_marked(messages), False)
+
+    def find(self, made: Rendering, tools: Any, wanted: list[int]) -> list[Span]:
         """Where the replies numbered `wanted` lie, each with its end of turn."""
+        messages, text = made.messages, made.text
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        spans = self._tagged_replies(messages, tools, text) if self._tagged else []
+        spans = self._tagged_replies(made.probed or self._run(messages, tools, tags=True), text) if self._tagged else []
         if spans and len(wanted) == len(turns):
             return spans
         if not spans or len(spans) != len(turns):
-            spans = self._inferred_replies(messages, tools, text, turns)
+            spans = self._inferred_replies(messages, tools, text, turns, None if self._tagged else made.probed)
         return list(map(dict(zip(turns, spans, strict=True)).__getitem__, wanted))
 
     @cached_property
@@ -95,9 +100,9 @@ class Replies:
     def _token_at(self, text: str) -> str:
         return max(filter(text.startswith, self._added), key=len, default="")
 
-    def _tagged_replies(self, messages: list[Message], tools: Any, text: str) -> list[Span]:
+    def _tagged_replies(self, marked: str, text: str) -> list[Span]:
         """Trust the template's own tags, though authors differ on whether the turn's frame goes inside them."""
-        edges = [position for _, _, position in positions(self._run(messages, tools, tags=True), text)]
+        edges = [position for _, _, position in positions(marked, text)]
         spans = list(zip(edges[::2], edges[1::2], strict=False))
         if not (frame := self.frame):
             return spans
@@ -116,7 +121,9 @@ class Replies:
             spans[index] = start, end
         return spans
 
-    def _inferred_replies(self, messages: list[Message], tools: Any, text: str, turns: list[int]) -> list[Span]:
+    def _inferred_replies(
+        self, messages: list[Message], tools: Any, text: str, turns: list[int], probed: str | None
+    ) -> list[Span]:
         """Replies are what lies between the other speakers' words, less the template's frame.
 
         One more rendering, with those words marked, locates them all. Comparing renderings of ever longer prefixes
@@ -124,13 +131,8 @@ class Replies:
         """
         if not (frame := self.frame):
             raise ValueError(_NOT_FOUND)
-        marked = [
-            message
-            if message["role"] == "assistant" or (message["role"], n) == ("system", 0)
-            else with_marks(message, n)
-            for n, message in enumerate(messages)
-        ]
-        found = positions(self._renderer.attempt(marked, tools), text)
+        marked = _others_marked(messages)
+        found = positions(probed or self._renderer.attempt(marked, tools), text)
         opens = {index: position for index, edge, position in reversed(found) if edge == "open"}
         shuts = {index: position for index, edge, position in found if edge == "shut"}
         opens[len(messages)] = len(text)
@@ -201,6 +203,13 @@ class Replies:
             if token and (place := text.find(token, start, limit)) >= 0:
                 return place + len(token)
         return _prefix_length(prefix, text)
+
+
+def _others_marked(messages: list[Message]) -> list[Message]:
+    return [
+        message if message["role"] == "assistant" or (message["role"], n) == ("system", 0) else with_marks(message, n)
+        for n, message in enumerate(messages)
+    ]
 
 
 def _joined(spans: list[Span], text: str, ending: re.Pattern[str]) -> list[Span]:

@@ -12,11 +12,11 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-# For one rendering. The text may be twice as long as the longest row of data.
+# For one chat. The text may be twice as long as the longest row of data.
 MAX_SECONDS, MAX_MEMORY, MAX_CHARACTERS = 4, 512 * 2**20, 16 * 2**20
 _MESSAGES_A_SECOND = 20  # Long chats get more time: Gemma 4's template looks back over all messages for each one.
 
@@ -55,8 +55,8 @@ class _Child:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()
 
-    def ask(self, request: bytes) -> bytes:
-        """The answer is empty if the time ran out."""
+    def ask(self, request: bytes, count: int) -> list[bytes]:
+        """`count` answers, or none if the time ran out."""
         with self._lock:
             if not self._process or self._process.poll() is not None:
                 self.stop()
@@ -68,21 +68,23 @@ class _Child:
                     start_new_session=True,
                 )
             try:
-                return self._exchange(self._process, request)
+                return self._exchange(self._process, request, count)
             except BaseException:  # After an interrupt, this answer would be taken for the next request's.
                 self.stop()
                 raise
 
     @staticmethod
-    def _exchange(process: Any, request: bytes) -> bytes:
+    def _exchange(process: Any, request: bytes, count: int) -> list[bytes]:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(len(request).to_bytes(8) + request)
             process.stdin.flush()
-        size = int.from_bytes(process.stdout.read(8))
-        if size and len(answer := process.stdout.read(size)) == size:
-            return answer
+        answers = []
+        while (size := int.from_bytes(process.stdout.read(8))) and len(answer := process.stdout.read(size)) == size:
+            answers.append(answer)
+            if len(answers) == count:
+                return answers
         if (status := process.wait()) == -signal.SIGPROF:
-            return b""
+            return []
         raise ChildProcessError(
             f"the process that runs the chat template ended with status {status}; if that happens again, set "
             "model.chat_template to another template"
@@ -92,20 +94,28 @@ class _Child:
 _child = _Child()
 
 
-def run(source: str, variables: Mapping[str, Any] | None, date: str | None = None) -> str:
-    """The template's text. With no `variables`, it is only compiled."""
-    seconds = max(MAX_SECONDS, len(variables["messages"]) // _MESSAGES_A_SECOND if variables else 0)
-    _Pickler(request := io.BytesIO()).dump((source, variables, date, seconds))
-    answer = _child.ask(request.getvalue()) or b"L%d seconds of processor time" % seconds
-    kind, text = answer[:1], answer[1:].decode(errors="surrogatepass")
-    if kind == b"T":
-        return text
-    if kind == b"S":
-        raise ValueError(f"the chat template has a syntax error {text}")
-    if kind == b"R":
-        raise ValueError(f"the chat template refuses this chat: {text}")
-    if request.tell() - len(source.encode(errors="replace")) > MAX_CHARACTERS // 2:
-        raise ValueError(f"the chat is too long to render within the limit of {text}; split it into several")
-    raise TemplateLimitError(
-        f"the chat template goes past the limit of {text} for one chat; set model.chat_template to another template"
-    )
+def run(source: str, renderings: Sequence[Mapping[str, Any] | None], date: str | None = None) -> list[str]:
+    """The template's text for each set of variables; for None, it is only compiled.
+
+    Several go in one request since a turn of the child costs more than a short chat does. If the template refuses the
+    first, that is an error; any other is then empty.
+    """
+    seconds = max(MAX_SECONDS, len(renderings[0]["messages"]) // _MESSAGES_A_SECOND if renderings[0] else 0)
+    _Pickler(request := io.BytesIO()).dump((source, renderings, date, seconds))
+    if request.tell() > MAX_MEMORY // 8:
+        raise ValueError("the chat is too long to render; split it into several")
+    texts: list[str] = []
+    for answer in _child.ask(request.getvalue(), len(renderings)) or [b"L%d seconds of processor time" % seconds]:
+        kind, text = answer[:1], answer[1:].decode(errors="surrogatepass")
+        if kind == b"S":
+            raise ValueError(f"the chat template has a syntax error {text}")
+        if kind == b"R" and not texts:
+            raise ValueError(f"the chat template refuses this chat: {text}")
+        if kind == b"L" and request.tell() - len(source.encode(errors="replace")) > MAX_CHARACTERS // 2:
+            raise ValueError(f"the chat is too long to render within the limit of {text}; split it into several")
+        if kind == b"L":
+            raise TemplateLimitError(
+                f"the chat template goes past the limit of {text} for one chat; set model.chat_template to another one"
+            )
+        texts.append(text if kind == b"T" else "")
+    return texts

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from easydel.infra.etils.notices import warn_once
 from . import sandbox
 from .marks import Message, shared_length
 from .omissions import Omissions, is_untrained
-from .rendering import Renderer, Rendering, as_parts, calls_of, text_of
+from .rendering import Probe, Renderer, Rendering, as_parts, calls_of, text_of
 from .replies import Replies, Span
 
 __all__ = ["RULES", "ChatTemplate", "Message", "Span", "TemplateOptions", "as_parts", "is_untrained", "shared_length"]
@@ -41,7 +41,7 @@ class ChatTemplate:
     ):
         self.source, self.options = source, options or TemplateOptions()
         self._tokens = variables, added, stops
-        sandbox.run(source, None)
+        sandbox.run(source, [None])
         for name in self.options.kwargs:
             if name in ("messages", "add_generation_prompt"):
                 raise ValueError(f"chat_template_kwargs may not set {name!r}")
@@ -85,8 +85,8 @@ class ChatTemplate:
         Replies that are marked as untrained, such as by `"weight": 0`, are left out too.
         """
         wanted = [n for n, m in enumerate(messages) if m["role"] == "assistant" and n >= context and self._trains(m)]
-        made = self._for_training(messages, tools, wanted)
-        text, spans = made.text, self._replies.find(made.messages, tools, made.text, wanted)
+        made = self._for_training(messages, tools, wanted, self._replies.probe)
+        text, spans = made.text, self._replies.find(made, tools, wanted)
         if self.options.rules > 1 and len(spans) == len(wanted):
             for turn, (start, end) in zip(wanted, spans, strict=True):
                 self._check_target(made.messages[turn], text[start:end])
@@ -98,8 +98,12 @@ class ChatTemplate:
     def _trains(self, reply: Message) -> bool:
         return reply.get("weight") != 0 if self.options.rules == 1 else len(reply) == 2 or not is_untrained(reply)
 
-    def _for_training(self, messages: list[Message], tools: Any, wanted: list[int]) -> Rendering:
-        made = self._renderer.adapt(messages, tools, whole=max(wanted, default=None), closer=self.end_of_turn)
+    def _for_training(
+        self, messages: list[Message], tools: Any, wanted: list[int], probe: Callable[..., Probe] | None = None
+    ) -> Rendering:
+        made = self._renderer.adapt(
+            messages, tools, whole=max(wanted, default=None), closer=self.end_of_turn, probe=probe
+        )
         if lost := [turn for turn in wanted if turn in made.lost_calls]:
             names = ", ".join(repr(str(call.get("name"))[:40]) for call in calls_of([messages[lost[0]]]))
             raise ValueError(
