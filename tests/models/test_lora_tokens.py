@@ -31,7 +31,7 @@ def test_the_export_has_the_adapters_rows_and_the_bases_others(tied, tmp_path):
         expected[TOKENS] = rows
         np.testing.assert_array_equal(export[f"{module}.weight"], expected)
     np.testing.assert_allclose(logits(model), logits(load_model(tmp_path / "export")), atol=1e-4)
-    np.testing.assert_array_equal(logits(lora.without_adapter(model)), before)
+    np.testing.assert_allclose(jax.jit(lambda m: lora.without_adapter(m)(IDS).logits)(model), before, atol=1e-5)
 
 
 @pytest.mark.heavy

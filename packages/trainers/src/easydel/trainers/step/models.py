@@ -36,10 +36,11 @@ def _adapted(settings: Settings, section: str, hf_config: Json) -> Json:
     size = lora.adapter_vocabulary(base, adapter, token=settings.loader.token, cache_dir=settings.loader.cache_dir)
     if size is None:
         return hf_config
-    if section == "model" and size > base.config.vocab_size and not settings.model.tokenizer:
+    new = size - getattr(base.config, "text_config", base.config).vocab_size
+    if section == "model" and new > 0 and not settings.model.tokenizer:
         warn_once(
-            f"{adapter} has {size - base.config.vocab_size} more tokens than its base model, whose tokenizer may lack "
-            "them. Name the one that it was trained with, which is often in its folder, in model.tokenizer."
+            f"{adapter} has {new} more tokens than its base model, whose tokenizer may lack them. "
+            "Name the one that it was trained with, which is often in its folder, in model.tokenizer."
         )
     if inner := hf_config.get("text_config"):
         return hf_config | {"text_config": inner | {"vocab_size": size}}

@@ -59,7 +59,7 @@ class StoredVocabulary:
         if config.trainable_token_indices and not any(side.rows for side in self.sides):
             raise ValueError(f"{CONFIG} has trainable_token_indices, but there are no such rows of the tokens' table")
         if tied and len(self.sides) == 2:
-            self._settle_tie(*self.sides, config.ensure_weight_tying)
+            self._settle_tie(self.sides[0], self.sides[1], config.ensure_weight_tying)
         self._check_shapes(*table_shape(embedding))
 
     def _take(self, weight: str, config: PeftConfig) -> _Side:
@@ -120,7 +120,7 @@ class StoredVocabulary:
             return
         model: Any = self.model
         abstract, shape = is_abstract(model), (self.size or table_shape(embedding)[0], table_shape(embedding)[1])
-        if self.twins and not abstract and not np.array_equal(*(twin[()] for twin in self.twins)):
+        if self.twins and not abstract and not np.array_equal(self.twins[0][()], self.twins[1][()]):
             raise ValueError(f"{' and '.join(twin.name for twin in self.twins)} differ, but the base model ties them")
         olds = zip(self.sides, (embedding, head or embedding), strict=False)
         bases = [None if abstract else self._base(side, entry) for side, entry in olds]
