@@ -58,6 +58,7 @@ def check(write, easydel):
         ("trainer.lora.target_modules=*_proj", "is not a regular expression"),
         ("trainer.trainer_type=dpo mixture.informs.0.content_field=chosen", "dpo reads several"),
         ("mixture.informs.0.type=cvs", "with data_files it must be one of"),
+        ("mixture.informs=[] mixture.informs.0.type=gsm8k", "a Hub id (owner/name)"),
         ("mixture.informs.0.split=train[1]", "must look like train"),
         ("mixture.informs.0.eval_split=test", "data_files has no splits"),
         ("mixture.informs.0.eval_files=[]", "eval_files: is empty"),

@@ -14,7 +14,6 @@ from easydel.trainers.plan.estimate import Estimate, estimate
 from easydel.trainers.plan.target import Target
 
 _WORTHWHILE = 0.98
-_MOST_MICRO_BATCHES = LIMITS["trainer.gradient_accumulation_steps"]
 
 
 class Change(NamedTuple):
@@ -67,7 +66,7 @@ def _accumulate(settings: Settings, planned: Estimate, memory: int) -> Proposal:
     per_device = rows // math.prod(planned.mesh.get(axis, 1) for axis in rules["batch"])
     small = [n for n in range(1, math.isqrt(per_device) + 1) if per_device % n == 0]
     splits = sorted({*small, *(per_device // n for n in small)})
-    if not (splits := [n for n in splits[1:] if steps * n <= _MOST_MICRO_BATCHES]):
+    if not (splits := [n for n in splits[1:] if _can_split(settings, n)]):
         return None
     activations = planned.bytes_by_kind["activations and buffers"]
     room = memory - (planned.bytes_per_device - activations)
@@ -80,15 +79,20 @@ def _split_rows(settings: Settings, planned: Estimate, memory: int) -> Proposal:
     """Once a device is down to one row, halves of rows. The weights stay spread over as many devices."""
     sizes, trainer = _axes(settings, planned), settings.trainer
     crowded = planned.bytes_per_device - planned.bytes_by_kind["activations and buffers"] >= memory
-    if crowded or sizes.get("fsdp", 1) % 2 or trainer.total_batch_size % 2:
-        return None
-    if 2 * trainer.gradient_accumulation_steps > _MOST_MICRO_BATCHES:
+    if crowded or sizes.get("fsdp", 1) % 2 or trainer.total_batch_size % 2 or not _can_split(settings, 2):
         return None
     sizes |= {"fsdp": sizes["fsdp"] // 2, "sp": sizes.get("sp", 1) * 2}
     return "Split each row over more devices", _mesh(settings, sizes) | {
         "trainer.total_batch_size": trainer.total_batch_size // 2,
         "trainer.gradient_accumulation_steps": trainer.gradient_accumulation_steps * 2,
     }
+
+
+def _can_split(settings: Settings, parts: int) -> bool:
+    """Whether training would take micro-batches that many times smaller. KTO's need two rows."""
+    trainer, fewest = settings.trainer, 2 if settings.trainer.method_traits.kind == "unpaired" else 1
+    most = LIMITS["trainer.gradient_accumulation_steps"]
+    return trainer.total_batch_size >= fewest * parts and trainer.gradient_accumulation_steps * parts <= most
 
 
 def _offload(settings: Settings, planned: Estimate, memory: int) -> Proposal:

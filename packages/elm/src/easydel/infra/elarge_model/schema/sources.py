@@ -56,6 +56,8 @@ def check_source(source: InformSettings, path: KeyPath, found: Findings) -> None
 def _file_faults(source: InformSettings, path: KeyPath) -> Iterator[Problem]:
     """What the names of its files show. None of them is opened, or need be there."""
     if _by_library(source):
+        if source.data_files is None and re.fullmatch(r"[\w-]+", name := str(source.type)) and not os.path.isdir(name):
+            yield Problem((*path, "type"), f"{name!r} is not a folder, a Hub id (owner/name) or a file format")
         return
     for key in ("data_files", "eval_files"):
         if any("://" in name for name in _names(getattr(source, key))):
