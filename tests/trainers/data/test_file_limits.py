@@ -33,7 +33,8 @@ for path in map(Path, sys.argv[1:]):
         resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
         inform, count = InformSettings(), 0
         try:
-            for row in (Datasets("", inform, location=path) if path.is_dir() else Files("", inform, paths=[path])).rows():
+            source = Datasets("", inform, location=path) if path.is_dir() else Files("", inform, paths=[path])
+            for row in source.rows():
                 count += 1
             result = f"{count} rows"
         except ValueError as error:

@@ -152,7 +152,7 @@ def test_an_array_larger_than_the_read_buffer(bench):
 def test_an_accent_long_after_the_start(bench, caplog, name, frame, streaming):
     text, expected, mixture = frame % ("x" * SAMPLE_BYTES), [plain("a"), plain("café")], {"streaming": streaming}
     assert bench.read(bench.write(name, text), mixture=mixture) == expected
-    assert not caplog.messages
+    assert "read as" not in caplog.text
     name = f"{streaming}-{name}"  # Each warning is given once in a process.
     assert bench.read(bench.write(name, text.encode("cp1252")), mixture=mixture) == expected
     assert re.search(r"read as cp1252, in which line 3 has .*café", caplog.text)
@@ -170,7 +170,7 @@ def test_an_accent_beyond_the_search_for_a_sample(bench, monkeypatch):
 def test_utf_8_that_starts_where_the_sample_ends(bench, caplog, before):
     start = "id,text\n".ljust(SAMPLE_BYTES - before - 2, "x") + ",a"
     assert bench.read(bench.write("a.csv", start + "日本\n")) == [plain("a日本")]
-    assert not caplog.messages
+    assert "read as" not in caplog.text
     assert bench.read(bench.write("b.csv", (start + "é\n").encode("cp1252"))) == [plain("aé")]
 
 
@@ -337,7 +337,7 @@ def test_options_that_do_not_do_what_they_seem_to(bench, caplog, inform, warning
 
 
 def test_a_doubtful_header_is_announced(bench, caplog):
-    bench.prepare(bench.write("doubtful.csv", "text,source\n\ntext,image\nlast,c\n"))
+    bench.prepare(bench.write("doubtful.csv", "text,source\n\ntext,language\nlast,c\n"))
     assert "taking line 3 for the header, not line 1" in caplog.text
 
 

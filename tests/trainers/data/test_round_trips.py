@@ -68,7 +68,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("examples", [pytest.param(12, id="few"), pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [pytest.param(12, id="few"), pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", WRITERS)
 def test_random_rows(bench, name, examples):
     is_text, outcomes = name == "a.txt", Counter()

@@ -72,6 +72,8 @@ CASES = [
     ("a.json", '{"version":"1","meta":{"a":[1]},"data":[{"text":"a"}],"n":1}', [A], None),
     ("a.jsonl", '{"language":"en","rows":[{"text":"a"},{"text":"b"}]}', [A, B], None),
     ("a.json", '{\n"data":["x"],"text":"a"}', [{"data": ["x"], "text": "a"}], ["x"]),
+    ("a.json", '{"data":[{"text":"a"}],"target":"en"}', [A], [A]),
+    ("a.json", '{"data":[{"text":"a"}],}', "line 1: not valid JSON [^;]*$", [A]),
     ("a.jsonl", CHAT, [{"messages": chat("a", "b")}], chat("a", "b")),
     (
         "a.jsonl",
@@ -211,7 +213,7 @@ def test_a_damaged_page_is_noticed_by_its_checksum(bench):
         rows_of(bench, bench.write("a.parquet", re.sub(b"hello", b"jello", sink.getvalue(), count=1)))
 
 
-@pytest.mark.parametrize("step", [pytest.param(41, id="few"), pytest.param(1, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("step", [pytest.param(41, id="few"), pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("write", [pq.ParquetWriter, pa.ipc.new_file, pa.ipc.new_stream])
 def test_a_cut_columnar_file_is_refused_and_a_damaged_one_never_crashes(bench, write, step):
     name, content = "a.parquet" if write is pq.ParquetWriter else "a.arrow", saved([A | {"x": [B]}], write)

@@ -44,6 +44,12 @@ def _by_line(text: TextFile, suffix: str) -> bool:
     return first != "{" and (text.rules == 1 or bool(rest) or not _WRAPPED.search(first))
 
 
+def _is_row(value: Any, known: Collection[str]) -> bool:
+    return isinstance(value, dict) and any(
+        name in known and name not in _DESCRIPTIVE for name in map(column_name, value)
+    )
+
+
 class _Document:
     """An array, which an object may wrap, or values one after another. No row can be found after a syntax error."""
 
@@ -94,11 +100,15 @@ class _Document:
         except LimitError:
             return True
         values = json.JSONDecoder(strict=False).raw_decode(self._buffer, self._position)[0]
-        is_row = any(name in known and name not in _DESCRIPTIVE for name in map(column_name, values))
-        return not is_row and any(isinstance(values.get(key), list) for key in _WRAPPERS)
+        arrays = [key for key in _WRAPPERS if isinstance(values.get(key), list)]
+        # A row may have an array by such a name, but hardly as its first column, and with rows inside.
+        opens_with_rows = (key := next(iter(values), None)) in arrays and any(
+            _is_row(v, known) for v in values[key][:1]
+        )
+        return opens_with_rows or (bool(arrays) and not _is_row(values, known))
 
     def _wrapped(self, known: Collection[str]) -> Iterator[Numbered]:
-        start, read, others, has_data = self._line, None, [], False
+        start, read, others, has_data = self._line, None, list[str](), False
         self._advance(self._position + 1)
         while self._continues("}", "object"):
             if self._next() != '"' or not isinstance(key := self._take()[1], str) or self._next() != ":":
@@ -154,8 +164,8 @@ class _Document:
                 if cut_off and self._read_more():
                     continue
                 self._advance(getattr(error, "pos", self._position))
-                ended = "; the file may be cut short" if cut_off else ""
-                raise self._error(json_problem(error) + ended) from None
+                ended = cut_off and ("Unterminated" in str(error) or not self._buffer[self._position :].strip())
+                raise self._error(json_problem(error) + ("; the file is cut short" if ended else "")) from None
             # A number may go on past the end of the buffer.
             if not isinstance(value, int | float) or end < len(self._buffer) - 2 or not self._read_more():
                 return value, end

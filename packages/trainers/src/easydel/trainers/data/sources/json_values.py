@@ -95,4 +95,4 @@ def is_bare_message(value: Any) -> bool:
 
 def named_chat(row: Any) -> Any:
     """A row that is only a list of messages gets a column for them."""
-    return {"messages": row} if isinstance(row, list) and row and is_bare_message(row[0]) else row
+    return {"messages": row} if isinstance(row, list) and any(map(is_bare_message, row)) else row

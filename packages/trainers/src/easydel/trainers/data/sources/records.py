@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from easydel.trainers.data.sources.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from easydel.trainers.data.sources.text_files import Numbered, TextFile
@@ -50,7 +51,7 @@ def records(text: TextFile, start: int, separator: str, spaced: bool) -> Iterato
     head = text.sample.split("\n")[start : None if len(text.sample) < 2**15 else -1] or [""]
     width, lenient = head[0].count(separator) + 1, separator == "\t" or (separator == "|" and text.rules > 1)
     quotes = _quotes_cells(head, separator) if lenient and text.rules > 1 and not spaced else True
-    quoting = csv.QUOTE_NONE if quotes is False and '"' not in head[0] else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if quotes is False and '"' not in head[0] else csv.QUOTE_MINIMAL
     reader = csv.reader(feed(), delimiter=separator, skipinitialspace=spaced, strict=True, quoting=quoting)
     while True:
         number, size = start + reader.line_num + 1, 0
