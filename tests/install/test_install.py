@@ -6,9 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 UV = shutil.which("uv") or os.environ.get("HATCH_UV", "uv")
@@ -140,9 +143,7 @@ np.testing.assert_allclose(graph["*/net"].module.kernel[...], 3, rtol=1e-5)
     assert (environment.work / "out/checkpoints/2").is_dir()
 
 
-def test_the_full_stack(environment):
-    installed = environment.install(EVERYTHING)
-    assert len(ours(installed)) == 7 and "torch" not in installed
+def write_run(environment):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 4, "eos_token_id": 0, **sizes}
     vocabulary = {"</s>": 0, "one": 1, "two": 2, "three": 3}
@@ -165,7 +166,33 @@ def test_the_full_stack(environment):
     (environment.work / "tiny").mkdir()
     for name, content in files.items():
         (environment.work / name).write_text(json.dumps(content))
+
+
+def test_the_full_stack(environment):
+    installed = environment.install(EVERYTHING)
+    assert len(ours(installed)) == 7 and "torch" not in installed
+    write_run(environment)
     environment.run("easydel train run.json trainer.save_directory=run")
     losses = [json.loads(line)["loss"] for line in (environment.work / "run/metrics.jsonl").read_text().splitlines()]
     assert len(losses) == 10 and losses[-1] < losses[0]
     assert list((environment.work / "run/export").glob("*.safetensors"))
+
+
+@pytest.mark.slow
+def test_the_oldest_versions_that_we_allow(environment):
+    """They train, resume to the bits of an unbroken run, export and generate."""
+    environment.install("uv pip install --no-editable --resolution lowest-direct ./packages/*")
+    listed = json.loads(environment.run("uv pip list --format json").stdout)
+    installed = {package["name"]: Version(package["version"]) for package in listed}
+    for path in ROOT.glob("packages/*/pyproject.toml"):
+        for need in map(Requirement, tomllib.loads(path.read_text())["project"]["dependencies"]):
+            (floor,) = (Version(one.version) for one in need.specifier if one.operator == ">=")
+            assert installed[need.name] == floor, f"{path}: nothing tries the floor of {need}"
+
+    write_run(environment)
+    for name, overrides in {"full": "", "qlora": "trainer.lora.rank=2 quantization.model=nf4"}.items():
+        train = f"easydel train run.json {overrides} mixture.eval_fraction=1 trainer.save_directory={name}"
+        environment.run(f"{train}-whole; {train} trainer.max_training_steps=4; {train}")
+        environment.run(f"easydel export {name} {name}-out; easydel generate {name}-out --prompt one")
+        resumed, whole = (environment.work / folder for folder in (f"{name}-out", f"{name}-whole/export"))
+        assert (resumed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
