@@ -88,7 +88,8 @@ def check(settings: Mapping[str, Any]) -> None:
     for key, off in UNSUPPORTED.items():
         value = settings.get(key)
         if value is not None and (value is not False if off is False else value != off):
-            raise ValueError(f"generate doesn't support {key}={value!r}; pass {key}={off} to go without it")
+            cure = f"pass {key}={off} to go without it, or --no-model-defaults to `easydel generate`"
+            raise ValueError(f"generate doesn't support {key}={value!r}; {cure}")
     for key, (kind, low, high) in _RANGES.items():
         value = settings[key]
         if value is not None and not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]

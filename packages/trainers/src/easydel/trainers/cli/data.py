@@ -53,6 +53,10 @@ def main(argv: list[str]) -> None:
     check_sources(settings)
     tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
     hf_config = tokenizer.model_config | settings.model.extra_kwargs
+    if settings.model.adapter:  # It may have grown the vocabulary. Finding that out imports JAX.
+        from easydel.trainers.step.models import find_models
+
+        hf_config = find_models(settings)[1]
     name = _kind_trained(settings, hf_config)
     kind = make_kind(settings, tokenizer, name, hf_config)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -117,10 +117,9 @@ class Rollouts(Node):
     def _score(self, rows: list[Batch], ids: list[list[int]]) -> np.ndarray:
         columns = {key: [row.get(key) for row in rows] for key in sorted({key for row in rows for key in row})}
         texts = [self.tokenizer.decode([token for token in one if token not in self.tokenizer.stop_ids]) for one in ids]
-        columns = {"completion_ids": ids} | columns | {"prompts": columns["prompt"], "completions": texts}
-        del columns["prompt"]
+        given: dict[str, Any] = {"prompts": columns.pop("prompt"), "completions": texts}
         state = SimpleNamespace(global_step=self.graph.global_counters.steps["train"])
-        if np.isnan(scores := total_reward(self.rewards, state, **columns)).any():
+        if np.isnan(scores := total_reward(self.rewards, state, **{"completion_ids": ids, **columns, **given})).any():
             warn_once("No reward function scored some samples. They get no advantage, and are left out of `reward`.")
         return scores
 

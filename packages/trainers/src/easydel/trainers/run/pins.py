@@ -89,7 +89,7 @@ def _cached_commits(fingerprint: Json, settings: Settings) -> dict[str, str]:
     """Format 1 has no commits. The Hub's cache knows which were read last, until the Hub is asked again."""
     from huggingface_hub import try_to_load_from_cache
 
-    commits = {}
+    commits: dict[str, str] = {}
     for section in filter(fingerprint.get, MODEL_SECTIONS):
         name, revision = (fingerprint[section][key] for key in ("name_or_path", "revision"))
         if (model := getattr(settings, section)) and model.name_or_path == name and not local_folder(name):

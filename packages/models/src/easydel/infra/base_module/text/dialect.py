@@ -1,9 +1,9 @@
 """Jinja as transformers speaks it. This file is the program that `sandbox` starts, so it imports nothing of ours."""
 
+import faulthandler
 import json
 import pickle
 import re
-import resource
 import signal
 import sys
 from datetime import date
@@ -105,23 +105,42 @@ def _answer(source: str, variables: Any, day: str | None, memory: int, character
     return problem[:1000].encode(errors="replace")
 
 
-def _serve(memory: int, characters: int) -> None:
+def _set_up(memory: int) -> None:
+    if sys.platform == "win32":
+        return
+    import resource
+
     # A scheduler signals every process of a job, and the run may render until it has saved. We end with our input.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU):
         signal.signal(number, signal.SIG_IGN)
     for number in (signal.SIGPROF, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
     if sys.platform == "linux":
         limits = [limit for limit in resource.getrlimit(resource.RLIMIT_AS) if limit != resource.RLIM_INFINITY]
         resource.setrlimit(resource.RLIMIT_AS, (min([memory, *limits]),) * 2)
+
+
+def _end_after(seconds: int) -> None:
+    """Even in the middle of one long operation. 0 is never."""
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _serve(memory: int, characters: int) -> None:
+    _set_up(memory)
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     while (size := int.from_bytes(requests.read(8))) and len(request := requests.read(size)) == size:
         source, renderings, day, seconds = pickle.loads(request)
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # Ends the process, even in the middle of one long operation.
+        _end_after(seconds)
         for variables in renderings:
             answer = _answer(source, variables, day, memory, characters)
             answers.write(len(answer).to_bytes(8) + answer)
         answers.flush()
+        _end_after(0)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ class _Child:
 
     def __init__(self) -> None:
         self.forget()
-        os.register_at_fork(after_in_child=self.forget)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self.forget)
         atexit.register(self.stop)
 
     def forget(self) -> None:
@@ -83,7 +84,7 @@ class _Child:
             answers.append(answer)
             if len(answers) == count:
                 return answers
-        if (status := process.wait()) == -signal.SIGPROF:
+        if (status := process.wait()) == (1 if sys.platform == "win32" else -signal.SIGPROF):
             return []
         raise ChildProcessError(
             f"the process that runs the chat template ended with status {status}; if that happens again, set "

@@ -129,7 +129,7 @@ class Tokenizer:
             if not self.has_template:
                 return [*self.affixes[0], *self._encode_bare(prompt + reply), *self.eos]
             prompt = [{"role": "user", "content": prompt}]
-        return self._encode_bare(self.template().render([*prompt, {"role": "assistant", "content": reply}]))
+        return self._encode_bare(self.template().render_whole([*prompt, {"role": "assistant", "content": reply}]))
 
     def _encode_bare(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
