@@ -9,7 +9,7 @@ from itertools import islice, zip_longest
 
 from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.sources.columns import LABEL, PROMPT, REPLY, TEXT, column_name
-from easydel.trainers.data.sources.limits import MAX_ROW_CHARACTERS
+from easydel.trainers.data.sources.limits import MAX_ROW_CHARACTERS, check_blanks
 from easydel.trainers.data.sources.records import NO_SEPARATOR, records
 from easydel.trainers.data.sources.text_files import Numbered, TextFile
 
@@ -61,6 +61,7 @@ def table_rows(text: TextFile, known: Collection[str]) -> Iterator[Numbered]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     start, separator, spaced = _find_header(text, known)
     header: list[str] = []
+    blank = 0
     for number, cells in records(text, start, separator, spaced):
         if isinstance(cells, ValueError):
             yield number, cells
@@ -75,7 +76,9 @@ def table_rows(text: TextFile, known: Collection[str]) -> Iterator[Numbered]:
                 warn_once(f"{text.path}, line {number}: the header names {name!r} twice; only the last is read.")
             _check_title(text, start, separator, len(header))
         elif not any(stripped := [cell.strip() for cell in cells]):
-            yield number, {}
+            check_blanks(text.path, blank := blank + 1, number - blank)
+            if text.rules == 1:  # Its positions count blank rows, which are slow to pass on.
+                yield number, {}
         elif text.rules > 1 and _is_header(stripped, named, known, longest):
             if list(map(column_name, stripped)) != names:
                 cure = "keep joined files apart, or if the line is a row, save the file as JSON Lines"
