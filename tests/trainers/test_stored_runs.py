@@ -34,10 +34,11 @@ def test_a_stored_run_goes_on_as_an_unbroken_one(stored, caplog):
     assert tiny.losses("run") == pytest.approx(tiny.losses("unbroken"), abs=1e-5)
 
 
+@pytest.mark.heavy
 def test_a_stored_run_is_checked_as_it_can_be_and_pinned_from_then_on(stored, caplog, capsys):
     assert main(["generate", "run", "--prompt", "1+1", "--max-new-tokens", "1"]) == 0
     weights = Path("model/model.safetensors")
-    weights.write_bytes((original := weights.read_bytes())[:-1] + b"?")
+    weights.write_bytes((original := weights.read_bytes())[:-1] + b"@")
     with pytest.raises(ValueError, match="holds other weights"):
         train(load_elm_config("run.json", ["trainer.max_training_steps=3"]))
     weights.write_bytes(original)
