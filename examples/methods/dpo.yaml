@@ -6,5 +6,5 @@ trainer:
   trainer_type: dpo
   beta: 0.1
   lora: {rank: 8}
-  learning_rate: 5e-4
+  learning_rate: 1e-5
   save_directory: runs/dpo

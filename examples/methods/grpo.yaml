@@ -5,6 +5,7 @@ mixture:
 trainer:
   trainer_type: grpo
   lora: {rank: 8}
+  learning_rate: 1e-5
   num_return_sequences: 4
   max_prompt_length: 48
   max_completion_length: 16

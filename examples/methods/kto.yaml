@@ -5,5 +5,5 @@ mixture:
 trainer:
   trainer_type: kto
   lora: {rank: 8}
-  learning_rate: 5e-4
+  learning_rate: 1e-5
   save_directory: runs/kto

@@ -5,4 +5,5 @@ mixture:
 trainer:
   trainer_type: orpo
   beta: 0.1
+  learning_rate: 1e-6
   save_directory: runs/orpo
