@@ -1,6 +1,7 @@
 """Whatever a row holds is used, or named in a warning, or the row is broken."""
 
 import pytest
+import tokenizers
 
 from easydel.infra.etils.notices import warn_once
 from tests.trainers.data.bench import chat, documents, exchange, plain
@@ -73,6 +74,7 @@ def test_an_input_may_be_the_prompt(bench):
         ("tokens", {"question": "a", "answer": "b", "Image": {"path": "a.png"}}, "image"),
         ("tokens", {"text": "a", "file_name": "a.wav"}, "file_name"),
         ("pairs", PAIR | {"images": ["a.png"]}, "images"),
+        ("tokens", {"messages": chat("What?", "A kettle."), "video_paths": ["a.mp4"]}, "video_paths"),
         ("prompts", {"prompt": "a", "audios": ["a.wav"]}, "audios"),
         ("labelled", {"text": "a", "label": 1, "audio": "a.wav"}, "audio"),
     ],
@@ -145,3 +147,79 @@ def test_a_stream_gives_each_warning_once(bench, caplog):
     assert "column 'id'" in unused
     assert "21 of 64 rows just read" in control
     assert "a.jsonl, line 2" in cut
+
+
+def test_a_column_that_repeats_what_is_read_is_not_named(bench, caplog):
+    row = {"prompt": "a", "chosen": chat("a", "b"), "rejected": chat("a", "c"), "messages": chat("a", "b")}
+    bench.prepare([row], "pairs")
+    bench.prepare([row | {"messages": chat("a", "other")}], "pairs")
+    (warning,) = bench.warnings(caplog)
+    assert "the column 'messages' (" in warning
+
+
+def test_rows_that_lack_the_instruction_of_the_others_are_counted(bench, caplog):
+    row = {"input": "be brief", "output": "Paris"}
+    bench.prepare([row, row])
+    bench.prepare(bench.write("a.jsonl", [row | {"instruction": "Name a city."}, row]))
+    (warning,) = bench.warnings(caplog)
+    assert all(part in warning for part in ("1 of 2 rows", "no 'instruction'", "a.jsonl, line 2"))
+
+
+def test_content_field_must_name_one_column(bench):
+    rows, inform = [{"Text": "one", "text": "two"}], {"content_field": "Text"}
+    with pytest.raises(ValueError, match="any of the columns 'Text', 'text'"):
+        bench.prepare(rows, inform=inform)
+    assert bench.read(rows, inform=inform, mixture={"rules": 1}) == [plain("two")]
+
+
+@pytest.mark.parametrize(
+    ("reply", "edition_1", "edition_2"), [("3.10", "3.1", "3.10"), ('"a", "content": "b"', "b", None)]
+)
+def test_a_chat_in_a_cell_is_read_as_exactly_as_one_in_a_line(bench, reply, edition_1, edition_2):
+    cell = f'[{{"role": "user", "content": "Hi"}}, {{"role": "assistant", "content": {reply}}}]'.replace('"', '""')
+    name = bench.write("a.csv", f'messages\n"{cell}"\n')
+    assert bench.read(name, mixture={"rules": 1}) == [exchange("Hi", edition_1)]
+    if edition_2:
+        assert bench.read(name) == [exchange("Hi", edition_2)]
+    else:
+        with pytest.raises(ValueError, match="line 2: the key 'content' is given twice"):
+            bench.read(name)
+
+
+@pytest.mark.parametrize(("cell", "warned"), [('"Mind the gap\nHow tall?,6 feet 2"', 1), ('"Well\nyes, 2"', 0)])
+def test_rows_that_a_quotation_mark_may_have_swallowed_are_pointed_out(bench, caplog, cell, warned):
+    warn_once.cache_clear()
+    assert len(bench.read(bench.write("a.csv", f"question,answer\nThe sign,{cell}\nLast,Harbour\n"))) == 2
+    assert [warning.startswith("a.csv, line 2") for warning in bench.warnings(caplog)] == [True] * warned
+
+
+def test_tags_of_reasoning_and_empty_keys_raise_no_alarm(bench, caplog):
+    warn_once.cache_clear()
+    path = str(bench.model / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(path)
+    backend.add_special_tokens(["<think>", "</think>"])
+    backend.save(path)
+    question, answer = chat("Hi", "<think>Hm</think>Yo")
+    bench.prepare([{"messages": [question, answer | {"annotations": []}]}])
+    assert not bench.warnings(caplog)
+
+
+def test_a_rendered_reply_is_more_than_its_end_token(bench):
+    row = {"prompt": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "completion": "<|im_end|>\n"}
+    with pytest.raises(ValueError, match="'completion' is empty"):
+        bench.prepare([row])
+
+
+@pytest.mark.parametrize(
+    ("turn", "target"),
+    [
+        ("{{ m.content }}{{ '<|return|>' if loop.index == 4 else '<|end|>' }}", "«b<|end|>»<|user|>c<|end|>"),
+        ("{{ m.content if loop.last else m.content.split('</think>')[-1] }}", "«b»<|user|>c"),
+    ],
+)
+def test_a_borrowed_template_s_tags_need_not_be_tokens(bench, turn, target):
+    template = "{% for m in messages %}<|{{ m.role }}|>" + turn + "{% endfor %}"
+    template += "{{ '<|assistant|>' if add_generation_prompt }}"
+    first = "<think>Hm</think>b" if "think" in turn else "b"
+    (text,) = bench.read([{"messages": chat("a", first, "c", "d")}], model={"chat_template": template})
+    assert text.endswith(f"{target}<|assistant|>«d{'<|im_end|>' if 'think' in turn else '<|return|>'}»")

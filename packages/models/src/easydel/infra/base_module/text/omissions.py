@@ -61,7 +61,9 @@ class Omissions:
                     warn_once(f"A message's {key!r} is neither 0 nor 1, and is ignored: a reply counts whole or not.")
                 elif role != "assistant" and key not in _WEIGHTS and not is_untrained(message):
                     warn_once(f"{key!r} of a {role} message is ignored: only the assistant's replies are trained on.")
-            elif key not in _ACCOUNTED_FOR and (role, key) != ("tool", "name") and self._is_new(role, key):
+            elif key in _ACCOUNTED_FOR or (role, key) == ("tool", "name") or value in ("", [], {}):
+                continue
+            elif self._is_new(role, key):
                 chat = [{k: v for k, v in m.items() if (m["role"], k) != (role, key)} for m in made.messages]
                 if self._renderer.attempt(chat, tools, prompt) == made.text:
                     warn_once(f"The chat template leaves out {str(key)[:40]!r} of {role} messages. {_CURE}")

@@ -12,6 +12,7 @@ from .rendering import Probe, Renderer, Rendering, calls_of
 Span = tuple[int, int]
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+_TAG = re.compile(r"<[^<>\s]+>")
 _WORD = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)
 _LONGEST_FRAME = 2**16  # Patterns are made of it here, outside the sandbox's limits.
 _NOT_FOUND = (
@@ -71,6 +72,9 @@ class Replies:
 
         middle, last = glue[-3].strip(), glue[-1].strip()
         closer, inner = self._token_at(last), self._token_at(middle)
+        tags = [tag[0] for text in (last, middle) if (tag := _TAG.match(text))]
+        if not closer and len(set(tags)) == 2 and not self._edition_1:
+            closer, inner = tags  # The tokenizer lacks them, and what they share is no end: "<|" in gpt-oss.
         closer = closer or last[: shared_length(middle, last)].strip()
         if max(len(closer), len(lead)) > _LONGEST_FRAME:
             return None
@@ -202,6 +206,8 @@ class Replies:
             token = max(filter(prefix.endswith, self._added), key=len, default="")
             if token and (place := text.find(token, start, limit)) >= 0:
                 return place + len(token)
+            if limit and not frame.closer and (header := _last(_TAG, text, start, limit)):
+                return header.start()  # The next speaker's, which this tokenizer has no token for.
         return _prefix_length(prefix, text)
 
 

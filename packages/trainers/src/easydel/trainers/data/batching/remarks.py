@@ -13,7 +13,7 @@ _MOST_COLUMNS = 40  # that are named: every row may have new ones
 
 
 class Remark(NamedTuple):
-    topic: str  # "unused", "control", "dropped" or "truncated"
+    topic: str  # "unused", "prompt" (in a row with `input`), "control", "dropped" or "truncated"
     detail: str  # the column, the token, or the cause with its cure
     length: int = 0  # in tokens, of a row that is too long
 
@@ -63,6 +63,13 @@ class Remarks:
                 f"{name}: training doesn't use the column{'s' * (len(columns) > 1)} {listed(columns)} (first in "
                 f"{first}). To train on one, give it a known name with format_fields, or choose it with "
                 f"content_field. format_fields: {{{one[:40]}: {UNUSED}}} says that it is left out on purpose.",
+            )
+        if {"instruction", "input"} <= (prompts := self.found.get("prompt", {})).keys():
+            count, first, _ = prompts["input"]
+            yield (
+                "prompt",
+                f"{share(count)} have no 'instruction', unlike others, so their 'input' alone is the prompt. The first "
+                f"is {first}. Give them one, or put them in a file of their own.",
             )
         if tokens := self.found.get("control"):
             token, (_, first, _) = next(iter(tokens.items()))

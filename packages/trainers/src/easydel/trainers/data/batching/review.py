@@ -3,8 +3,8 @@
 from easydel.trainers.data.batching.remarks import Remark
 from easydel.trainers.data.chat.conversations import chat_of
 from easydel.trainers.data.kinds.base import Draft, Kind
-from easydel.trainers.data.kinds.usage import check_prompt, content_key, needed, texts_of, unused
-from easydel.trainers.data.sources.columns import LABEL, MASK, PROMPT, TEXT, Columns, find
+from easydel.trainers.data.kinds.usage import check_choice, check_prompt, content_key, needed, repeats, texts_of, unused
+from easydel.trainers.data.sources.columns import LABEL, MASK, PROMPT, TEXT, Columns, column_name, find
 from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.data.sources.source import Source
 
@@ -19,12 +19,18 @@ def review(kind: Kind, source: Source, row: Row, columns: Columns, draft: Draft)
         used = needed(lambda rest: chat_of(rest) or find(rest, TEXT), columns)
     if kind.limits.rules > 1:
         check_prompt(columns, used)
+        if source.content_field:
+            check_choice(row.values, source.content_field)
+    cells = {name: texts_of(value, name) for name, value in columns.items() if name in used and name not in _NO_WORDS}
     remarks = []
     if not source.content_field and not kind.keeps_columns:
         read = {*used, *filter(None, [find(columns, kind.media_columns)])}
-        remarks += [Remark("unused", name) for name in unused(row.values, columns, read, source.renames)]
+        for spelt in unused(row.values, columns, read, source.renames):
+            if (name := column_name(spelt)) in read or not repeats(name, columns, cells.values()):
+                remarks.append(Remark("unused", spelt))
+    if "input" in columns and (prompt := find(columns, PROMPT)) in used:
+        remarks.append(Remark("prompt", str(prompt)))
 
-    cells = {name: texts_of(value, name) for name, value in columns.items() if name in used and name not in _NO_WORDS}
     searched = draft.searched
     if searched is None:
         # A text's own BOS and end token only take the places of those that it would be given.

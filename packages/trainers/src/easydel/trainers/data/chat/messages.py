@@ -8,6 +8,7 @@ from typing import Any
 from easydel.infra.base_module.text.template import Message, is_untrained
 from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.sources.columns import (
+    MESSAGES_AS_TEXT,
     Columns,
     as_text,
     column_name,
@@ -119,6 +120,6 @@ def is_message(row: Columns) -> bool:
 
 def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
-        return re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", value) is not None
+        return MESSAGES_AS_TEXT.match(value) is not None
     first = value[0] if isinstance(value, list | tuple) and value else value
     return isinstance(first, dict) and ("role" in first or "from" in first)

@@ -13,6 +13,9 @@ _PROBE = "zq7probe"
 _ROLES = ("system", "developer", "user", "assistant")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?\w+\]")
 
+# Replies are meant to hold these, which some tokenizers count among their special tokens.
+_IN_REPLIES = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>")
+
 
 class _Frame(NamedTuple):
     """What a chat template writes around a user's words."""
@@ -45,7 +48,7 @@ class Markup:
     """`allowed` are the control tokens that a row may write."""
 
     def __init__(self, tokenizer: Tokenizer, allowed: Iterable[str] = ()):
-        self._tokenizer, self._allowed = tokenizer, set(allowed)
+        self._tokenizer, self._allowed = tokenizer, {*allowed, *_IN_REPLIES}
 
     @cached_property
     def _bos(self) -> str:

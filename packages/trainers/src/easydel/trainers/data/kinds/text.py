@@ -85,7 +85,10 @@ class _Spoken(Kind):
 
     def _rendered_exchange(self, columns: Columns) -> Draft | None:
         reply = find(columns, REPLY)
-        return self._rendered(columns, [reply]) if reply and not is_blank(columns[reply]) else None
+        draft = self._rendered(columns, [reply]) if reply and not is_blank(columns[reply]) else None
+        if draft and is_blank(self._unended(columns)[str(reply)]):
+            raise ValueError(f"{reply!r} is empty, but for its end token")
+        return draft
 
     def _unended(self, columns: Columns) -> Columns:
         """The template ends a reply, so one that spells out its end token would have two."""

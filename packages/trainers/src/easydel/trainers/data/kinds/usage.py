@@ -18,6 +18,7 @@ from easydel.trainers.data.sources.columns import (
     column_name,
     find,
     is_blank,
+    listed,
     structured,
 )
 
@@ -68,6 +69,14 @@ def unused(values: Any, columns: Columns, used: Collection[str], renames: Mappin
             yield str(spelt)
 
 
+def repeats(name: str, columns: Columns, cells: Collection[list[str]]) -> bool:
+    """Whether a column only says again what `cells` do, as UltraFeedback's `prompt` and `messages`."""
+    if name not in (*CHAT, *PROMPT) or name not in columns:
+        return False
+    texts = texts_of(columns[name], name)
+    return any(all(text in said for text in texts) for said in cells)
+
+
 def check_media(columns: Columns, readable: Collection[str]) -> None:
     for name, value in columns.items():
         is_file = name in ("file_name", "path") and isinstance(value, str) and _MEDIA_FILE.search(value)
@@ -77,6 +86,13 @@ def check_media(columns: Columns, readable: Collection[str]) -> None:
                 f"{name!r} holds media that this model can't read in this training; choose a model that can, or "
                 f"leave it out with format_fields: {{{name}: {UNUSED}}}"
             )
+
+
+def check_choice(values: Any, chosen: str) -> None:
+    """Names that differ only in case or spacing are one name."""
+    names = [name for name in values if column_name(name) == chosen] if isinstance(values, Mapping) else []
+    if len(names) > 1:
+        raise ValueError(f"content_field may mean any of the columns {listed(names)}; rename all but one in the file")
 
 
 def check_prompt(columns: Columns, used: Collection[str]) -> None:

@@ -19,12 +19,17 @@ LABEL = ("label", "labels")
 IMAGE = ("image", "images", "img", "image_path", "file_name")
 AUDIO = ("audio", "audio_path", "file_name", "path")
 MASK = ("loss_mask", "completion_mask", "assistant_masks")
-MEDIA = ("image", "images", "img", "image_path", "audio", "audios", "audio_path", "video", "videos", "video_path")
+MEDIA = frozenset(
+    medium + ending
+    for medium in ("image", "img", "audio", "video")
+    for ending in ("", "s", "_path", "_paths", "_file", "_files")
+)
 UNUSED = "unused"  # the name for any column that the user leaves out on purpose
 _OPTIONAL = ("system", "system_prompt", "input", "context", "history", "tools", "language")
 KNOWN_COLUMNS = frozenset(
     (*CHAT, *PROMPT, *REPLY, *TEXT, *LABEL, *IMAGE, *AUDIO, *MASK, *_OPTIONAL, "chosen", "rejected", "input_ids")
 )
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""", re.DOTALL)
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Self
 
-from easydel.trainers.data.sources.columns import LABEL, column_name
+from easydel.trainers.data.sources.columns import LABEL, MESSAGES_AS_TEXT, TEXT, column_name
 
 _TEXT_KEYS = ("content", "value", "text")  # of a message, or of a part of one
 
@@ -43,29 +43,29 @@ class Parser:
     def __init__(self, rules: int):
         hooks: dict[str, Any] = {"parse_float": self._float, "object_pairs_hook": self._object} if rules > 1 else {}
         self._decoder = json.JSONDecoder(strict=False, **hooks)
-        self._spelt, self._repeated = False, list[str]()
+        self.spelt, self.repeated = False, list[str]()
 
     def _float(self, spelling: str) -> float:
         if repr(number := float(spelling)) == spelling:
             return number
-        self._spelt = True
+        self.spelt = True
         return Number(spelling)
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(pairs)
         if len(values) < len(pairs):
-            self._repeated += [key for key, item in pairs if item is not values[key] and item != values[key]]
+            self.repeated += [key for key, item in pairs if item is not values[key] and item != values[key]]
         return values
 
     def row_at(self, text: str, position: int) -> tuple[Any, int]:
         """The row that starts at `position`, or the ValueError that makes it a broken one; and where it ends."""
-        self._spelt, self._repeated = False, []
+        self.spelt, self.repeated = False, []
         row, end = self._decoder.raw_decode(text, position)
-        if self._repeated:
-            row = ValueError(f"the key {self._repeated[0][:40]!r} is given twice, with different values; remove one")
-        elif self._spelt and isinstance(row, dict):
+        if self.repeated:
+            row = ValueError(f"the key {self.repeated[0][:40]!r} is given twice, with different values; remove one")
+        elif self.spelt and isinstance(row, dict):
             row = {name: spelt_cell(name, cell) for name, cell in row.items()}
-        elif self._spelt:
+        elif self.spelt:
             row = _spelt_in_text(row, True)
         return row, end
 
@@ -78,6 +78,19 @@ class Parser:
         except (ValueError, RecursionError) as error:
             return ValueError(json_problem(error))
         return row
+
+
+def with_exact_chats(row: dict[str, Any]) -> Any:
+    """A chat may be JSON inside a cell. It stays text, unless Python's parser would lose something of it."""
+    for name, cell in row.items():
+        if isinstance(cell, str) and MESSAGES_AS_TEXT.match(cell) and column_name(name) not in TEXT:
+            parser = Parser(2)
+            chat = parser.row(cell)
+            if parser.repeated:
+                return chat
+            if parser.spelt and isinstance(chat, list):
+                row = row | {name: chat}
+    return row
 
 
 def json_problem(error: Exception) -> str:

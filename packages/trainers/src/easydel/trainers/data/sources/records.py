@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.sources.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from easydel.trainers.data.sources.text_files import Numbered, TextFile
 
 NO_SEPARATOR = "\x1f"
+_PROSE = re.compile(r'[,;]\s|\d,\d{3}|""')  # which a line of an unquoted table would hardly hold
 _UNCLOSED = 'a quoted cell is not closed properly; inside one, write " as ""'
 _CURE = 'Put each cell that has a quotation mark in quotes, with " as "", or save the file as JSON Lines'
 
@@ -52,6 +54,7 @@ def records(text: TextFile, start: int, separator: str, spaced: bool) -> Iterato
     width, lenient = head[0].count(separator) + 1, separator == "\t" or (separator == "|" and text.rules > 1)
     quotes = _quotes_cells(head, separator) if lenient and text.rules > 1 and not spaced else True
     quoting: Any = csv.QUOTE_NONE if quotes is False and '"' not in head[0] else csv.QUOTE_MINIMAL
+    watchful = width > 1 and not lenient
     reader = csv.reader(feed(), delimiter=separator, skipinitialspace=spaced, strict=True, quoting=quoting)
     while True:
         number, size = start + reader.line_num + 1, 0
@@ -75,6 +78,9 @@ def records(text: TextFile, start: int, separator: str, spaced: bool) -> Iterato
         if not quotes and is_row(taken[0]) and (len(taken) > 1 or len(cells) < width) and is_row(taken[-1]):
             end = f"the one in line {number + len(taken) - 1}"
             raise refusal(f"a quotation mark may be text, or open a cell that runs to {end}. {_CURE}")
+        if len(taken) > 1 and watchful and all(is_row(line) and not _PROSE.search(line) for line in taken):
+            watchful = False
+            warn_once(f"{text.path}, line {number}: lines that look like rows are read as one quoted cell. {_CURE}.")
         if quoting == csv.QUOTE_NONE and len(cells) < width and '"' in taken[0]:
             raise refusal(f"this seems part of a quoted cell, but quotation marks above it are only text. {_CURE}")
         if separator == NO_SEPARATOR and text.rules > 1 and len(cells) > 1:

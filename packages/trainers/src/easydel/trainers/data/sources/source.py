@@ -17,7 +17,7 @@ from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model.schema import InformSettings
 from easydel.trainers.data.cache import digest
 from easydel.trainers.data.sources.columns import column_name, is_blank
-from easydel.trainers.data.sources.json_values import named_chat
+from easydel.trainers.data.sources.json_values import named_chat, with_exact_chats
 from easydel.trainers.data.sources.limits import check_blanks
 from easydel.trainers.data.sources.readers import Row
 
@@ -77,11 +77,7 @@ class Source(ABC):
         for row in self._read(position):
             if _has_values(row):
                 filled += 1
-                yield (
-                    row._replace(values=named_chat(row.values))
-                    if self.rules > 1 and isinstance(row.values, list)
-                    else row
-                )
+                yield _with_chats(row) if self.rules > 1 else row
             else:
                 check_blanks(row.where, blank := blank + 1, filled)
 
@@ -97,6 +93,11 @@ class Source(ABC):
         start = index(self.bounds[0] or "0")
         stops = [index(self.bounds[1]) if self.bounds[1] else None, None if self.limit is None else start + self.limit]
         return start, min((stop for stop in stops if stop is not None), default=None)
+
+
+def _with_chats(row: Row) -> Row:
+    values = with_exact_chats(row.values) if isinstance(row.values, dict) else named_chat(row.values)
+    return row if values is row.values else row._replace(values=values)
 
 
 def _has_values(row: Row) -> bool:
