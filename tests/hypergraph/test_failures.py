@@ -1,6 +1,7 @@
 """A run that fails, diverges or is cut off keeps the steps that it had finished."""
 
 import os
+import pty
 import signal
 import sys
 from types import SimpleNamespace
@@ -8,11 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
-from easydel.core.hypergraph import Node, Repeat, Task, find_checkpoint
+from easydel.core.hypergraph import Node, Repeat, Task, Tracker, find_checkpoint
 from easydel.core.hypergraph.checkpoint import keeper
 from tests.hypergraph.test_resume import Crash, Tally, at, crash
-from tests.hypergraph.toys import descend, host_graph, metrics, regression, rows, saved_steps, weight
+from tests.hypergraph.toys import Linear, descend, host_graph, metrics, regression, rows, saved_steps, weight
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -25,6 +27,27 @@ def test_a_signal_that_would_end_the_process_saves_first(name, tmp_path):
     graph.run(Task(steps=9), out_dir=tmp_path)
     assert signal.signal(getattr(signal, name), previous) == signal.SIG_DFL
     assert (graph.interrupted, saved_steps(tmp_path)) == (getattr(signal, name), [3])
+
+
+def test_what_is_written_after_the_terminal_has_closed_raises_nothing(tmp_path):
+    def hang_up():
+        os.close(window)
+        os.kill(os.getpid(), signal.SIGHUP)
+        os.write(2, b"a program's own line\n")
+
+    (window, terminal), stderr = pty.openpty(), os.dup(2)
+    graph, _ = host_graph()
+    graph.add("signal", at(3, hang_up))
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    os.dup2(terminal, 2)
+    try:
+        graph.run(Task(steps=9), out_dir=tmp_path)
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(terminal)
+        signal.signal(signal.SIGHUP, previous)
+    assert (graph.interrupted, saved_steps(tmp_path)) == (signal.SIGHUP, [3])
 
 
 def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path, monkeypatch):
@@ -86,6 +109,21 @@ def test_the_hook_function_or_evaluation_that_failed_runs_again(fails, again, tm
     assert " ".join(events) == again
 
 
+def test_a_tracker_that_fails_loses_no_step(tmp_path):
+    class Offline(Tracker):
+        def log(self, line):
+            if line["step"] >= 2:
+                crash()
+
+    with pytest.raises(Crash):
+        regression(rows(20)).run(Task(steps=5), out_dir=tmp_path, trackers=[Offline()])
+    assert saved_steps(tmp_path) == [3]
+    (graph := regression(rows(20))).run(Task(steps=5), out_dir=tmp_path)
+    expected, losses = descend([rows(20)[start : start + 4] for start in range(0, 20, 4)])
+    np.testing.assert_allclose(weight(graph), expected, atol=1e-6)
+    assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx(losses, rel=1e-5)
+
+
 def test_a_half_changed_state_is_not_saved(tmp_path, caplog):
     graph, _ = host_graph()
     graph.add("tally", Tally())
@@ -137,6 +175,13 @@ def test_with_a_weight_limit_a_run_cannot_end_on_ruined_weights(steps, limit, me
     with pytest.raises(FloatingPointError, match=message):
         ruined_by_step_3().run(Task(steps=steps), out_dir=tmp_path, save_steps=2, weight_limit=limit)
     assert saved_steps(tmp_path) == [2]
+
+
+def test_the_weight_limit_is_not_for_statistics(tmp_path):
+    net = Linear()
+    net.variance = nnx.BatchStat(np.float32([1e6]))
+    regression(net=net).run(Task(steps=1), out_dir=tmp_path, weight_limit=1e3)
+    assert saved_steps(tmp_path) == [1]
 
 
 @pytest.mark.parametrize(("accident", "code"), [(crash, 1), (lambda: signal.raise_signal(15), 255), (list, 0)])

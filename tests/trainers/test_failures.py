@@ -19,8 +19,10 @@ def steps_in(folder):
     return sorted(int(path.name) for path in folder.glob("checkpoints/*"))
 
 
-@pytest.mark.parametrize(("steps", "warmup", "kept"), [(9, 1, [1]), (3, 0, []), (1, 0, [])])
-def test_a_rate_of_1e30_exports_nothing_and_a_lower_one_goes_on(tmp_path, llama, steps, warmup, kept, capsys):
+@pytest.mark.parametrize(
+    ("rate", "steps", "warmup", "kept"), [("1e5", 9, 1, [1]), ("1e30", 3, 0, []), ("1e30", 1, 0, [])]
+)
+def test_a_ruinous_rate_exports_nothing_and_a_lower_one_goes_on(tmp_path, llama, rate, steps, warmup, kept, capsys):
     def run(name, *overrides):
         trainer = {"max_training_steps": steps, "warmup_steps": warmup, "save_steps": 1, "save_total_limit": 1}
         path = tmp_path / name / "config.json"
@@ -29,7 +31,7 @@ def test_a_rate_of_1e30_exports_nothing_and_a_lower_one_goes_on(tmp_path, llama,
         return main(["train", str(path), *overrides])
 
     folder = tmp_path / "ruined" / "run"
-    assert run("ruined", "trainer.learning_rate=1e30") == 1
+    assert run("ruined", f"trainer.learning_rate={rate}") == 1
     assert "lower trainer.learning_rate" in capsys.readouterr().err
     assert steps_in(folder) == kept and not (folder / "export").exists()
     if kept:

@@ -93,6 +93,27 @@ def test_an_export_with_one_value_changed_is_not_ours(run, tmp_path):
         export(run, tmp_path)
 
 
+def test_a_users_empty_folder_stays(run, tmp_path):
+    (tmp_path / "notes").mkdir()
+    assert (export(run, tmp_path) / "notes").is_dir()
+
+
+def test_a_folder_that_cannot_be_renamed_takes_the_files(run, adapted, tmp_path, monkeypatch):
+    def in_an_image(self, target):
+        if self == out:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return rename(self, target)
+
+    out, rename = export(adapted, tmp_path / "out"), Path.rename
+    monkeypatch.setattr(Path, "rename", in_an_image)
+    assert contents(export(run, out)) == contents(export(run, tmp_path / "fresh"))
+
+
+def test_a_runs_export_made_again_is_still_that_runs(run):
+    before = contents(run / "export")
+    assert contents(export(run, run / "export")) == before
+
+
 def test_a_full_disk_leaves_the_earlier_export_whole(run, adapted, tmp_path, monkeypatch):
     before, save = contents(out := export(run, tmp_path / "out")), Path.write_bytes
 

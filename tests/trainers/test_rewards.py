@@ -1,5 +1,6 @@
 """What GRPO's reward functions are given, and what becomes of what they return or raise."""
 
+import functools
 import json
 import shutil
 import sys
@@ -34,6 +35,16 @@ def test_an_unscored_sample_has_no_advantage_and_moves_no_other():
     ]
     scores = total_reward(rewards, completions=list("abcdefgh")).reshape(2, 4)
     np.testing.assert_allclose(advantages(scores), np.array([[1, 0, 0, -1], [0, 0, 0, 0]]) / 1.0001)
+
+
+def test_a_decorated_function_gets_what_its_decorator_names():
+    def lengths(texts):
+        return [len(text) for text in texts]
+
+    renaming = functools.wraps(lengths)(lambda completions, **columns: lengths(completions))
+    passing_on = functools.wraps(lengths)(lambda *args, **columns: lengths(*args, **columns))
+    rewards = [from_setting(renaming), from_setting(passing_on)]
+    assert total_reward(rewards, completions=["a", "bc"], texts=["def", ""]).tolist() == [4, 2]
 
 
 def test_messages_go_to_trls_functions_and_to_any_that_the_config_says():

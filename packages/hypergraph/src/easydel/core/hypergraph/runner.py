@@ -36,6 +36,7 @@ from .tracking.trackers import Line, LossPlot, MetricsFile, TensorBoard, Tracker
 logger = logging.getLogger(__name__)
 
 _STOP_EVENT = 1000  # Stands beside signal numbers when processes compare their reasons to stop.
+_RESCUED = "the run has failed. Step %d is saved: the same command resumes it."
 
 
 class Runner:
@@ -52,6 +53,7 @@ class Runner:
         self._log: MetricsFile | None = None
         self._wandb: WeightsAndBiases | None = None
         self._trackers: list[Tracker] = []
+        self._tracker_error: Exception | None = None  # Raised once the run has stopped and saved.
         self._unread: tuple[Any, ...] | None = None  # The step that is on the device, with its numbers.
         self._owned: set[int] = set()
         self._signal = 0
@@ -90,6 +92,9 @@ class Runner:
                 raise
             self._fallback = None
             self._confer()  # Also, no process goes on before the checkpoint is whole.
+            if self._tracker_error:
+                logger.warning(_RESCUED, self.step)
+                raise self._tracker_error
             if self._stop:
                 self._announce_stop()
             return self._progress()
@@ -140,7 +145,7 @@ class Runner:
             logger.warning("the steps after %d could not be saved: %s", self.keeper.saved_step, error)
         else:
             if self.leads:
-                logger.warning("the run has failed. Step %d is saved: the same command resumes it.", self.step)
+                logger.warning(_RESCUED, self.step)
 
     def save(self, folder: Path | None = None, tags: Tags = "*", timed: bool = False) -> None:
         """Starts to write a checkpoint: by default the numbered one, which makes older ones dispensable."""
@@ -375,7 +380,12 @@ class Runner:
 
     def _record(self, line: Line) -> None:
         for tracker in self._trackers:
-            tracker.log(line)
+            try:
+                tracker.log(line)
+            except Exception as error:
+                if not self.keeper or tracker is self._log:  # A checkpoint counts on the lines of that one.
+                    raise
+                self._tracker_error = self._tracker_error or error
 
     def _requests(self) -> list[float]:
         events = global_shared_events
@@ -385,7 +395,8 @@ class Runner:
         if save := events["save"].is_set():
             events["save"].clear()
         overdue = bool(self.keeper and self.keeper.is_due())
-        return [self._signal or events["stop"].is_set() * _STOP_EVENT, save, events["pause"].is_set(), overdue]
+        stop = events["stop"].is_set() or self._tracker_error is not None
+        return [self._signal or stop * _STOP_EVENT, save, events["pause"].is_set(), overdue]
 
     def _confer(self) -> None:
         self._agree(*exchange(self._requests())().max(axis=0))

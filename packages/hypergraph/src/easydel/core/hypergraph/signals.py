@@ -1,6 +1,8 @@
 """Requests from outside a run: events that any thread may set, and the signals that ask a process to end."""
 
 import contextlib
+import os
+import select
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -26,6 +28,8 @@ def catching_signals(handler: Callable[[int], None]) -> Iterator[None]:
         nonlocal last
         if last == number == signal.SIGINT:
             raise KeyboardInterrupt  # The second Ctrl-C doesn't wait.
+        if number == getattr(signal, "SIGHUP", None):
+            _discard_output_if_closed()
         handler(last := number)
 
     free = [*STOP_SIGNALS[:2], *(number for number in STOP_SIGNALS[2:] if signal.getsignal(number) == signal.SIG_DFL)]
@@ -36,3 +40,14 @@ def catching_signals(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+def _discard_output_if_closed() -> None:
+    """Every write to a closed terminal raises, be it ours, a log handler's or the program's own."""
+    streams = select.poll()
+    for descriptor in 1, 2:
+        streams.register(descriptor, select.POLLOUT)
+    for descriptor, events in streams.poll(0):
+        if events & (select.POLLHUP | select.POLLERR):
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), descriptor)

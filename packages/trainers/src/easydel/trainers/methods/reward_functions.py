@@ -98,18 +98,25 @@ def _call(reward: Reward, state: object, columns: dict[str, Any]) -> np.ndarray:
         prompts = [[{"role": "user", "content": one}] if isinstance(one, str) else one for one in columns["prompts"]]
         completions = [[{"role": "assistant", "content": text}] for text in columns["completions"]]
         columns = columns | {"prompts": prompts, "completions": completions}
-    parameters = inspect.signature(reward.function).parameters
+    parameters = (signature := _signature(reward.function)).parameters
     if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
         columns = {key: value for key, value in columns.items() if key in parameters}
     columns = columns | ({"trainer_state": state} if "trainer_state" in parameters else {})
     try:
-        inspect.signature(reward.function).bind(**columns)
+        signature.bind(**columns)
     except TypeError as error:
         raise ValueError(f"The reward function {name} can't be called: {error}. Does the data have it?") from None
     values = np.array(reward.function(**columns), float)
     if values.shape != (count,) or np.isinf(values).any():
         raise ValueError(f"The reward function {name} must return {count} finite numbers, but gave {values}.")
     return values
+
+
+def _signature(function: RewardFunction) -> inspect.Signature:
+    """A decorator's own, if it names an argument: it may take other ones than the function that it wraps."""
+    own = inspect.signature(function, follow_wrapped=False)
+    names_one = any(one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD) for one in own.parameters.values())
+    return own if names_one else inspect.signature(function)
 
 
 def _imported(name: str) -> RewardFunction:

@@ -16,7 +16,7 @@ from easydel.trainers.run.evaluations import Evaluations
 from easydel.trainers.run.resuming import Resumption
 
 _PROFILED_STEPS = 3
-_LARGEST_WEIGHT, _LARGEST_FLOAT16 = 1e9, 65504.0
+_LARGEST_WEIGHT = 65504.0  # float16's. No sound model comes near it, and one step at 1e5, typed for 1e-5, passes it.
 
 
 def fit(
@@ -47,7 +47,7 @@ def fit(
             save_steps=trainer.save_steps,
             save_total_limit=trainer.save_total_limit,
             save_interval_minutes=trainer.built_in("save_interval_minutes") or None,
-            weight_limit=_LARGEST_FLOAT16 if job.resolved.loader.dtype == "float16" else _LARGEST_WEIGHT,
+            weight_limit=_LARGEST_WEIGHT,
             log_steps=trainer.log_steps,
             fingerprint=fingerprint,
             check_fingerprint=resumption.check_fingerprint,

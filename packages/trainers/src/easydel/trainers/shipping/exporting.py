@@ -39,7 +39,10 @@ def export(
         )
     check_destination(out, stored.config, stored.tokenizer, force)
     model, step = stored.load()
-    write_model(model, stored.tokenizer, stored.settings.model, out, {"step": step})
+    origin, mark = {"step": step}, export_folder.read_mark(out, verify=False)
+    if out.resolve() == (stored.folder / "export").resolve() and "run" in mark and mark.get("step") == step:
+        origin = {"run": mark["run"], **origin}  # It is still what `train` made, as after the action `export`.
+    write_model(model, stored.tokenizer, stored.settings.model, out, origin)
     return out
 
 

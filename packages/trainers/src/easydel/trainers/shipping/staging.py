@@ -37,13 +37,18 @@ def staging_for(folder: Path) -> Iterator[Path]:
 
 
 def swap(staging: Path, folder: Path, old: Collection[str]) -> bool:
-    """Puts the staged folder in the place of one that holds nothing but `old`. False if it holds more."""
+    """Puts the staged folder in the place of one that holds nothing but `old`. False if it has to stay."""
     sync(*staging.rglob("*"), staging)
     if staging.is_relative_to(folder) or not all(name in old for name in files_in(folder)):
         return False
     if folder.exists():
-        shutil.copymode(folder, staging)
-        folder.rename(staging.with_name("old"))
+        if any(path.is_dir() and not any(path.iterdir()) for path in folder.rglob("*")):
+            return False
+        try:
+            shutil.copymode(folder, staging)
+            folder.rename(staging.with_name("old"))
+        except OSError:  # As for a folder of a container's image, or another user's in /tmp.
+            return False
     staging.rename(folder)
     sync(folder.parent)
     return True

@@ -66,10 +66,10 @@ class DatasetNode(Node):
             self.stop_reading()
             self._positions = dict(state["positions"])
 
-    def position(self, mode: str) -> dict[str, Any]:
+    def position_for_undo(self, mode: str) -> dict[str, Any]:
         return self._positions[mode]
 
-    def seek(self, mode: str, position: dict[str, Any]) -> None:
+    def undo_reading(self, mode: str, position: dict[str, Any]) -> None:
         self.stop_reading()
         self._positions[mode] = position
 

@@ -91,7 +91,7 @@ class BoundGraph:
 
     def run_step(self, number: int) -> StepResult:
         clock = (self.graph.seed, int(self.task.train), number)
-        self._start = {node: node.position(self.task.mode) for node in self.egraph.datasets.values()}
+        self._start = {node: node.position_for_undo(self.task.mode) for node in self.egraph.datasets.values()}
         micro_batches = self._take()
         edges = self.egraph.edges
         scopes = [
@@ -149,7 +149,7 @@ class BoundGraph:
         if self._start is None or any(not n.traced and type(n).state_dict not in plain for n in self.nodes.values()):
             return False
         for node, position in self._start.items():
-            node.seek(self.task.mode, position)
+            node.undo_reading(self.task.mode, position)
         return True
 
     def lower(self, inputs: Mapping[str, Any]) -> jax.stages.Lowered:

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from ..graph.graph import Graph
-from ..graph.module import ModuleNode, widen
+from ..graph.module import ModuleNode, value_of, widen
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,8 @@ class Health:
         if self._weight_limit is None:
             return
         nodes = [node for node in self._graph.nodes.values() if isinstance(node, ModuleNode) and node.optimizer]
-        if not _within([node.named_weights(frozen=False) for node in nodes], self._weight_limit):
+        changing = [variable for node in nodes for variable in node.named_variables(frozen=False).values()]
+        if not _within([value_of(one) for one in changing if isinstance(one, nnx.Param)], self._weight_limit):
             step = self._graph.global_counters.steps.train
             raise Diverged(f"after step {step}, some weights are not within ±{self._weight_limit:g}. {_CURE}")
 
