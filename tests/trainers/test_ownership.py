@@ -9,6 +9,7 @@ import pytest
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model
 from easydel.trainers import export, train
+from easydel.trainers.shipping.export_folder import export_is_current
 from tests.trainers import tiny
 
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
@@ -112,6 +113,19 @@ def test_a_folder_that_cannot_be_renamed_takes_the_files(run, adapted, tmp_path,
 def test_a_runs_export_made_again_is_still_that_runs(run):
     before = contents(run / "export")
     assert contents(export(run, run / "export")) == before
+
+
+def test_another_runs_export_of_the_same_step_does_not_answer_for_a_run(run, adapted, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    assert export_is_current(copy)
+    export(adapted, copy / "export")
+    assert not export_is_current(copy)
+
+
+def test_a_run_with_no_checkpoint_says_so(run, tmp_path):
+    shutil.copy(run / "config.json", tmp_path)
+    with pytest.raises(FileNotFoundError, match="has no checkpoint"):
+        export(tmp_path, tmp_path / "out")
 
 
 def test_a_full_disk_leaves_the_earlier_export_whole(run, adapted, tmp_path, monkeypatch):

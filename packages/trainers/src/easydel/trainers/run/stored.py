@@ -31,6 +31,8 @@ class StoredRun:
 
     def load(self) -> tuple[EasyDeLBaseModule, int | None]:
         """The model, and the step that it had reached."""
+        if self._source == self.folder and not any(self.folder.glob("checkpoints/[0-9]*")):
+            raise FileNotFoundError(f"The run in {self.folder} has no checkpoint: `easydel train` it first.")
         if is_adapted(self.config):  # Such a checkpoint lacks the frozen weights.
             config = self.folder / "config.json"
             cure = f"Name the weights that the run started from in {config}, under model.name_or_path."

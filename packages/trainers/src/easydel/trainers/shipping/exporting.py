@@ -39,11 +39,16 @@ def export(
         )
     check_destination(out, stored.config, stored.tokenizer, force)
     model, step = stored.load()
-    origin, mark = {"step": step}, export_folder.read_mark(out, verify=False)
-    if out.resolve() == (stored.folder / "export").resolve() and "run" in mark and mark.get("step") == step:
-        origin = {"run": mark["run"], **origin}  # It is still what `train` made, as after the action `export`.
-    write_model(model, stored.tokenizer, stored.settings.model, out, origin)
+    write_model(model, stored.tokenizer, stored.settings.model, out, _origin(stored.folder, step, out))
     return out
+
+
+def _origin(run: Path, step: int | None, out: Path) -> Json:
+    """Only a run's own `export` says its step, so that in another run's it is never taken for that run's weights."""
+    if out.resolve() != (run / "export").resolve():
+        return {"step": None}
+    mark = export_folder.read_mark(out, verify=False)
+    return {"run": mark["run"], "step": step} if "run" in mark and mark.get("step") == step else {"step": step}
 
 
 def check_destination(folder: Path, config: Json, tokenizer: Tokenizer, force: bool = False) -> None:
