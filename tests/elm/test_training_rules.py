@@ -182,6 +182,11 @@ def test_each_limit_is_the_last_value_allowed(path):
     assert f"{path}: is above the limit" in too_large(LIMITS[path] + 1)
 
 
+def test_a_rate_that_has_lost_its_minus_sign_is_warned_of(check):
+    assert "1000 ruins a model" in check("trainer.learning_rate=1e3").err
+    assert "ruins" not in check("trainer.learning_rate=1e-3").err
+
+
 @pytest.mark.parametrize("method", ["dpo", "kto", "orpo", "grpo"])
 def test_a_preference_method_with_no_rate_is_warned_of(method, caplog):
     trainer = {"trainer_type": method} | ({"reward_funcs": ["exact_match"]} if method == "grpo" else {})

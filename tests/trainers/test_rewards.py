@@ -106,6 +106,6 @@ def test_the_config_of_a_run_with_python_rewards_is_a_config(tmp_path, llama, mo
         train(config(tmp_path, llama, ["my_rewards:long"]))
     stored = str(train(config(tmp_path, llama, [sys.modules.pop("my_rewards").short])).folder / "config.json")
     assert main(["validate", stored]) == 0 and main(["train", stored]) == 1  # Its module was no longer imported.
-    assert "<short> stands for a function that was passed from Python" in capsys.readouterr().err
+    assert "<short> was passed from Python" in capsys.readouterr().err
     assert main(["train", stored, "trainer.reward_funcs=['my_rewards:short']", "trainer.max_training_steps=2"]) == 0
     assert "resuming from step 1" in capsys.readouterr().err

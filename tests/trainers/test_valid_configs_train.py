@@ -80,7 +80,7 @@ VALUES = {
     "trainer.max_completion_length": "4 95 96 200",
     "trainer.max_training_steps": "null 1e15 1e30",
     "trainer.num_train_epochs": "1 1e9 1e30",
-    "trainer.seed": "2147483647 4294967296",
+    "trainer.seed": "4294967295 4294967296",
     "trainer.lora": '{} {"rank":1} {"dropout":0.5} {"target_modules":[]} {"target_modules":"("}',
     "trainer.lora.trainable_tokens": "-1 5",
     "trainer.evaluation_steps": "1 1e30",

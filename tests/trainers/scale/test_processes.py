@@ -103,7 +103,8 @@ def test_a_schedulers_process_joins_its_peers_before_it_builds_anything(tmp_path
 
     config = runs.write_config(tmp_path, models("dense"))
     monkeypatch.setattr("easydel.core.hypergraph.launch.cluster.initialize", initialize)
-    for name, value in {"STEP_NODELIST": "localhost", "NTASKS": "4", "STEP_NUM_NODES": "2"}.items():
+    job = {"JOB_ID": "1", "STEP_NODELIST": "localhost", "NTASKS": "4", "STEP_NUM_NODES": "2"}
+    for name, value in (job | {"PROCID": "0", "LOCALID": "0"}).items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert main(["train", config, "--nnodes", "2:4"]) == main(["train", config, "--nnodes", "3:4"]) == 1
     assert re.search("joining through slurm\n.*2 nodes, outside", capsys.readouterr().err)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
+from easydel.infra.etils.terminal import say
+
 from . import _trial
 from ._attention import back_ends as attention
 from ._attention.problem import UNLIMITED, Options
@@ -46,16 +48,13 @@ def trials(device: Device) -> Iterator[tuple[Trial, list[str]]]:
 def main() -> int:
     """The status is 1 if a kernel is wrong or fails."""
     device, status = current_device(), 0
-    print(f"Kernels on {device.kind}, forward and backward, with JAX {jax.__version__}", flush=True)
+    say(f"Kernels on {device.kind}, forward and backward, with JAX {jax.__version__}")
     for trial, names in trials(device):
-        print(f"{trial.operation}: {trial.describe()}", flush=True)
+        say(f"{trial.operation}: {trial.describe()}")
         for name in names:
             if isinstance(found := _trial.check(trial, name) or _trial.seconds(trial, name), str):
                 status = 1
-            print(
-                f"  {name:<12}" + (f"BROKEN: {found}" if isinstance(found, str) else f"ok {found * 1e3:9.2f} ms"),
-                flush=True,
-            )
+            say(f"  {name:<12}" + (f"BROKEN: {found}" if isinstance(found, str) else f"ok {found * 1e3:9.2f} ms"))
     return status
 
 

@@ -21,7 +21,7 @@ def evaluate(config: ConfigSource) -> dict[str, float]:
     The weights are those of the newest checkpoint in `save_directory`, or the model's own if there is none.
     """
     settings = load_settings(config)
-    job, folder = prepare(settings), Path(settings.trainer.save_directory).expanduser()
+    job, folder = prepare(settings, trains=False), Path(settings.trainer.save_directory).expanduser()
     if job.data.eval is None and (job.data.fingerprint["weights"] or settings.mixture.streaming):
         raise ValueError(f"A weighted or streamed mixture has no fixed rows to evaluate on: {HOLD_OUT}")
     if trained := any(folder.glob("checkpoints/[0-9]*")):

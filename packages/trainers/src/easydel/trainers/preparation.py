@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from easydel.core.hypergraph import ElasticLauncher
-from easydel.infra.elarge_model import Settings
+from easydel.infra.elarge_model import Settings, check_training
 from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json
@@ -17,7 +17,7 @@ from easydel.trainers.run.pins import pin
 from easydel.trainers.step.models import check_model, find_models, load_trained_model
 
 
-def prepare(settings: Settings) -> Job[Method]:
+def prepare(settings: Settings, trains: bool = True) -> Job[Method]:
     """Raises for every mistake that can be found before weights load, the quickest to find first."""
     trainer = settings.trainer
     _check_packages(trainer)
@@ -26,6 +26,8 @@ def prepare(settings: Settings) -> Job[Method]:
     check_sources(settings)
     settings, pins = pin(settings, Path(trainer.save_directory))
     task, hf_config = find_models(settings)
+    if trains:
+        check_training(settings, task)
     check_model(settings, load_trained_model(settings, abstract=True, adapter=None))
     method = find_method(settings, task)
     tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)

@@ -36,7 +36,9 @@ def check_fit(inspection: Inspection, devices: int | None, models: bool) -> None
     for section in MODEL_SECTIONS if models else ():
         if getattr(settings, section) and found.sound(section) and (model := _check_model(inspection, section, sizes)):
             read[section] = model
-    found.errors += _part_problems(settings, read)
+    # An adapter may resize a vocabulary, which only its tensors show.
+    adapted = any(getattr(settings, section).adapter for section in read)
+    found.errors += _part_problems(settings, read, vocabularies=not adapted)
     if settings.trains and "model" in read and (task := read["model"][0]) and found.sound("model"):
         check_task(settings, task, found)
 
@@ -70,11 +72,13 @@ def _batch_problems(settings: Settings, sizes: Mapping[str, int]) -> Iterator[Pr
             yield Problem(split(path), f"{rows} rows don't divide over {shards} shards ({axes}); use {fitting}")
 
 
-def _part_problems(settings: Settings, models: Mapping[str, tuple[TaskType | None, Json]]) -> Iterator[Problem]:
+def _part_problems(
+    settings: Settings, models: Mapping[str, tuple[TaskType | None, Json]], vocabularies: bool = True
+) -> Iterator[Problem]:
     for section, (task, hf_config) in models.items():
         if task and (why := task_mismatch(settings, section, task.value)):
             yield Problem((section, "name_or_path"), f"{why}, which its config.json shows; set {section}.task")
-        if section in ("reference_model", "teacher_model") and "model" in models:
+        if vocabularies and section in ("reference_model", "teacher_model") and "model" in models:
             ours, theirs = models["model"][1].get("vocab_size"), hf_config.get("vocab_size")
             if ours != theirs:
                 yield Problem((section,), f"has a vocabulary of {theirs} and model one of {ours}: they must share one")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -144,7 +145,8 @@ class EasyDeLBaseModule(NamedWeights):
         model = cls(config, runtime)
         declare(model)
         new_rngs = jax.jit(_new_rngs, out_shardings=runtime.weight_sharding((), ()))
-        model.rngs = new_rngs(seed) if kernels.current_device().local else new_rngs.eval_shape(seed)
+        word = np.uint32(seed % 2**32)  # JAX takes a Python integer as an int32.
+        model.rngs = new_rngs(word) if kernels.current_device().local else new_rngs.eval_shape(word)
         return model
 
     def save_pretrained(

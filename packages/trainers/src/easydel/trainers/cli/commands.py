@@ -8,7 +8,7 @@ from pathlib import Path
 
 from easydel import trainers
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
-from easydel.infra.etils.terminal import say
+from easydel.infra.etils.terminal import Parser, say
 
 _LAUNCH_OPTIONS = {
     "nnodes": (str, "N", "machines, or MIN:MAX to take the number that the scheduler gave (default: 1)"),
@@ -109,7 +109,7 @@ def generate(argv: list[str]) -> None:
 
 
 def _parser(name: str, command: Callable[[list[str]], object]) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(f"easydel {name}", description=command.__doc__)
+    return Parser(f"easydel {name}", description=command.__doc__)
 
 
 def _status(result: "trainers.TrainResult") -> int:

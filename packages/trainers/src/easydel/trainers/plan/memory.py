@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -145,5 +144,5 @@ def _host_memory() -> int:
     for path in map(Path, _CGROUP_LIMITS):
         with contextlib.suppress(OSError, ValueError):  # It is absent, or says `max`.
             limits.append(int(path.read_text()))
-    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(limits) + swap if cap == resource.RLIM_INFINITY else min(min(limits) + swap, cap)
+    cap = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if psutil.LINUX else 0
+    return min(min(limits) + swap, cap) if cap > 0 else min(limits) + swap

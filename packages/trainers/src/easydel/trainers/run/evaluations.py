@@ -27,9 +27,7 @@ class Evaluations(Node):
         self.best: float | None = None
         self.misses = 0
 
-        for key in ("evaluation_steps", "keep_best"):  # Validation lets them pass if `actions` leaves out train.
-            if getattr(trainer, key) and not enabled:
-                raise ValueError(f"trainer.{key}: needs held-out rows: {HOLD_OUT}")
+        # Validation knows the metrics of the built-in methods alone.
         losses = list(method.weights) if len(method.weights) > 1 else []
         known = [f"eval_{name}" for name in ("loss", *losses, *method.metrics)]
         if self.watched not in known:

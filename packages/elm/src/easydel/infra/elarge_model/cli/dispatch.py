@@ -1,5 +1,6 @@
 """Finds a command, among ours and through entry points, and runs it."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -56,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        say(label + self.format(record), file=sys.stderr)
+        with contextlib.suppress(OSError):  # A run outlives its terminal.
+            say(label + self.format(record), file=sys.stderr)
 
 
 def _find_command(name: str) -> Command:

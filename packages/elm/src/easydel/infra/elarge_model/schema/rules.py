@@ -117,6 +117,8 @@ def _run(settings: Settings, found: Findings) -> None:
     trainer = settings.trainer
     if trainer.warmup_steps and trainer.warmup_ratio:
         found.error("trainer.warmup_ratio", "conflicts with trainer.warmup_steps; keep one of them")
+    if (trainer.learning_rate or 0) >= 1:
+        found.caution("trainer.learning_rate", f"{trainer.learning_rate:g} ruins a model; is a minus sign missing?")
     if trainer.save_directory == "":
         found.error("trainer.save_directory", "is empty")
     if "\0" in (trainer.save_directory or ""):
