@@ -89,9 +89,10 @@ def test_80_kills_of_train(tmp_path, llama, trainer):
                 "start": (lambda: True, 1.5),
                 "step": (is_new(run, "metrics.jsonl"), 0.3),
                 "save": (is_new(run, "checkpoints/.*.partial"), 0.1),
-                "export": (is_new(run, ".*.exporting/new"), 0.03),
+                "export": (is_new(run, ".*.exporting/new"), 0.1),
+                "swap": (is_new(run, ".*.exporting/during"), 0.004),
             }
-            (place,) = draw.choices(list(moments), [1, 2, 4, 3])
+            (place,) = draw.choices(list(moments), [1, 2, 4, 2, 2])
             moment, most = moments[place]
             killed = kill(["train", str(path)], log, moment, draw.uniform(0, most), number := draw.choice(SIGNALS))
             for part in "export", "adapter":
@@ -102,7 +103,7 @@ def test_80_kills_of_train(tmp_path, llama, trainer):
         assert figures(run) == figures(whole) and files(run / "export") == files(whole / "export")
         assert [one.name for one in (run / "checkpoints").iterdir()] == [str(STEPS)]
         assert not list(run.glob(".*.exporting")) and "Traceback" not in log.read_text()
-    assert kills["save"] >= 10 and kills["export"] >= 5, kills
+    assert kills["save"] >= 10 and kills["export"] + kills["swap"] >= 5, kills
 
 
 def test_40_kills_of_an_export_over_an_earlier_one(tmp_path, llama):
@@ -113,7 +114,8 @@ def test_40_kills_of_an_export_over_an_earlier_one(tmp_path, llama):
     out, draw, kills = export(runs[0], tmp_path / "out"), random.Random(2), 0
     while kills < 40:
         run, before = draw.randrange(2), files(out)
-        arguments, moment = ["export", str(runs[run]), str(out)], is_new(tmp_path, ".out.exporting/new")
-        killed = kill(arguments, tmp_path / "log.txt", moment, draw.uniform(0, 0.04), draw.choice(SIGNALS))
+        path, most = draw.choice([("new", 0.2), ("during", 0.004)])  # The second is written just before the swap.
+        arguments, moment = ["export", str(runs[run]), str(out)], is_new(tmp_path, f".out.exporting/{path}")
+        killed = kill(arguments, tmp_path / "log.txt", moment, draw.uniform(0, most), draw.choice(SIGNALS))
         assert files(out) in ((before, wanted[run], None) if killed else (wanted[run],))
         kills += killed
