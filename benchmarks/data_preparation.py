@@ -17,6 +17,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.report import table
 
 
@@ -65,13 +67,19 @@ def theirs(model: str, path: Path, cache: str, batched: bool = False) -> Any:
     )
 
 
+def _cpu_seconds() -> float:
+    """With those of the process that runs the template."""
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+
+
 def _measure(side: Any, model: str, path: Path, *options: Any) -> tuple[float, float, float]:
     with tempfile.TemporaryDirectory(dir=path.parent) as cache:
         run = side(model, path, cache, *options)
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu = time.perf_counter(), _cpu_seconds()
         run()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-        return time.perf_counter() - wall, time.process_time() - cpu, peak
+        peak += sum(child.memory_info().rss for child in psutil.Process().children()) / 1e6
+        return time.perf_counter() - wall, _cpu_seconds() - cpu, peak
 
 
 def measure(*arguments: Any) -> tuple[float, float, float]:
