@@ -167,6 +167,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("platform", ["jax", "pallas", *["triton"] * HAS_TRITON])
+@pytest.mark.heavy
 def test_shards_give_the_float64_result(platform):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.test_mesh", platform],

@@ -105,6 +105,7 @@ def test_base_training_learns_plain_text(tmp_path, llama):
     assert after < 1
 
 
+@pytest.mark.heavy
 def test_distillation_halves_the_distance_from_the_teacher(tmp_path, llama):
     teacher = tiny.write_model(tmp_path / "teacher", seed=1, initializer_range=0.1, hidden_size=48)
     draw = random.Random(0)
@@ -119,6 +120,7 @@ GRPO = {"trainer_type": "grpo", "max_prompt_length": 32, "max_completion_length"
 PROMPTS = [{"prompt": str(n), "answer": "a"} for n in range(100, 164)]
 
 
+@pytest.mark.heavy
 def test_grpo_raises_the_reward(tmp_path, llama):
     trainer = GRPO | {"total_batch_size": 8, "learning_rate": 2e-2, "beta": 0.01, "max_training_steps": 40}
     regex = {"type": "regex", "pattern": "^[a-z]"}
