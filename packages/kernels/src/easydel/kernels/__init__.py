@@ -6,11 +6,13 @@ from ._device import Device, compiling_for, current_device
 from ._float8 import float8_matmul
 from ._grouped_matmul import grouped_matmul
 from ._loss import linear_cross_entropy, token_logprobs
+from ._paged_attention import Pages, paged_attention
 from ._platform import check_platform
 from ._rms_norm import rms_norm
 
 __all__ = [
     "Device",
+    "Pages",
     "attention",
     "check_platform",
     "compiling_for",
@@ -18,6 +20,7 @@ __all__ = [
     "float8_matmul",
     "grouped_matmul",
     "linear_cross_entropy",
+    "paged_attention",
     "recording_choices",
     "rms_norm",
     "token_logprobs",
