@@ -89,7 +89,7 @@ def test_a_sample_prompt_cannot_command_the_terminal(tmp_path, llama, capsys):
 
 COMPILE = """
 import logging, jax
-from easydel.trainers.process import tune_process
+from easydel.inference.host.process import tune_process
 logging.basicConfig()
 tune_process()
 print(jax.jit(lambda x: x * 2 + 1)(3))

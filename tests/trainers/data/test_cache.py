@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from easydel.trainers.data.cache import cached
+from easydel.inference.host.cache import cached
 from tests.trainers.data.bench import chat, exchange, plain
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 
@@ -35,7 +35,7 @@ def test_the_key_is_content_tokenizer_and_template(bench):
 @pytest.mark.parametrize("large", [False, True])
 def test_an_edit_that_keeps_size_and_date_is_noticed(bench, monkeypatch, large):
     if large:
-        monkeypatch.setattr("easydel.trainers.data.cache._ALWAYS_HASHED_BYTES", 0)
+        monkeypatch.setattr("easydel.inference.host.cache._ALWAYS_HASHED_BYTES", 0)
     for text in ("one", "two"):
         os.utime(bench.write("a.txt", text), ns=(0, 0))
         assert bench.read("a.txt") == [plain(text)]

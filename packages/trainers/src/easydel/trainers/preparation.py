@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from easydel.core.hypergraph import ElasticLauncher
+from easydel.inference.host.process import tune_process
 from easydel.infra.elarge_model import Settings, check_training
 from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.factory import TaskType
@@ -12,7 +13,6 @@ from easydel.trainers.data import check_sources, load_tokenizer, prepare_data
 from easydel.trainers.data.length import run_length
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method, find_method
-from easydel.trainers.process import tune_process
 from easydel.trainers.run.pins import pin
 from easydel.trainers.step.models import check_model, find_models, load_trained_model
 
@@ -31,6 +31,8 @@ def prepare(settings: Settings, trains: bool = True) -> Job[Method]:
     check_model(settings, load_trained_model(settings, abstract=True, adapter=None))
     method = find_method(settings, task)
     tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
+    if trains and trainer.sample_prompts:  # A template may refuse a system prompt.
+        tokenizer.encode_prompt(trainer.sample_prompts[0], trainer.built_in("sample_system_prompt"))
     data = prepare_data(settings, tokenizer, method.kind, hf_config)
     length = run_length(settings, data)
 

@@ -1,32 +1,10 @@
-"""This process's part in a run: the settings that make it faster, and whether it is the one that speaks."""
+"""Of a run's processes, the first is the one that speaks."""
 
 import contextlib
-import ctypes
-import os
-import platform
-from importlib.util import find_spec
 
 import jax
 
 from easydel.infra.etils.terminal import say
-from easydel.trainers.compile_cache import keep_compilations
-from easydel.trainers.data.cache import cache_folder
-
-# No atomic sums, and no product chosen by its timing.
-DETERMINISTIC_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
-
-
-def tune_process(deterministic: bool = False) -> None:
-    """Call it before JAX starts its devices. What the user has chosen stays."""
-    if deterministic:  # A step is given these as options. This is for the other programs, such as sampling.
-        flags = os.environ.get("XLA_FLAGS", "").split()
-        ours = [f"--{flag}=true" for flag in DETERMINISTIC_FLAGS if not any(flag in given for given in flags)]
-        os.environ["XLA_FLAGS"] = " ".join([*flags, *ours])
-    keep_compilations(cache_folder() / "compilations")
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if not tuned and _has_only_cpus() and platform.libc_ver()[0] == "glibc":
-        _reuse_freed_memory()
 
 
 def tell(message: str) -> None:
@@ -34,18 +12,3 @@ def tell(message: str) -> None:
     if jax.process_index() == 0:
         with contextlib.suppress(OSError):  # A run outlives its terminal, at least until it has saved.
             say(message)
-
-
-def _has_only_cpus() -> bool:
-    """Asking JAX would start its threads."""
-    return jax.config.values["jax_platforms"] == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
-
-
-def _reuse_freed_memory() -> None:
-    """XLA allocates a step's working memory afresh each time, and glibc would have the kernel map and zero it anew.
-
-    Only the main arena can keep a block that large. The limit bounds what a fragmented heap can waste.
-    """
-    limit = min(2**31 - 1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
-    for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, limit), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-        ctypes.CDLL(None).mallopt(option, value)

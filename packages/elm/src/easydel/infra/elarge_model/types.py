@@ -27,6 +27,7 @@ class ELMConfig(TypedDict, total=False):
     mixture: SectionMap
     trainer: SectionMap
     esurge: SectionMap
+    serve: SectionMap
     actions: list[str | dict[str, Any]]
     format_version: int | None
     versions: dict[str, str] | None

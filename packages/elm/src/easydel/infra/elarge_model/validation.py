@@ -8,7 +8,7 @@ from typing import Any, cast
 from easydel.infra.factory import TaskType
 
 from .compat import upstream
-from .files.document import ConfigSource, Document, read
+from .files.document import ConfigSource, Document, read, with_server_section
 from .functions import PLACEHOLDER
 from .methods.grpo import GRPOSettings
 from .problems import ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
@@ -74,7 +74,7 @@ class Inspection:
 
 def inspect_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Inspection:
     """Raises only if the source can't be read at all."""
-    document = read(source, overrides)
+    document = with_server_section(read(source, overrides))
     model = model_for(document.data)
     given = tidy(document.data, Kind(model))
     upstream.drop_implied(given)
@@ -115,7 +115,7 @@ def check_training(settings: Settings, task: TaskType | None = None) -> None:
     apply_rules(training, found)
     check_limits(training, found, stored=False)
     if task and not settings.model.task:
-        check_task(training, task, found)
+        check_task(settings.with_value("actions", ["train", *settings.actions]), task, found)
     if not settings.mixture.informs:
         found.error("mixture.informs", NO_DATA)
     for index, reward in enumerate(settings.trainer.reward_funcs if isinstance(settings.trainer, GRPOSettings) else ()):

@@ -1,12 +1,15 @@
 """The commands of `easydel` that need JAX. Each reads its arguments before it imports anything heavy."""
 
 import argparse
+import gc
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from easydel import trainers
+from easydel.inference.cli import add_model_arguments, add_reply_arguments, check_can_serve, serve_opened
+from easydel.infra.elarge_model import Settings
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
 from easydel.infra.etils.terminal import Parser, say
 
@@ -56,6 +59,8 @@ def run(argv: list[str]) -> int:
     args = parser.parse_intermixed_args(argv)
     settings = settings_from_arguments(args)
     folder = Path(settings.trainer.save_directory)
+    if "serve" in settings.actions:
+        check_can_serve(settings.serve)
     for action in settings.actions:
         if action == "validate":
             say(f"{args.config}: ok")
@@ -63,6 +68,8 @@ def run(argv: list[str]) -> int:
             say(json.dumps(trainers.evaluate(settings)))
         elif action == "export":
             say(f"The model is in {trainers.export(folder, folder / 'export')}")
+        elif action == "serve":
+            return _serve(settings)
         elif status := _status(trainers.train(settings)):
             return status
     return 0
@@ -82,30 +89,36 @@ def export(argv: list[str]) -> None:
 def generate(argv: list[str]) -> None:
     """Streams a model's reply. Sampling follows the model's generation config unless set here."""
     parser = _parser("generate", generate)
-    parser.add_argument("model", metavar="MODEL", help="a Hub id, a Hugging Face folder or a run folder")
+    add_model_arguments(parser, overrides=False)
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="put in the chat template, if there is one")
-    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N")
-    parser.add_argument("--temperature", type=float, help="0 is greedy")
-    parser.add_argument("--top-k", type=int)
-    parser.add_argument("--top-p", type=float)
-    parser.add_argument("--repetition-penalty", type=float)
-    parser.add_argument(
-        "--no-model-defaults", dest="use_model_defaults", action="store_false", help="ignore its generation config"
-    )
-    parser.add_argument("--seed", type=int, default=0)
+    add_reply_arguments(parser, max_new_tokens=256)
     parser.add_argument("--dtype", default="fp32", help="of weights and computation (default: fp32)")
-    parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT LoRA folder to load on top")
     sampling = vars(parser.parse_args(argv))
-    name, prompt, dtype, adapter = (sampling.pop(key) for key in ("model", "prompt", "dtype", "adapter"))
+    name, adapter, prompt, system, dtype = map(sampling.pop, ("model", "adapter", "prompt", "system", "dtype"))
     if sampling["temperature"] == 0:
         sampling |= {"do_sample": False, "temperature": None}
     elif any(sampling[key] is not None for key in ("temperature", "top_k", "top_p")):
         sampling["do_sample"] = True
 
+    from easydel.inference.loading import open_model
     from easydel.trainers.cli.reply import stream_reply
 
-    stream_reply(name, adapter, dtype, prompt, lambda text: say(text, end=""), **sampling)
+    opened = open_model(name, adapter=adapter, overrides=[f"loader.dtype={dtype}"])
+    stream_reply(opened, prompt, system, lambda text: say(text, end=""), **sampling)
     say()
+
+
+def _serve(settings: Settings) -> int:
+    """What the config has trained, or else its model."""
+    from easydel.inference.host.process import tune_process
+    from easydel.inference.loading import open_config
+    from easydel.trainers.shipping.opening import open_trained
+
+    if "train" not in settings.actions:
+        tune_process()
+        return serve_opened(open_config(settings), settings.model.name_or_path)
+    gc.collect()  # The engine sizes its cache by the memory that is free.
+    return serve_opened(open_trained(settings), settings.trainer.save_directory)
 
 
 def _parser(name: str, command: Callable[[list[str]], object]) -> argparse.ArgumentParser:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.inference.host.tokenizer import load_tokenizer
 from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model import Settings
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
@@ -27,7 +28,6 @@ from easydel.trainers.data.kinds.base import Example, Kind, ids_of, is_target
 from easydel.trainers.data.length import run_length
 from easydel.trainers.data.prepare import check_sources, data_kind, load_store, make_kind, prepare_data
 from easydel.trainers.data.sources.informs import open_sources
-from easydel.trainers.data.tokenizer import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -49,9 +49,9 @@ def main(argv: list[str]) -> int:
     if target is None and (count or -1 not in within):  # Otherwise this machine's devices serve.
         _choose_devices(count or math.prod((*within, *across)))
 
+    from easydel.inference.host.process import tune_process
     from easydel.trainers.plan.advice import advise
     from easydel.trainers.plan.estimate import estimate, is_stand_in
-    from easydel.trainers.process import tune_process
 
     tune_process()
     logging.getLogger("easydel.kernels").setLevel(logging.WARNING)  # The report names them.

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.inference.host.cache import cache_folder, cached, digest, file_digest
 from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.elarge_model import Settings, load_settings
 from easydel.infra.elarge_model.validation import inspect_config
@@ -25,7 +26,6 @@ from easydel.trainers.data.batching.convert import convert
 from easydel.trainers.data.batching.holdout import hold_out
 from easydel.trainers.data.batching.split import Corpus, Layout, Split, StoredSplit
 from easydel.trainers.data.batching.store import Store, is_current, write_store
-from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
 from easydel.trainers.data.kinds.base import Kind, Limits
 from easydel.trainers.data.sources.informs import open_sources
 from easydel.trainers.data.sources.source import Source

@@ -49,7 +49,7 @@ def fingerprint_of(job: Job) -> Json:
 def trainer_keys(settings: Settings) -> Json:
     """Defaults are left out, so that a key added later changes no fingerprint."""
     trainer, defaults = (to_jsonable(one, import_paths=False)["trainer"] for one in (settings, load_settings(_BARE)))
-    for name in "deterministic", "save_interval_minutes":
+    for name in "deterministic", "save_interval_minutes", "sample_system_prompt":
         if declared(type(settings.trainer))[name].key is declared(MethodSettings)[name].key:
             del trainer[name]  # Ours is free to change. A plug-in's key of that name is like its others.
         del defaults[name]

@@ -62,9 +62,10 @@ def fit(
 def _show_samples(graph: HyperGraph, job: Job) -> None:
     model, tokenizer = graph["*/model"].module, job.tokenizer
     when = "after" if graph.global_counters.steps["train"] else "before"
+    system = job.resolved.trainer.built_in("sample_system_prompt")
     for prompt in job.resolved.trainer.sample_prompts:
         pieces = model.generate(
-            ids := np.array([tokenizer.encode_prompt(prompt)]),
+            ids := np.array([tokenizer.encode_prompt(prompt, system)]),
             max_new_tokens=job.resolved.trainer.sample_max_new_tokens,
             use_model_defaults=False,
             eos_token_id=tokenizer.stop_ids or None,

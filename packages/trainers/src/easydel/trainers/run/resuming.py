@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 
 from easydel.core.hypergraph import Diverged, HyperGraph, differences, find_checkpoint
+from easydel.inference.host.cache import digest
 from easydel.infra.factory.hub import Json
-from easydel.trainers.data.cache import digest
 from easydel.trainers.job import Job
 from easydel.trainers.run.fingerprint import check_same_run, decisive, fingerprint_of
 from easydel.trainers.run.folder import check_length

@@ -1,11 +1,12 @@
 """A run's trained model, from its folder alone."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from easydel.core.hypergraph import find_checkpoint
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.infra.elarge_model import load_settings
+from easydel.infra.elarge_model import Settings, load_settings
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data import load_tokenizer
 from easydel.trainers.run.fingerprint import check_same_model, warn_of_other_files
@@ -17,22 +18,27 @@ from easydel.trainers.step.models import load_trained_model
 class StoredRun:
     """`run` is a run folder or one of its checkpoints. `checkpoint` is a step or "best"; the default is the newest.
 
-    `loader` overrides keys of that section.
+    `resolve` makes the settings from those sections of the run's config that shape the weights.
     """
 
-    def __init__(self, run: str | os.PathLike[str], checkpoint: int | str | None = None, **loader: str) -> None:
-        self.folder, self._source = _locate(Path(run).expanduser(), checkpoint)
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        checkpoint: int | str | None = None,
+        resolve: Callable[[Json], Settings] = load_settings,
+    ) -> None:
+        self.folder, self._source = locate(Path(run).expanduser(), checkpoint)
         self.config = saved = read_config(self.folder)
         # Only what shapes the weights: the run's devices, data and reward functions need not be at hand.
-        wanted = {"model": saved["model"], "loader": saved["loader"] | loader, "quantization": saved["quantization"]}
+        wanted = {"model": saved["model"], "loader": saved["loader"], "quantization": saved["quantization"]}
         wanted["trainer"] = {key: saved["trainer"][key] for key in ("lora", "seed")}
-        self.settings, self._pins = pin(load_settings(wanted | {"actions": ["export"]}), self._source)
+        self.settings, self._pins = pin(resolve(wanted | {"actions": ["export"]}), self._source)
+        if self._source == self.folder and not any(self.folder.glob("checkpoints/[0-9]*")):
+            raise FileNotFoundError(f"The run in {self.folder} has no checkpoint: `easydel train` it first.")
         self.tokenizer = load_tokenizer(self.settings.model, self.settings.loader, self._pins.rules)
 
     def load(self) -> tuple[EasyDeLBaseModule, int | None]:
         """The model, and the step that it had reached."""
-        if self._source == self.folder and not any(self.folder.glob("checkpoints/[0-9]*")):
-            raise FileNotFoundError(f"The run in {self.folder} has no checkpoint: `easydel train` it first.")
         if is_adapted(self.config):  # Such a checkpoint lacks the frozen weights.
             config = self.folder / "config.json"
             cure = f"Name the weights that the run started from in {config}, under model.name_or_path."
@@ -48,7 +54,7 @@ def is_adapted(config: Json) -> bool:
     return bool(config["trainer"]["lora"] or config["model"]["adapter"])
 
 
-def _locate(path: Path, checkpoint: int | str | None) -> tuple[Path, Path]:
+def locate(path: Path, checkpoint: int | str | None) -> tuple[Path, Path]:
     """The run folder, and the place to load from."""
     if not path.is_dir():
         raise FileNotFoundError(f"There is no run folder at {path}.")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from easydel.trainers.data.cache import cache_folder, digest, file_digest
+from easydel.inference.host.cache import cache_folder, digest, file_digest
 
 _SAMPLE_BYTES = 1 << 16
 

@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 
 from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, MetricNode, ModuleNode, Node
+from easydel.inference.host.process import DETERMINISTIC_FLAGS
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model.schema import MethodSettings, TrainerSettings
 from easydel.kernels import current_device
@@ -21,7 +22,6 @@ from easydel.modules import lora
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term
-from easydel.trainers.process import DETERMINISTIC_FLAGS
 from easydel.trainers.step.models import load_guide, load_trained_model
 from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule

@@ -15,14 +15,17 @@ from .commands import BUILT_IN, USER_ERRORS, Command, complain
 # These names are ours for good. Any that we add gives way to a plug-in's.
 _RELEASED = ("validate", "show", "schema", "doctor", "data", "plan", "train", "eval", "run", "generate", "export")
 _OUR_MODULES = ("easydel.infra.", "easydel.trainers.", "easydel.inference.")
-_TRAINERS_COMMANDS = {
-    "data": "show rendered examples and their targets",
-    "plan": "estimate parameters, memory and FLOPs",
-    "train": "train, or resume",
-    "eval": "evaluate on held-out rows",
-    "run": "carry out a config's actions",
-    "generate": "stream a model's reply",
-    "export": "write a checkpoint as a Hugging Face folder",
+# The commands of our other packages.
+_ELSEWHERE = {
+    "data": ("easydel-trainers", "show rendered examples and their targets"),
+    "plan": ("easydel-trainers", "estimate parameters, memory and FLOPs"),
+    "train": ("easydel-trainers", "train, or resume"),
+    "eval": ("easydel-trainers", "evaluate on held-out rows"),
+    "run": ("easydel-trainers", "carry out a config's actions"),
+    "generate": ("easydel-trainers", "stream a model's reply"),
+    "export": ("easydel-trainers", "write a checkpoint as a Hugging Face folder"),
+    "chat": ("easydel-inference", "talk with a model"),
+    "serve": ("easydel-inference", "serve a model through OpenAI's API"),
 }
 
 
@@ -69,14 +72,16 @@ def _find_command(name: str) -> Command:
         return max(points, key=lambda point: point.module.startswith(_OUR_MODULES) == (name in _RELEASED)).load()
     if name in BUILT_IN:
         return BUILT_IN[name]
-    if name in _TRAINERS_COMMANDS:
-        raise ImportError(f"`easydel {name}` comes with the easydel-trainers package, which is not installed")
+    if name in _ELSEWHERE:
+        raise ImportError(f"`easydel {name}` comes with the {_ELSEWHERE[name][0]} package, which is not installed")
     if name == "--version":
         return lambda _: say(f"easydel-elm {metadata.version('easydel-elm')}")
     summaries = {name: command.__doc__ for name, command in BUILT_IN.items()}
-    for other, summary in _TRAINERS_COMMANDS.items():
-        summaries[other] = summary if other in installed.names else f"{summary} (needs easydel-trainers)"
-    summaries |= {point.name: f"from {point.module}" for point in installed if point.name not in summaries}
+    for other, (package, summary) in _ELSEWHERE.items():
+        summaries[other] = summary if other in installed.names else f"{summary} (needs {package})"
+    for point in installed:
+        if point.name not in summaries or not (point.name in _RELEASED or point.module.startswith(_OUR_MODULES)):
+            summaries[point.name] = f"from {point.module}"
     if name not in ("", "-h", "--help", "help"):
         raise ValueError(f"unknown command {name!r}{did_you_mean(name, summaries) or '; see `easydel --help`'}")
     lines = "".join(f"\n  {other:<10} {summary}" for other, summary in summaries.items())

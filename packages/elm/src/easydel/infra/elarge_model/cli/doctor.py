@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, entry_points, version
 from easydel.infra.etils.terminal import say
 from easydel.infra.factory import registry
 
-_PARTS = ("etils", "factory", "elm", "kernels", "models", "hypergraph", "trainers")
+_PARTS = ("etils", "factory", "elm", "kernels", "models", "hypergraph", "inference", "trainers")
 _LIBRARIES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "eformer"),
     *("jax-cuda12-plugin", "jax-cuda13-plugin", "jax-triton", "triton", "libtpu"),

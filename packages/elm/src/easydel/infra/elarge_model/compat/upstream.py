@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..values import lookup
 
 WRAPPERS = ("config", "elarge_model", "elm")
+SERVE = ("serve", "server")
 
 # Names, or patterns with `*`.
 NO_EFFECT: dict[str, list[str]] = {
@@ -28,6 +29,7 @@ NO_EFFECT: dict[str, list[str]] = {
             sequence_axis_name sp_is_ep_bound use_expert_tensor_mode use_qmm_best_config use_ring_of_experts
             use_scan_mlp use_sharded_kv_caching use_sharding_constraint""",
         "esurge": "*",
+        "serve": "log_level oai_like_processor",
         "mixture": """
             block_mixture cache_expiry_seconds cache_remote_files cloud_* dask_storage_options enable_caching
             mixture_block_size num_workers pack_eos_token_id pack_on_the_fly pack_shuffle pack_shuffle_buffer_factor
@@ -77,6 +79,14 @@ REFUSED: dict[str, dict[str, Refusal]] = {
         **_each("bits kv_cache_quantization_config quantization_config", "use the quantization section"),
         **_each("fcm_max_ratio fcm_min_ratio", "there is no forgetful causal masking", 0),
         **_each("mla_attn_dtype", "use attn_dtype"),
+    },
+    "serve": {
+        **_each("admin_key", "set EASYDEL_API_KEY, which keeps the key out of the run folder"),
+        **_each("enable_cors cors_origins ssl_certfile ssl_keyfile", "put a proxy in front of the server", False),
+        **_each("enable_function_calling", "a request without tools gets no calls", True),
+        **_each("tool_parser_name", "the chat template decides that", "auto"),
+        **_each("reload", _REMOVE, False),
+        **_each("workers", "one process holds the model", 1),
     },
     "mixture": {
         **_each("mixture_weights", "give each of mixture.informs a weight", {}),
@@ -134,7 +144,6 @@ LACKING: dict[str, list[str]] = {
         "trainer.trainer_type": """
             agentic_moshpit bco cpo embedding gfpo gkd gspo nash_md on_policy_distillation ppo rlvr sdpo seq_kd
             sparse_distillation xpo""",
-        "actions": "serve server",
     }.items()
 }
 

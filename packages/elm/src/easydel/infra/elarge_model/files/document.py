@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-from ..compat.upstream import WRAPPERS
+from easydel.infra.etils.choices import fold
+
+from ..compat.upstream import SERVE, WRAPPERS
 from ..problems import ConfigError, KeyPath, Problem, dotted
 from ..schema.keys import Kind
 from ..schema.registry import catalog, model_for
@@ -52,6 +54,21 @@ def read(source: ConfigSource, overrides: Sequence[str] = ()) -> Document:
         if not isinstance(value, Mapping):
             document.origins = {key: at for key, at in document.origins.items() if key[: len(path)] != path}
         document.origins[path] = "override"
+    return document
+
+
+def with_server_section(document: Document) -> Document:
+    """EasyDeL writes the server's keys under its action. They join the `serve` section, where that lacks them."""
+    actions = document.data.get("actions")
+    actions = list(actions) if isinstance(actions, list | tuple) else [actions]
+    for index, action in enumerate(actions):
+        match list(action.items()) if isinstance(action, Mapping) else ():
+            case [(name, Mapping() as options)] if fold(str(name)) in SERVE:
+                lines = {("serve", key): document.origins.get(("actions", index, name, key)) for key in options}
+                actions[index] = name
+                data = {"serve": layered(options, document.data.get("serve") or {}), "actions": actions}
+                origins: dict[KeyPath, str] = {path: at for path, at in lines.items() if at}
+                return Document(document.data | data, origins | document.origins, document.repeats)
     return document
 
 

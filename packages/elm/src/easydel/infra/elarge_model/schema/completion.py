@@ -17,7 +17,7 @@ from .settings import MODEL_SECTIONS, Settings
 
 Changes = Iterator[tuple[str, object]]
 
-_ACTIONS = Choices(("validate", "train", "eval", "export"))
+_ACTIONS = Choices({name: name for name in ("validate", "train", "eval", "export", "serve")} | {"server": "serve"})
 _DEFAULT_BLOCK_SIZE = 64
 
 
@@ -25,7 +25,7 @@ def complete(settings: Settings, given: Mapping[str, Any], found: Findings) -> S
     """`given` is the config before defaults, which shows what the user set."""
     for path, value in _synonyms(settings, given, found):
         settings = settings.with_value(path, value)
-    for step in (_actions, _models, _quantization, _other_methods, _no_effect):
+    for step in (_actions, _engine, _models, _quantization, _other_methods, _no_effect):
         for path, value in step(settings, found):
             settings = settings.with_value(path, value)
     return settings
@@ -58,10 +58,23 @@ def _actions(settings: Settings, found: Findings) -> Changes:
         elif name not in _ACTIONS.meanings:
             found.error(path, _ACTIONS.complaint(name, path))
         elif options:
-            found.error(path, f"{name} takes no options")
+            found.error(path, f"{name} takes {'a mapping of' if name in upstream.SERVE else 'no'} options")
+        elif "serve" in actions:
+            found.error(path, "would never run: serve goes on until it is stopped, so it must come last")
         else:
-            actions.append(name)
+            actions.append(_ACTIONS.meanings[name])
     yield "actions", actions
+
+
+def _engine(settings: Settings, found: Findings) -> Changes:
+    """A mistake here stops only a config that serves. In any other, the default takes its place."""
+    if (size := settings.esurge.page_size).bit_count() != 1:
+        found.error("esurge.page_size", f"expected a power of two, got {size}")
+        yield "esurge.page_size", catalog()["esurge.page_size"].key.default
+    if "serve" not in settings.actions:
+        spared = [problem for problem in found.errors if problem.path[:-1] == ("esurge",)]
+        found.errors = [problem for problem in found.errors if problem not in spared]
+        found.cautions += spared
 
 
 def _models(settings: Settings, found: Findings) -> Changes:

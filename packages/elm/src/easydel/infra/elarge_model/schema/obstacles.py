@@ -38,6 +38,8 @@ def check_task(settings: Settings, task: TaskType, found: Findings) -> None:
     """The rules that need the task of the trained model."""
     if settings.trainer.sample_prompts and task not in WRITES_TEXT:
         found.obstacle("trainer.sample_prompts", f"a model for {task.value} doesn't generate text; leave this out")
+    if "serve" in settings.actions and task not in WRITES_TEXT:
+        found.obstacle("actions", f"a model for {task.value} doesn't generate text, so it can't be served")
     settings.trainer.check_task(settings, task, found)
 
 

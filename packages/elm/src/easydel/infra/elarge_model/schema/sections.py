@@ -92,8 +92,8 @@ class BaseValuesSettings(Section):
     partition_axis: PartitionAxis | None = key("Wins over `sharding.partition_axis`.")
     platform: str | None = key("Wins over `platform.platform`.", choices=etils.EasyDeLPlatforms)
     backend: str | None = key("Wins over `platform.backend`.", choices=etils.EasyDeLBackends)
-    freq_max_position_embeddings: int | None = key("No table has a fixed length.", ge=1, no_effect=True)
-    mask_max_position_embeddings: int | None = key("No mask has a fixed length.", ge=1, no_effect=True)
+    mask_max_position_embeddings: int | None = key(ge=1, read_as="esurge.max_model_len")
+    freq_max_position_embeddings: int | None = key(ge=1, read_as="esurge.max_model_len")
 
 
 class BaseConfigSettings(Section):
@@ -101,7 +101,20 @@ class BaseConfigSettings(Section):
 
 
 class ESurgeSettings(Section):
-    max_model_len: int | None = key("Mirrors the `*_max_position_embeddings` keys.", ge=1, no_effect=True)
+    max_model_len: int | None = key("Tokens of a prompt with its reply. Unset: the model's, up to 8192.", ge=1)
+    max_num_seqs: int = key("Sequences that run at once.", 32, ge=1)
+    max_num_batched_tokens: int | None = key("Tokens read in one step. Unset: chosen for the device.", ge=1)
+    page_size: int = key("Tokens in a page of the cache: a power of two.", 128, ge=1)
+    hbm_utilization: float = key("The share of free memory that the cache may take.", 0.8, gt=0, le=1)
+    enable_prefix_caching: bool = key("Reuse the pages of a prompt's start that was read before.", True)
+
+
+class ServeSettings(Section):
+    host: str = key("The address to listen on.", "127.0.0.1")
+    port: int = key("The port to listen on; 0 takes a free one.", 11556, ge=0, le=65535)
+    served_model_name: str | None = key("What clients call the model. Unset: its name or path.")
+    max_queue: int = key("Requests that may wait for their turn.", 256, ge=0)
+    require_api_key: bool = key("Refuse to start without a key, such as `EASYDEL_API_KEY`.", False)
 
 
 class InformSettings(Section):
@@ -192,6 +205,7 @@ class TrainerSettings(Section):
     metric_for_best_model: str = key("What `keep_best` and early stopping watch.", "eval_loss")
     greater_is_better: bool | None = key("Unset: judged from the metric's name.")
     sample_prompts: list[str] = key("Replies to these are printed before and after training.", [])
+    sample_system_prompt: str | None = key("The system message before each of them. Unset: the template's own.")
     sample_max_new_tokens: int = key("The length of those replies.", 48, ge=1)
     max_prompt_length: int | None = key("Tokens per prompt.", ge=1)
     max_completion_length: int | None = key("Tokens per completion.", ge=1)

@@ -69,9 +69,10 @@ class Settings(Section):
     base_config: sections.BaseConfigSettings = key("How the model is run.")
     mixture: sections.MixtureSettings = key("The data.")
     trainer: MethodSettings = key("The method, the optimizer and the run folder.")
-    esurge: sections.ESurgeSettings = key("EasyDeL's serving engine, which this stack lacks.", no_effect=True)
+    esurge: sections.ESurgeSettings = key("The inference engine. A bad value stops only what would start it.")
+    serve: sections.ServeSettings = key("The server. These keys may also stand under the `serve` action.")
     actions: list[str | dict[str, Any]] = key(
-        "What `easydel run` does, in order: `validate`, `train`, `eval`, `export`.", ["train"]
+        "What `easydel run` does, in order: `validate`, `train`, `eval`, `export`, `serve`.", ["train"]
     )
     format_version: int | None = key("Written into a run folder's config.json.", no_effect=True)
     versions: dict[str, str] | None = key("Written into a run folder's config.json.", no_effect=True)

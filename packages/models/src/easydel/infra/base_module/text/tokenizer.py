@@ -115,12 +115,14 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=skip_special_tokens)
 
-    def encode_prompt(self, prompt: str | list[Message]) -> list[int]:
-        """The ids after which the model should reply: in the chat template if there is one."""
+    def encode_prompt(self, prompt: str | list[Message], system: str | None = None) -> list[int]:
+        """The ids after which the model should reply: in the chat template if there is one. `system` needs one."""
         if isinstance(prompt, str):
-            if not self.has_template:
+            if not self.has_template and system is None:
                 return self.encode(prompt)
             prompt = [{"role": "user", "content": prompt}]
+        if system is not None:
+            prompt = [{"role": "system", "content": system}, *prompt]
         return self._encode_bare(self.template().render(prompt, prompt=True))
 
     def encode_exchange(self, prompt: str | list[Message], reply: str) -> list[int]:

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from easydel.inference.host.cache import file_stamp
 from easydel.trainers.data.batching.convert import Outcome
 from easydel.trainers.data.batching.remarks import Remarks, overheard
-from easydel.trainers.data.cache import file_stamp
 from easydel.trainers.data.kinds.base import Example
 
 # A file per column, so that planning an epoch touches only `lengths`.

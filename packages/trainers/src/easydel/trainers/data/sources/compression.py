@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from easydel.trainers.data.cache import naming_full_disk
+from easydel.inference.host.cache import naming_full_disk
 from easydel.trainers.data.sources.limits import check_expansion
 
 _BLOCK = 2**16

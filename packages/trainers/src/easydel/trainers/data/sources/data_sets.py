@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from easydel.inference.host.cache import file_digest, naming_full_disk
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import dataset_commit
-from easydel.trainers.data.cache import file_digest, naming_full_disk
 from easydel.trainers.data.sources.columns import without_nulls
 from easydel.trainers.data.sources.files import walk
 from easydel.trainers.data.sources.readers import Row, check_sizes

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from easydel.inference.host.cache import file_digest
 from easydel.infra.etils.notices import note_once, warn_once
-from easydel.trainers.data.cache import file_digest
 from easydel.trainers.data.sources.columns import KNOWN_COLUMNS
 from easydel.trainers.data.sources.readers import Row, named_type, read_file
 from easydel.trainers.data.sources.source import Position, Source, rows_from

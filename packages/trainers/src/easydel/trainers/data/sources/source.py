@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from easydel.inference.host.cache import digest
 from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model.schema import InformSettings
-from easydel.trainers.data.cache import digest
 from easydel.trainers.data.sources.columns import column_name, is_blank
 from easydel.trainers.data.sources.json_values import named_chat, with_exact_chats
 from easydel.trainers.data.sources.limits import check_blanks

@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.base_module.text.tokenizer import ALL_FILES, VOCABULARIES
 from easydel.infra.elarge_model.schema import LoaderSettings, ModelSettings
 from easydel.infra.factory.hub import ModelFiles
-from easydel.trainers.data.cache import cache_folder, cached, digest, file_digest
+
+from .cache import cache_folder, cached, digest, file_digest
 
 
 def load_tokenizer(
@@ -32,6 +34,8 @@ def _convert(name: str, files: Mapping[str, Path]) -> dict[str, Path]:
     """Older models have a bare vocabulary. transformers makes a tokenizer.json of it, once."""
 
     def build(folder: Path) -> None:
+        if find_spec("transformers") is None:
+            raise ImportError(f"{name} has no tokenizer.json. To make one: pip install 'easydel-inference[convert]'")
         from transformers import AutoTokenizer, SiglipTokenizer
 
         vocabulary = next(files[file] for file in VOCABULARIES if file in files)

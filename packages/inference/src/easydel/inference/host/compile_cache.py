@@ -15,7 +15,7 @@ def keep_compilations(folder: Path) -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    with contextlib.suppress(ImportError, AttributeError):  # A later JAX may move these private names, and still train.
+    with contextlib.suppress(ImportError, AttributeError):  # A later JAX may move these private names, and still run.
         _write_whole_entries()
 
 

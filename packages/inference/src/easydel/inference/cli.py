@@ -1,0 +1,119 @@
+"""`easydel serve` and `easydel chat`. Each reads its arguments before it imports anything heavy."""
+
+import argparse
+import json
+import os
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from easydel.infra.elarge_model.schema.keys import declared
+from easydel.infra.elarge_model.schema.sections import ServeSettings
+from easydel.infra.etils.terminal import Parser
+
+from .params import SamplingParams
+
+if TYPE_CHECKING:
+    from .loading import Opened
+
+_SERVER_OPTIONS = {
+    "host": (str, "HOST"),
+    "port": (int, "N"),
+    "served_model_name": (str, "NAME"),
+    "max_queue": (int, "N"),
+}
+_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty")
+
+
+def serve(argv: list[str]) -> int:
+    """Serves a model through OpenAI's API, until Ctrl-C or SIGTERM."""
+    parser = Parser("easydel serve", description=serve.__doc__)
+    add_model_arguments(parser, overrides=True)
+    for name, (kind, metavar) in _SERVER_OPTIONS.items():
+        key = declared(ServeSettings)[name].key
+        meaning = key.doc if key.default is None else f"{key.doc} Default: {key.default}."
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
+    parser.add_argument("--api-key", metavar="KEY", help="What clients must send. Unset: EASYDEL_API_KEY.")
+    args = parser.parse_intermixed_args(argv)
+    options = {name: value for name in _SERVER_OPTIONS if (value := getattr(args, name)) is not None}
+    check_can_serve(ServeSettings(), args.api_key)
+
+    from .loading import open_model
+
+    overrides = [*args.overrides, f"serve={json.dumps(options, ensure_ascii=False)}"]
+    return serve_opened(open_model(args.model, adapter=args.adapter, overrides=overrides), args.model, args.api_key)
+
+
+def check_can_serve(settings: ServeSettings, api_key: str | None = None) -> str | None:
+    """What `easydel run` must know before it trains. Gives the API key, if there is one."""
+    if missing := [name for name in ("fastapi", "prometheus_client", "uvicorn") if find_spec(name) is None]:
+        raise ImportError(f"The server needs {', '.join(missing)}: pip install 'easydel-inference[serve]'")
+    key = os.environ.get("EASYDEL_API_KEY") if api_key is None else api_key
+    # An empty one is most likely a variable that wasn't set, and must not leave the server open.
+    if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+        source = "EASYDEL_API_KEY" if api_key is None else "--api-key"
+        raise ValueError(f"{source} must be one or more ASCII letters, digits or signs, with no space")
+    if settings.require_api_key and key is None:
+        raise ValueError("serve.require_api_key is set, and there is no key: set EASYDEL_API_KEY")
+    return key
+
+
+def serve_opened(opened: "Opened", name: str, api_key: str | None = None) -> int:
+    """Serves as the `serve` settings say, and gives the exit status. Those may rename the model."""
+    from . import server
+    from .loading import build_engine, default_sampling
+
+    settings = opened.settings.serve
+    return server.serve(
+        lambda: build_engine(opened),
+        name=settings.served_model_name or name,
+        host=settings.host,
+        port=settings.port,
+        api_key=check_can_serve(settings, api_key),
+        max_queue=settings.max_queue,
+        defaults=default_sampling(opened.tokenizer),
+    )
+
+
+def chat(argv: list[str]) -> int:
+    """Talks with a model, a message to a line. Ctrl-C stops a reply, /reset starts afresh, and Ctrl-D ends."""
+    parser = Parser("easydel chat", description=chat.__doc__)
+    add_model_arguments(parser, overrides=True)
+    add_reply_arguments(parser, max_new_tokens=None)
+    args = parser.parse_intermixed_args(argv)
+    given: dict[str, Any] = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
+    if args.max_new_tokens is not None and args.max_new_tokens < 1:
+        parser.error("--max-new-tokens must be at least 1")
+    SamplingParams(max_tokens=args.max_new_tokens, **given)
+
+    from .conversation import Conversation, talk
+    from .loading import build_engine, default_sampling, open_model
+
+    opened = open_model(args.model, adapter=args.adapter, overrides=["esurge.max_num_seqs=1", *args.overrides])
+    sampling = default_sampling(opened.tokenizer) if args.use_model_defaults else {"temperature": 0.0}
+    if given.keys() & {"top_k", "top_p"}:  # A filter asks for sampling.
+        sampling["temperature"] = sampling.get("temperature") or 1.0
+    params = SamplingParams(max_tokens=args.max_new_tokens, seed=args.seed, **sampling | given)
+    return talk(Conversation(opened.tokenizer, args.system), build_engine(opened), params)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, overrides: bool) -> None:
+    """What `open_model` takes. With `overrides`, parse with `parse_intermixed_args`."""
+    parser.add_argument("model", metavar="MODEL", help="a Hub id, or the folder of a model, an adapter or a run")
+    if overrides:
+        examples = "such as esurge.max_model_len=4096, loader.dtype=bf16 or quantization.model=nf4"
+        parser.add_argument("overrides", nargs="*", default=[], metavar="section.key=value", help=examples)
+    parser.add_argument("--adapter", metavar="FOLDER", help="a PEFT LoRA folder to load on top")
+
+
+def add_reply_arguments(parser: argparse.ArgumentParser, max_new_tokens: int | None) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    limit = f"of a reply (default: {max_new_tokens or 'as many as fit'})"
+    parser.add_argument("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help=limit)
+    parser.add_argument("--temperature", type=float, help="0 is greedy")
+    parser.add_argument("--top-k", type=int)
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--repetition-penalty", type=float)
+    parser.add_argument(
+        "--no-model-defaults", dest="use_model_defaults", action="store_false", help="ignore its generation config"
+    )
+    parser.add_argument("--seed", type=int, default=0)

@@ -1,0 +1,46 @@
+"""A run folder as a model to sample from. easydel-inference finds `open_run` through an entry point."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from easydel.inference.loading import Opened, check_writes_text, open_config
+from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.values import lookup
+from easydel.infra.factory.hub import Json
+from easydel.trainers.run.folder import read_config
+from easydel.trainers.run.stored import StoredRun, locate
+from easydel.trainers.shipping.export_folder import export_is_current
+
+_OF_THE_WEIGHTS = ("model.adapter", "quantization.model", "quantization.block_size")
+
+
+def open_run(path: Path, adapter: str | None, resolve: Callable[[Json], Settings]) -> Opened:
+    """The newest checkpoint, or the one that `path` is. An export of the newest serves, since it needs no base model.
+
+    `resolve` applies the user's overrides to a config.
+    """
+    folder, source = locate(path, None)
+    saved = read_config(folder)
+    engine = {"esurge": saved.get("esurge")}
+    if source == folder and export_is_current(folder):
+        return open_config(resolve(engine | {"model": _exported(folder, saved) | {"adapter": adapter}}))
+    run = StoredRun(path, None, lambda config: resolve(config | engine))
+    changed = [key for key in _OF_THE_WEIGHTS if lookup(run.settings, key) != lookup(saved, key)]
+    for wanted in ["--adapter"] if adapter else changed:
+        raise ValueError(f"{wanted} needs whole weights: `easydel export` the run in {path}, and name that.")
+    check_writes_text(run.settings)
+    return Opened(run.settings, run.tokenizer, lambda: run.load()[0])
+
+
+def open_trained(settings: Settings) -> Opened:
+    """What `train` has just made of a config, run as that config's other sections say."""
+    folder = Path(settings.trainer.save_directory).expanduser()
+    saved = read_config(folder)
+    # Quantizing the merged weights would round away much of what the adapter has learnt.
+    quantized = settings.quantization.model
+    model = saved["model"] | {"adapter": str(folder / "adapter")} if quantized else _exported(folder, saved)
+    return open_config(settings.with_value("model", load_settings({"model": model}).model))
+
+
+def _exported(folder: Path, saved: Json) -> Json:
+    return {"name_or_path": str(folder / "export"), "chat_template_kwargs": saved["model"].get("chat_template_kwargs")}
