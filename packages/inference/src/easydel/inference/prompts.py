@@ -1,19 +1,23 @@
 """Turns a chat in OpenAI's form into a prompt, through the model's own template."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.base_module.text.sandbox import TemplateLimitError
 from easydel.infra.base_module.text.template import Message
+from easydel.infra.etils.notices import warn_once
 
 from .params import Prompt
 from .parsers import strict_json
 
 if TYPE_CHECKING:
     from .images import ChatImages
+
+MAX_MESSAGES = 4096
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _DEVELOPER = re.compile(r"""["']developer["']""")
@@ -30,6 +34,8 @@ class Prompts:
     def __init__(self, tokenizer: Tokenizer):
         self._tokenizer = tokenizer
         self._sees = "vision_config" in tokenizer.model_config
+        self._images: ChatImages | None = None
+        self._loading = threading.Lock()
 
     def encode(
         self,
@@ -40,33 +46,37 @@ class Prompts:
         """The prompt after which the assistant replies. Raises ValueError for a chat that can't be one."""
         tools = [_tool(tool, f"tools[{n}]") for n, tool in enumerate(_list(tools, "tools"))] or None
         template = self._tokenizer.template(tools)
+        if not 0 < len(messages := _list(messages, "messages")) <= MAX_MESSAGES:
+            raise ValueError(f"messages must have from 1 to {MAX_MESSAGES} items, not {len(messages)}")
         sources: list[Any] = []
-        chat = [self._message(one, f"messages[{n}]", sources) for n, one in enumerate(_list(messages, "messages"))]
-        if not chat:
-            raise ValueError("messages is empty")
+        chat = [self._message(message, f"messages[{n}]", sources) for n, message in enumerate(messages)]
         if not _DEVELOPER.search(template.source):
             chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
-        kwargs = {} if chat_template_kwargs is None else _mapping(chat_template_kwargs, "chat_template_kwargs")
-        _json(kwargs, "chat_template_kwargs")
+        kwargs = _variables(chat_template_kwargs, template.source)
         try:
             text = template.with_kwargs(kwargs).render_prompt(chat, tools)
         except TemplateLimitError as error:  # Here it fails one request, not every row of a data set.
             raise ValueError(str(error)) from None
-        expanded, inputs = self._images.prompt(text, sources) if sources else (text, {})
-        ids = self._tokenizer.backend.encode(expanded, add_special_tokens=False).ids
+        expanded, inputs = self._load_images().prompt(text, sources) if sources else (text, {})
+        # Unlike `encode`, this lets other threads run, such as the engine's.
+        ids = self._tokenizer.backend.encode_batch_fast([expanded], add_special_tokens=False)[0].ids
         # A processor, unlike a tokenizer, adds the BOS that a template leaves out.
         if self._sees and tuple(ids[: len(before := self._tokenizer.affixes[0])]) != before:
             ids = [*before, *ids]
         return ChatPrompt(Prompt(ids, inputs), text)
 
-    @cached_property
-    def _images(self) -> "ChatImages":
-        try:
-            from .images import ChatImages
+    def _load_images(self) -> "ChatImages":
+        with self._loading:  # transformers imports its parts lazily, which two threads can't do at once.
+            if not self._images:
+                try:
+                    from .images import ChatImages
 
-            return ChatImages(self._tokenizer, self._tokenizer.model_config)
-        except ModuleNotFoundError as error:
-            raise ImportError(f"images need {error.name}; install easydel-inference[images]") from None
+                    images = ChatImages(self._tokenizer, self._tokenizer.model_config)
+                    _ = images.processor
+                except ModuleNotFoundError as error:
+                    raise ImportError(f"images need {error.name}; install easydel-inference[images]") from None
+                self._images = images
+            return self._images
 
     def _message(self, given: Any, where: str, sources: list[Any]) -> Message:
         given = _mapping(given, where)
@@ -103,7 +113,23 @@ class Prompts:
                 source = next((part[key] for key in (kind, "url", "path") if key in part), None)
                 sources.append(source.get("url") if isinstance(source, Mapping) else source)
                 parts.append({"type": "image"})
-        return parts if self._sees else "".join(part["text"] for part in parts)
+        if self._sees and (len(parts) > 1 or parts == [{"type": "image"}]):
+            return parts
+        return "".join(part["text"] for part in parts)
+
+
+def _variables(kwargs: Any, source: str) -> dict[str, Any]:
+    """Those that the template reads. A warning that named the others would be remembered for every new name."""
+    given = {} if kwargs is None else _json(_mapping(kwargs, "chat_template_kwargs"), "chat_template_kwargs")
+    known = {name: value for name, value in given.items() if name in _words(source)}
+    if len(known) < len(given):
+        warn_once("Some chats have chat_template_kwargs that the chat template doesn't read.")
+    return known
+
+
+@lru_cache(maxsize=16)
+def _words(source: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", source))
 
 
 def _tool(tool: Any, where: str) -> dict[str, Any]:

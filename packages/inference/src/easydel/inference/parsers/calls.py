@@ -76,7 +76,7 @@ def _xml(text: str, schemas: Schemas) -> Found:
         return _objects(text, schemas)
     before, *parameters = re.split(r"(?:^|(?<=</parameter>))\s*<parameter=", function[2])
     found = [match for parameter in parameters if (match := _XML_PARAMETER.fullmatch(parameter.rstrip()))]
-    if before.strip() or len(found) < len(parameters):
+    if before.strip() or len(found) < len(parameters) or any("\n<parameter=" in one[2] for one in found):
         raise ValueError("not a call")
     schema = schemas.get(function[1])
     arguments = {one[1]: _typed(one[2], set(_types(_at(schema, "properties", one[1]), schema))) for one in found}
@@ -116,7 +116,7 @@ def _typed(text: str, types: set[str]) -> Any:
         return text
     if isinstance(value, str):
         return text
-    return value if "string" not in types or (value is None and "null" in types) else text
+    return value if "string" not in types or _TYPES[type(value)] in types else text
 
 
 _BEGIN, _END, _SEP, *_AROUND = (

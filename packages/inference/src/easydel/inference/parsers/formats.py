@@ -25,7 +25,7 @@ _THOUGHTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 class ReplyFormat:
-    """`template` is the chat template's source, `tokens` the tokenizer's added ones and `special` those that it hides."""
+    """From a chat template's source, and the tokenizer's added `tokens`, of which some are `special`."""
 
     def __init__(self, template: str = "", tokens: Collection[str] = (), special: Collection[str] = ()):
         places: tuple[Container[str], ...] = (template, {*tokens, *special})

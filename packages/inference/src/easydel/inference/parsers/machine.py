@@ -9,7 +9,7 @@ from .markers import Markers
 from .pieces import Content, Piece, Reasoning, ToolCall
 
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
-_ROUTING = re.compile(r"<\|start\|>assistant|<\|channel\|>\w*")
+_ROUTING = re.compile(r"<\|(start|channel)\|>\w*")
 
 
 class _Prose:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from easydel.infra.base_module.text import Tokenizer
+from easydel.inference.images import as_rgb, decode_image, load_processor
 from easydel.trainers.data.sources.columns import is_blank
+
+__all__ = ["MAX_MEDIA_BYTES", "Media", "decode_audio", "decode_image", "load_processor", "read_media"]
 
 MAX_MEDIA_BYTES = 64 * 2**20
 
@@ -24,7 +26,7 @@ def read_media(value: Any, folder: Path) -> Media:
     """From a path (relative to `folder`, or else to the working folder), bytes, a data URL or a decoded object."""
     if isinstance(value, Image.Image):
         buffer = io.BytesIO()
-        _as_rgb(value).save(buffer, "PNG", compress_level=1)
+        as_rgb(value).save(buffer, "PNG", compress_level=1)
         return Media(buffer.getvalue())
     if isinstance(value, Mapping):
         if value.get("array") is not None and value.get("sampling_rate"):
@@ -52,22 +54,6 @@ def read_media(value: Any, folder: Path) -> Media:
         raise ValueError(f"the file {name[:200]} can't be read: {error.strerror}") from None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # PIL would clip these to white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGB")
-
-
-def decode_image(data: bytes) -> Image.Image:
-    try:
-        return _as_rgb(Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")))
-    except Image.UnidentifiedImageError:
-        raise ValueError("the image is not PNG, JPEG, WebP, BMP, GIF or TIFF") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"the image can't be decoded: {error}") from None
-
-
 def _as_wav(samples: np.ndarray, rate: int) -> bytes:
     from scipy.io import wavfile  # soundfile would write the time of day into the header.
 
@@ -93,17 +79,3 @@ def decode_audio(data: bytes, seconds: float, rate: int | None = None) -> tuple[
 
         samples = resample_poly(samples, rate, native)
     return samples, longer
-
-
-def load_processor(tokenizer: Tokenizer, audio: bool = False) -> Any:
-    """The model's image processor or feature extractor, on the paths that need neither torch nor torchvision."""
-    import transformers
-
-    folder, changes = tokenizer.processor_folder, tokenizer.processor_kwargs
-    loader, options = (
-        (transformers.AutoFeatureExtractor, {}) if audio else (transformers.AutoImageProcessor, {"backend": "pil"})
-    )
-    processor = loader.from_pretrained(folder, trust_remote_code=False, **options)
-    if unknown := [name for name in changes if not hasattr(processor, name)]:
-        raise ValueError(f"model.processor_kwargs: {type(processor).__name__} has no setting {unknown[0]!r}")
-    return loader.from_pretrained(folder, trust_remote_code=False, **options, **changes) if changes else processor
