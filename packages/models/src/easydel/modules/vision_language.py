@@ -136,6 +136,12 @@ class VisionLanguageModel(CausalLM):
         return self.head(hidden), cache
 
     @compiled
+    def read_images(self, ids: Ids, images: dict[str, Any]) -> tuple[ImageFeatures, Positions | None]:
+        """The features of `images`, as `prompt` gives them, and the positions of `ids` if images change those."""
+        is_image = ids == self.config.image_token_id
+        return self.image_features(**images), self.image_positions(is_image, jnp.ones_like(is_image), images)
+
+    @compiled
     def _logits(self, features: Features) -> Logits:
         return Logits(features.logits(self.runtime.precision), features.aux_loss)
 

@@ -3,6 +3,9 @@
 import contextlib
 import logging
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +19,7 @@ from jax.typing import DTypeLike
 
 from easydel import kernels
 from easydel.infra.base_config import EasyDeLBaseConfig
-from easydel.infra.factory.hub import Json
+from easydel.infra.factory.hub import Json, ModelFiles
 
 from .config import ModelConfig
 from .flops import mixing_flops, weight_flops
@@ -28,8 +31,9 @@ from .lora.factors import trainable_filter
 from .lora.reading import AdapterSource, StoredAdapter
 from .quant.format import find_formats
 from .runtime import Runtime
+from .staging import write_files
 from .text import RULES
-from .text.tokenizer import FILES, Tokenizer
+from .text.tokenizer import ALL_FILES, FILES, Tokenizer
 from .text.tokenizer_class import with_same_ids
 
 logger = logging.getLogger(__name__)
@@ -180,6 +184,17 @@ class EasyDeLBaseModule(NamedWeights):
         export(self, folder, files, max_shard_bytes)
         if tokenizer and jax.process_index() == 0:
             tokenizer.check_leftovers(folder)
+
+    def load_tokenizer(self) -> Tokenizer | None:
+        """The one that the model was loaded with, if its folder had a tokenizer.json."""
+        if "tokenizer.json" not in (files := dict(self._text_files.contents)):
+            return None
+        folder = Path(tempfile.mkdtemp(prefix="easydel-tokenizer-"))
+        documents = {"config.json": self.config.exported()} | self._extras([])
+        write_files(folder, files | {name: json_bytes(values) for name, values in documents.items()})
+        tokenizer = Tokenizer(f"The {self.config.model_type} model", ModelFiles(folder).find_all(ALL_FILES))
+        weakref.finalize(tokenizer, shutil.rmtree, folder, ignore_errors=True)
+        return tokenizer
 
     def _read_extras(self, source: Source) -> None:
         """Reads what a subclass needs beside config.json and the weights."""

@@ -25,12 +25,10 @@ from ..layers import (
     Stack,
     Where,
 )
-from ..layers.attention import BaseAttention
+from ..layers.attention import NO_WINDOW, BaseAttention
 from ..layers.chunks import in_chunks
 from ..layers.experts import Load, MixtureOfExperts, balancing_loss
 from ..layers.state import with_room
-
-_NO_WINDOW = 2**30  # a number, so that layers with and without a window can share a scan
 
 
 @dataclass(frozen=True)
@@ -170,10 +168,14 @@ class Decoder(nnx.Module):
         hidden, _, aux_loss = self._run(x, None, Where(within, segments), positions, extents)
         return DecoderOutput(hidden, aux_loss)
 
+    @property
+    def mixers(self) -> list[Mixer]:
+        """Each layer's. Those of one run are one module."""
+        return [self.layers.runs[run].mixer for run, _ in self.layers.places()]
+
     def new_state(self, batch: int, capacity: int) -> tuple[Any, ...]:
         """Each layer's state for `batch` empty sequences, which may grow to `capacity` tokens."""
-        mixers = [self.layers.runs[run].mixer for run, _ in self.layers.places()]
-        return tuple(mixer.new_state(batch, capacity, self.runtime) for mixer in mixers)
+        return tuple(mixer.new_state(batch, capacity, self.runtime) for mixer in self.mixers)
 
     def extend(
         self, tokens: Ids | Hidden, state: Sequence[Any] | None, where: Where, position_ids: Positions | None = None
@@ -230,25 +232,25 @@ class Decoder(nnx.Module):
         kinds = list(dict.fromkeys(spec.rotaries))
         per_layer = [
             {
-                "window": spec.windows[index] or _NO_WINDOW,
+                "window": spec.windows[index] or NO_WINDOW,
                 "rotary": kinds.index(spec.rotaries[index]),
                 "gain": spec.gains and spec.gains[index],
                 "state": state and state[index],
             }
             for index in range(len(spec.layers))
         ]
-        tables = _rotary_tables(kinds, positions, extents, where.segment_ids)
+        tables = _rotary_tables(kinds, positions, extents, where)
         x, results = self.layers(x, where, tables, per_layer=per_layer, scan=state is None)
         loads = [load for _, load in results if load is not None]
         return self.norm(x), tuple(kept for kept, _ in results), balancing_loss(loads) if loads else None
 
 
-def _rotary_tables(kinds: list[Rotary | None], positions: Positions, extents: Positions, segments: Ids | None) -> Any:
+def _rotary_tables(kinds: list[Rotary | None], positions: Positions, extents: Positions, where: Where) -> Any:
     """Cosines and sines as [kinds, batch, length, pairs]. A layer without rotary positions turns by nothing."""
     if not any(kinds):
         return None
-    lengths = None
-    if any(kind and kind.limit for kind in kinds):
+    lengths, segments = where.lengths, where.segment_ids
+    if lengths is None and any(kind and kind.limit for kind in kinds):
         extents = extents.max(0) if extents.ndim == 3 else extents
         extents, starts = jnp.broadcast_arrays(extents, 0 if segments is None else segment_starts(segments))
         lengths = 1 + jax.vmap(lambda row, ids: jax.ops.segment_max(row, ids, len(ids))[ids])(extents, starts)

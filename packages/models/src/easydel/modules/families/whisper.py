@@ -125,6 +125,7 @@ class TextDecoder(Encoder):
 @register(TaskType.SPEECH_SEQUENCE_TO_SEQUENCE)
 class WhisperForConditionalGeneration(EncoderDecoder):
     config_class = WhisperConfig
+    main_input = "input_features"
     weight_table = WeightTable(
         rename=_NAMES | {"^(encoder|decoder)": r"model.\1"},
         tied={"proj_out.weight": "model.decoder.embed_tokens.weight"},
@@ -191,6 +192,10 @@ class WhisperForConditionalGeneration(EncoderDecoder):
     def prompt(self, input_ids: Any, attention_mask: Any, inputs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
         languages = inputs.pop("languages", None)
         return *self.decoder_prompt(len(input_ids), inputs), {"input_features": input_ids, "languages": languages}
+
+    def blank_inputs(self) -> dict[str, Any]:
+        shape = 1, self.config.num_mel_bins, 2 * self.config.max_source_positions
+        return {"input_features": np.zeros(shape, np.float32)}
 
     def prefill(self, input_ids: Ids, attention_mask: Mask, length: int, **inputs: Any) -> tuple[Features, State]:
         """With `languages`, the likeliest of them takes the place of each prompt's second token."""

@@ -13,7 +13,7 @@ from .mixer import Mixer, MixerSpec, Where
 from .mlp import MLPSpec, activation
 from .norms import NormSpec
 from .rotary import Rotary
-from .state import FixedState, KeyValues, PagedState
+from .state import FixedState, InPages, KeyValues, PagedState
 
 __all__ = [
     "AttentionSpec",
@@ -21,6 +21,7 @@ __all__ = [
     "Embed",
     "ExpertsSpec",
     "FixedState",
+    "InPages",
     "KeyValues",
     "LatentAttentionSpec",
     "Linear",

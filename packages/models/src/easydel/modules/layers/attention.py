@@ -18,9 +18,10 @@ from easydel.infra.base_module.shapes import Heads, Hidden
 from .mixer import Mixer, Where
 from .norms import NormSpec
 from .rotary import Angles, rotate
-from .state import KeyValues, Offset, PagedState
+from .state import InPages, KeyValues, Offset, PagedState
 
 Source = Float[Array, "batch keys embed"]
+NO_WINDOW = 2**30  # a number, so that layers with and without a window can share a scan
 
 
 class Scope(NamedTuple):
@@ -72,7 +73,16 @@ class BaseAttention(Mixer):
         """Queries from `x`, and keys and values from `memory`."""
         raise NotImplementedError
 
-    def extend(self, x: Hidden, state: KeyValues | None, where: Where) -> tuple[Hidden, KeyValues]:
+    @property
+    def paged_state(self) -> PagedState | None:
+        # A subclass with a way of its own to attend knows nothing of pages.
+        own = any(getattr(type(self), name) is not getattr(BaseAttention, name) for name in ("extend", "__call__"))
+        return None if own else PagedState(self.spec.kv_heads, self.spec.head_dim, self.value_dim)
+
+    def extend(self, x: Hidden, state: KeyValues | InPages | None, where: Where) -> tuple[Hidden, Any]:
+        if isinstance(state, InPages):
+            context, state = self._attend_in_pages(x, state, where)
+            return self.o_proj(context.reshape(*x.shape[:-1], -1)), state
         # Among cached keys a row is one sequence, and its padding lies ahead of every real query.
         segments = where.segment_ids if state is None else None
         scope = Scope(segments, where.kv_segment_ids, where.window, offset=where.offset)
@@ -109,6 +119,27 @@ class BaseAttention(Mixer):
         else:
             context = self._fused(q, k, v, scope)  # which names its result "attn_context"
         return checkpoint_name(self.o_proj(context.reshape(*x.shape[:-1], -1)), "attn_output"), seen
+
+    def _attend_in_pages(self, x: Hidden, state: InPages, where: Where) -> tuple[Heads, InPages]:
+        return self._paged(*self.project(x, x, where.angles), state, where)
+
+    def _paged(self, q: Heads, k: Heads, v: Heads | None, state: InPages, where: Where) -> tuple[Heads, InPages]:
+        spec, runtime, declared = self.spec, self.runtime, self.paged_state
+        assert declared and where.offset is not None and not isinstance(where.window, jax.Array)
+        places = state.table, where.offset, where.ends
+        pages = state.pages.write(k, v, *places, rules=runtime.rules)
+        context = kernels.paged_attention(
+            (q if where.gain is None else q * where.gain).astype(runtime.attn_dtype or runtime.dtype),
+            pages,
+            *places,
+            value_dim=declared.value_dim if declared.latent else None,
+            window=where.window if where.window and where.window < NO_WINDOW else None,
+            sinks=None if self.sinks is None else self.sinks[...],
+            softcap=spec.softcap,
+            scale=spec.head_dim**-0.5 if spec.scale is None else spec.scale,
+            **runtime.kernel_options,
+        )
+        return context, state._replace(pages=pages)
 
     def _fused(self, q: Heads, k: Heads, v: Heads, scope: Scope) -> Heads:
         spec, runtime = self.spec, self.runtime

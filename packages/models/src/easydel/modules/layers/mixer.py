@@ -25,6 +25,8 @@ class Where(NamedTuple):
     window: Int[Array, ""] | int | None = None
     angles: Angles | None = None
     gain: Float[Array, ""] | float | None = None
+    # For rotary scalings that depend on it: the length of each token's sequence. None is what the row has reached.
+    lengths: Ids | None = None
 
     @classmethod
     def after(cls, held: PerSequence, counts: PerSequence, length: int) -> Self:
@@ -50,6 +52,11 @@ class Mixer(Counted):
     def extend(self, x: Hidden, state: Any, where: Where) -> tuple[Hidden, Any]:
         """Reads packed rows, prompts or single tokens. Returns their outputs, and the state after the real ones."""
         raise NotImplementedError
+
+    @property
+    def paged_state(self) -> PagedState | FixedState | tuple[PagedState | FixedState, ...] | None:
+        """The state for an engine, which gives `extend` an `InPages` for each `PagedState`. None if it takes none."""
+        return None if any(isinstance(part, PagedState) for part in jax.tree.leaves(self.state)) else self.state
 
     def new_state(self, batch: int, capacity: int, runtime: Runtime) -> Any:
         return jax.tree.map(lambda declared: declared.empty(batch, capacity, runtime), self.state)

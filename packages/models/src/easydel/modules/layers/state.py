@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from easydel import kernels
 from easydel.infra.base_module.runtime import Runtime
 
 Offset = Int[Array, "*batch"]  # for each sequence, or one for all
@@ -46,6 +47,13 @@ class KeyValues(NamedTuple):
         return KeyValues(*map(written, self, new))
 
 
+class InPages(NamedTuple):
+    """One layer's cache in a pool that many sequences share. Rows may be consecutive pieces of one sequence."""
+
+    pages: kernels.Pages
+    table: Int[Array, "batch pages"]  # each row's pages, in order
+
+
 def with_room(state: Any, length: int, runtime: Runtime) -> Any:
     """Gives all the keys in a tree of states room for `length` positions."""
 
@@ -62,10 +70,15 @@ class PagedState:
     heads: int
     key_dim: int
     value_dim: int
+    latent: bool = False  # a value is then the start of its key
 
     def empty(self, batch: int, capacity: int, runtime: Runtime) -> KeyValues | None:
         none = KeyValues(*(jnp.zeros((batch, self.heads, 0, dim)) for dim in (self.key_dim, self.value_dim)))
         return none.with_room(capacity, runtime) if capacity else None
+
+    def pages(self, count: int, page_size: int, runtime: Runtime) -> kernels.Pages:
+        dims = self.key_dim, None if self.latent else self.value_dim
+        return kernels.Pages.empty(count, page_size, self.heads, *dims, runtime.kv_dtype or runtime.dtype)
 
 
 @dataclass(frozen=True)

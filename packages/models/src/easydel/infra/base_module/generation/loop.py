@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +21,9 @@ from ..linear import einsum_float32
 from ..module import EasyDeLBaseModule
 from ..runtime import Runtime
 from ..shapes import Ids, Mask, PerSequence, Real
-from ..stack import Stack
 from ..tracing import as_array, freeze, on_mesh, thaw
 from .sampling import Sampler, id_list
+from .views import for_inference, unstacked
 
 _STRIDE = 64  # tokens between returns to Python, where Ctrl-C is noticed
 
@@ -46,6 +45,8 @@ class Features:
 
 class GenerativeModule(EasyDeLBaseModule, flops.Counted):
     """A model with `generate`. A subclass implements `features`, `prefill` and `step`."""
+
+    main_input: ClassVar[str] = "input_ids"  # what the first argument of `generate` is
 
     def __init__(self, config: ModelConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
@@ -70,6 +71,10 @@ class GenerativeModule(EasyDeLBaseModule, flops.Counted):
         It runs on the host. An encoder-decoder returns its start tokens here, and passes the source on as an input.
         """
         return input_ids, attention_mask, inputs
+
+    def blank_inputs(self) -> dict[str, Any]:
+        """For one row, the inputs that the model can't do without, other than ids. An engine compiles for these."""
+        return {}
 
     @property
     def max_positions(self) -> int | None:
@@ -182,7 +187,7 @@ def _draw(
     on_token: Callable[[np.ndarray], Any] | None,
 ) -> np.ndarray:
     leases: list[np.ndarray] = []
-    reader, writer = _for_inference(model, leases)
+    reader, writer = for_inference(model, leases)
     tokens = np.zeros((len(prompts), bucket(count)), np.int32)
     done = ~mask.any(1)
     # After these numbers of new tokens some row's cache is out of date, and everything is read again.
@@ -213,37 +218,6 @@ def _left_padded(ids: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndar
     return padded, real
 
 
-def _for_inference(model: GenerativeModule, leases: list[np.ndarray]) -> tuple[GenerativeModule, GenerativeModule]:
-    """Two views of the model with dropout off: one for the prompt, one for single tokens.
-
-    The second is valid while `leases` lives, which keeps the weights from being donated.
-    """
-    runtime = dataclasses.replace(model.runtime, scan_layers=True, float8=False)  # One token gains nothing from it.
-    widen = runtime.on_cpu  # where 16-bit matrix-vector products are many times slower
-    if widen:
-        runtime = dataclasses.replace(runtime, dtype=jnp.dtype("float32"), param_dtype=jnp.dtype("float32"))
-    reader = jax.tree.map(lambda x: x.astype("float32") if widen and x.dtype in ("bfloat16", "float16") else x, model)
-    reader.set_attributes(runtime=runtime, deterministic=True, raise_if_not_found=False)
-    if not runtime.on_cpu or runtime.mesh is not None:
-        return reader, reader
-
-    # On a CPU, XLA copies a slice before it multiplies by it; NumPy slices the same memory for free.
-    def take(array: jax.Array, index: int) -> jax.Array:
-        leases.append(np.asarray(array)[index])
-        # JAX lets go of an input some time after the result is ready, so it gets the address and not the lease.
-        address = types.SimpleNamespace(__array_interface__=leases[-1].__array_interface__, owner=array)
-        return jax.device_put(np.asarray(address))
-
-    return reader, _unstacked(reader, take)
-
-
-def _unstacked(model: GenerativeModule, take: Callable[[jax.Array, int], jax.Array]) -> GenerativeModule:
-    view = jax.tree.map(lambda x: x, model)
-    for stack in [part for _, part in nnx.iter_modules(view) if isinstance(part, Stack) and part.stacked]:
-        stack.unstack(take)
-    return view
-
-
 @jax.jit
 def _start(model: GenerativeModule, ids: Ids, mask: Real, inputs: Any, sampler: Sampler, state: _State) -> _State:
     with on_mesh(model.mesh):
@@ -258,8 +232,7 @@ def _start(model: GenerativeModule, ids: Ids, mask: Real, inputs: Any, sampler: 
 @functools.partial(jax.jit, donate_argnames="state")
 def _advance(model: GenerativeModule, sampler: Sampler, until: jax.Array, state: _State) -> _State:
     def step(state: _State) -> _State:
-        layers = _unstacked(model, lambda array, index: array[index])
-        features, cache = layers.step(state.tokens[:, state.drawn - 1], state.cache)
+        features, cache = unstacked(model).step(state.tokens[:, state.drawn - 1], state.cache)
         return _choose(model.runtime, sampler, features, state._replace(cache=cache))
 
     with on_mesh(model.mesh):

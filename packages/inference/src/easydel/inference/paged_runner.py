@@ -1,0 +1,192 @@
+"""Turns the scheduler's chunks into the arrays of a step, for a decoder whose keys are in pages."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from easydel.infra.base_module import GenerativeModule
+from easydel.modules.decoder.tasks import CausalLM
+from easydel.modules.layers import FixedState, Mixer, PagedState
+from easydel.modules.vision_language import VisionLanguageModel
+
+from . import steps
+from .layout import Layout, fitting
+from .memory import room_for_pages
+from .params import Prompt, SamplingParams
+from .programs import Programs, zeros
+from .requests import Context, Sample
+from .sampler import Rows, logprob
+from .scheduler import Chunk
+from .weights import Weights
+
+
+class _Images(NamedTuple):
+    features: np.ndarray  # [image tokens, embed]
+    ranks: np.ndarray  # for each token of the prompt, its row of `features`, or -1
+    positions: np.ndarray | None  # [3, max_model_len]
+
+
+def can_page(model: GenerativeModule) -> bool:
+    """Whether it is one of our decoders, and none of its layers or steps goes a way of its own."""
+    return (
+        isinstance(model, CausalLM)
+        and type(model).step is CausalLM.step
+        and type(model).prefill in (CausalLM.prefill, VisionLanguageModel.prefill)
+        and all(isinstance(mixer, Mixer) and mixer.paged_state is not None for mixer in model.model.mixers)
+    )
+
+
+class PagedRunner:
+    def __init__(self, weights: Weights, layout: Layout, programs: Programs, share: float, pages: int | None) -> None:
+        model: Any = weights.model
+        self.weights, self._programs, self._runtime = weights, programs, model.runtime
+        spec, states = model.model.spec, tuple(mixer.paged_state for mixer in model.model.mixers)
+        self._width, self._has_images = spec.width, isinstance(model, VisionLanguageModel)
+        self._has_axes = any(rotary and rotary.sections for rotary in spec.rotaries)
+        recurrent = any(isinstance(part, FixedState) for part in jax.tree.leaves(states))
+        self.layout = layout = replace(
+            layout,
+            recurrent=recurrent,
+            prefix_caching=layout.prefix_caching and not recurrent,  # A fixed state has no earlier version.
+            scaled_from=min((rotary.limit for rotary in spec.rotaries if rotary and rotary.limit), default=math.inf),
+            expires_at=model.cache_expires_at or math.inf,
+        )
+        windows = [window if window and window < layout.max_model_len else None for window in spec.windows]
+        page_bytes: Counter[int | None] = Counter()
+        fixed_bytes = 0
+        for window, state in zip(windows, states, strict=True):
+            for part in jax.tree.leaves(state):
+                if isinstance(part, PagedState):
+                    page_bytes[window] += _bytes(self._shapes(part, 1))
+                else:
+                    fixed_bytes += _bytes(self._shapes(part, 0))
+        one = sum((layout.pages_for_one(window) + 1) * size for window, size in page_bytes.items())
+        room = 0 if pages else room_for_pages(self._runtime, share, one + fixed_bytes) - fixed_bytes
+        self.layout = layout = layout.with_pages(page_bytes, room, pages)
+        pools, counts = [*page_bytes], dict(layout.pools)
+        self._plan = steps.Plan(
+            weights.structure, states, tuple(pools.index(window) if window in pools else None for window in windows)
+        )
+        self._cache: Any = tuple(
+            jax.tree.map(lambda part, window=window: self._shapes(part, counts.get(window, 0) + 1), state)
+            for window, state in zip(windows, states, strict=True)
+        )
+        self._declare()
+
+    def allocate(self) -> None:
+        self._cache = zeros(self._cache)
+
+    def context(self, prompt: Prompt, params: SamplingParams) -> Context:
+        """Runs the vision tower, which compiles for each new size of image."""
+        model: Any = self.weights.model
+        ids = np.array([prompt.ids], np.int32)
+        if not (images := model.prompt(ids, None, dict(prompt.inputs))[2]):
+            return Context()
+        digest = hashlib.sha256()
+        for name, array in sorted(images.items()):
+            digest.update(f"{name} {array.shape} {array.dtype}".encode() + np.asarray(array).tobytes())
+        padded = np.pad(ids, ((0, 0), (0, self.layout.max_model_len - ids.size)), constant_values=-1)
+        features, positions = jax.device_get(model.read_images(padded, images))
+        is_image = ids[0] == model.config.image_token_id
+        ranks = np.where(is_image, is_image.cumsum() - 1, -1)
+        return Context(_Images(features[0], ranks, None if positions is None else positions[:, 0]), digest.digest())
+
+    def begin(self, sample: Sample) -> None:
+        """There is nothing to do: its prompt comes in chunks."""
+
+    def copy_page(self, pool: int, source: int, target: int) -> None:
+        self._cache = self._programs["copy", pool](self._cache, np.array([source, target], np.int32))
+
+    def prefill(self, chunks: Sequence[Chunk]) -> None:
+        layout = self.layout
+        count = fitting(layout.tile_counts, sum(layout.tiles(stop - start) for _, start, stop in chunks))
+        size, length = self._prompt_shape(count)
+        rows = [
+            Chunk(sample, first, min(first + length, stop))
+            for sample, start, stop in chunks
+            for first in range(start, stop, length)
+        ]
+        batch = self._batch(rows, size, length)
+        hidden, self._cache = self._programs["prefill", count](self.weights.arrays, self._cache, batch)
+        self._score(rows, length, hidden)
+
+    def decode(self, chunks: Sequence[Chunk], drawn: jax.Array) -> tuple[jax.Array, Rows]:
+        size = fitting(self.layout.batch_sizes, len(chunks))
+        batch = self._batch(chunks, size, 1)
+        logits, self._cache = self._programs["decode", size](self.weights.arrays, self._cache, batch, drawn)
+        return logits, [*(chunk.sample for chunk in chunks), *[None] * (size - len(chunks))]
+
+    def _prompt_shape(self, tiles: int) -> tuple[int, int]:
+        return (1, tiles * self.layout.tile) if self.layout.recurrent else (tiles, self.layout.tile)
+
+    def _shapes(self, part: PagedState | FixedState, pages: int) -> Any:
+        layout, runtime = self.layout, self._runtime
+        if isinstance(part, FixedState):
+            return self._programs.shape((layout.max_num_seqs, *part.shape), part.dtype or runtime.dtype)
+        made = jax.eval_shape(lambda: part.pages(pages, layout.page_size, runtime))
+        return jax.tree.map(lambda x: self._programs.shape(x.shape, x.dtype, *steps.axes(made)), made)
+
+    def _declare(self) -> None:
+        layout, programs, plan, state = self.layout, self._programs, self._plan, (self.weights.arrays, self._cache)
+        width, drawn = layout.max_tiles * layout.tile, np.zeros(layout.max_num_seqs, np.int32)
+        for size in layout.batch_sizes:
+            programs.declare(("decode", size), steps.decode, *state, self._batch([], size, 1), drawn, plan=plan)
+        for count in layout.tile_counts:
+            batch = self._batch([], *self._prompt_shape(count))
+            programs.declare(("prefill", count), steps.prefill, *state, batch, plan=plan, width=width)
+        for pool in range(len(layout.pools)) if layout.prefix_caching else ():
+            fixed = {"plan": plan, "pool": pool, "runtime": self._runtime}
+            programs.declare(("copy", pool), steps.copy_page, self._cache, np.zeros(2, np.int32), **fixed)
+        hidden, asked = programs.shape((width, self._width), np.float32), np.zeros((2, steps.SCORED_AT_ONCE), np.int32)
+        programs.declare("score", steps.score, self.weights.arrays, hidden, asked, plan=plan)
+
+    def _batch(self, rows: Sequence[Chunk], size: int, length: int) -> Any:
+        layout = self.layout
+        tokens, places = np.zeros((size, length), np.int32), np.zeros((4, size), np.int32)
+        places[3] = layout.max_num_seqs  # no slot
+        tables = np.zeros((len(layout.pools), size, layout.table_width), np.int32)
+        positions = np.zeros((3, size, length), np.int32) if self._has_axes else None
+        is_image = np.zeros((size, length), bool) if self._has_images else None
+        features = np.zeros((size, length, self._width), self._runtime.dtype) if self._has_images else None
+        for row, (sample, start, stop) in enumerate(rows):
+            tokens[row, : stop - start] = sample.tokens[start:stop] or -1 - sample.row
+            places[:, row] = start, stop - start, sample.span, sample.slot
+            for pool, table in enumerate(sample.tables):
+                tables[pool, row, : len(table)] = table
+            images = sample.request.context.data
+            if positions is not None:
+                positions[:, row, : stop - start] = images.positions[:, start:stop] if images else range(start, stop)
+            if images and is_image is not None and features is not None and len(ranks := images.ranks[start:stop]):
+                is_image[row, : len(ranks)], features[row, : len(ranks)] = ranks >= 0, images.features[ranks]
+        return steps.Batch(tokens, places, tables, positions, is_image, features)  # type: ignore[arg-type]
+
+    def _score(self, rows: Sequence[Chunk], length: int, hidden: jax.Array) -> None:
+        """Adds to the prompts' log-probabilities. Any sample of a request may be the first to reach a token."""
+        asked = [
+            (row * length + index - start, sample.tokens[index + 1], index, sample.request)
+            for row, (sample, start, stop) in enumerate(rows)
+            if sample.request.needs_scores
+            for index in range(start, min(stop, sample.prompt_length - 1))
+        ]
+        for first in range(0, len(asked), steps.SCORED_AT_ONCE):
+            part, places = asked[first : first + steps.SCORED_AT_ONCE], np.zeros((2, steps.SCORED_AT_ONCE), np.int32)
+            places.T[: len(part)] = [item[:2] for item in part]
+            report = jax.device_get(self._programs["score"](self.weights.arrays, hidden, places))
+            for row, (_, token, index, request) in enumerate(part):
+                if index == len(request.output.prompt_logprobs):
+                    count = request.params.prompt_logprobs or 0
+                    request.output.prompt_logprobs.append(logprob(report, row, token, count))
+
+
+def _bytes(shapes: Any) -> int:
+    """On one device."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
+        for x in jax.tree.leaves(shapes)
+    )

@@ -1,0 +1,166 @@
+"""Which samples run next, and in which pages. The oldest goes first, and the youngest gives way."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .layout import Layout
+from .pages import PagePool
+from .requests import Sample
+
+
+class Chunk(NamedTuple):
+    """Tokens of one sample that a step reads."""
+
+    sample: Sample
+    start: int
+    stop: int
+
+
+class Scheduler:
+    """All of a prompt but its last token is read in chunks. That token is read by the step that draws the next.
+
+    `copy_page(pool, source, target)` must run on the device before any later step does.
+    """
+
+    def __init__(self, layout: Layout, copy_page: Callable[[int, int, int], None] | None) -> None:
+        self.layout, self._copy_page = layout, copy_page
+        self.pools = [PagePool(count, layout.page_size, window) for window, count in layout.pools]
+        self.waiting: deque[Sample] = deque()
+        self.running: list[Sample] = []
+        self.preemptions = self.cached_tokens = 0
+        self._slots = list(range(layout.max_num_seqs))
+
+    def admit(self) -> list[Sample]:
+        """Starts the waiting samples that there is room for, and returns them."""
+        admitted = []
+        while self.waiting and self._slots and self._start(self.waiting[0]):
+            admitted.append(self.waiting.popleft())
+        return admitted
+
+    def prompt_chunks(self) -> list[Chunk]:
+        layout = self.layout
+        unread = [sample for sample in self.running if sample.read < sample.length - 1]
+        unread = unread[:1] if layout.recurrent else unread
+        tiles = layout.tiles_to_fill(sum(layout.tiles(sample.length - 1 - sample.read) for sample in unread))
+        chunks = []
+        for sample in unread:
+            stop = min(sample.length - 1, sample.read + tiles * layout.tile)
+            if tiles and sample.slot >= 0 and self._make_room(sample, stop):
+                chunks.append(Chunk(sample, sample.read, stop))
+                tiles -= layout.tiles(stop - sample.read)
+        return chunks
+
+    def next_tokens(self) -> list[Chunk]:
+        """One token of each sample that is ready to draw."""
+        chunks = []
+        for sample in list(self.running):
+            if sample.slot < 0 or sample.read != sample.length - 1 or sample.length == sample.end:
+                continue
+            if sample.span <= self.layout.expires_at < sample.length:
+                sample.span, sample.digests = sample.length, []
+                self._requeue(sample)
+            elif self._make_room(sample, sample.length):
+                chunks.append(Chunk(sample, sample.read, sample.length))
+        return chunks
+
+    def advance(self, chunks: list[Chunk]) -> None:
+        """Call it once the device has been given these chunks."""
+        for sample, _, stop in chunks:
+            sample.read = stop
+            self._remember(sample)
+            for pool, table in zip(self.pools, sample.tables, strict=True):
+                place = pool.live(stop, stop).start - 1
+                while place >= 0 and table[place]:  # It has left the window.
+                    pool.release(table[place])
+                    table[place], place = 0, place - 1
+
+    def remove(self, sample: Sample) -> None:
+        if sample.slot < 0:
+            self.waiting.remove(sample)
+            return
+        self._remember(sample)
+        for pool, table in zip(self.pools, sample.tables, strict=True):
+            for page in filter(None, reversed(table)):  # A prefix's last pages are the first to be taken again.
+                pool.release(page)
+        self.running.remove(sample)
+        heapq.heappush(self._slots, sample.slot)
+        sample.slot, sample.read, sample.tables = -1, 0, []
+
+    def _start(self, sample: Sample) -> bool:
+        layout, size = self.layout, self.layout.page_size
+        usable = len(sample.request.output.prompt_logprobs) if sample.request.needs_scores else sample.length - 1
+        length, found = self._cached(sample, usable)
+        if length + layout.block <= usable and self._is_coming(sample, length // layout.block):
+            return False
+        for index, (pool, pages) in enumerate(zip(self.pools, found, strict=True)):
+            shared = pages[:-1] if length % size else pages
+            promised = sum(self._lacking(pool, other.length, other.tables[index]) for other in self.running)
+            if self._lacking(pool, sample.length, shared) + sum(map(pool.is_free, shared)) + promised > pool.free:
+                return False
+        for index, (pool, pages) in enumerate(zip(self.pools, found, strict=True)):
+            shared = pages[:-1] if length % size else pages
+            for page in shared:
+                pool.hold(page)
+            sample.tables.append([0] * pool.live(length, length).start + shared)
+            if length % size and self._copy_page:  # The sample will write to its last page, so that must be its own.
+                sample.tables[-1].append(pool.take())
+                self._copy_page(index, pages[-1], sample.tables[-1][-1])
+        if sample.index == 0 and len(sample.tokens) == sample.prompt_length and not sample.request.output.cached_tokens:
+            sample.request.output.cached_tokens = length
+            self.cached_tokens += length
+        sample.slot, sample.read = heapq.heappop(self._slots), length
+        sample.remembered = length // size * size // layout.block
+        self.running.append(sample)
+        return True
+
+    def _lacking(self, pool: PagePool, length: int, table: list[int]) -> int:
+        """The pages that a sample still needs, to read what it has."""
+        needed = min(-(-length // pool.page_size), self.layout.pages_for_one(pool.window))
+        return max(0, needed - len(table) + table.count(0))
+
+    def _cached(self, sample: Sample, usable: int) -> tuple[int, list[list[int]]]:
+        """The longest prefix that every pool still has, and its pages."""
+        block = self.layout.block
+        if self.layout.prefix_caching:
+            sample.digest_blocks(block, self.layout.salt(sample.span))
+            for length in range(usable // block * block, 0, -block):
+                found = [pool.recall(sample.digests, length, block) for pool in self.pools]
+                if None not in found:
+                    return length, found  # type: ignore[return-value]
+        return 0, [[] for _ in self.pools]
+
+    def _is_coming(self, sample: Sample, index: int) -> bool:
+        """Whether a running sample is about to read this very block. A shared prompt is then computed once."""
+        wanted, end = sample.digests[index : index + 1], (index + 1) * self.layout.block
+        return any(other.read < end and wanted == other.digests[index : index + 1] != [] for other in self.running)
+
+    def _remember(self, sample: Sample) -> None:
+        layout = self.layout
+        if not layout.prefix_caching:
+            return
+        sample.digest_blocks(layout.block, layout.salt(sample.span))
+        known = min(len(sample.digests), sample.read // layout.block)
+        for index in range(sample.remembered, known):
+            for pool, table in zip(self.pools, sample.tables, strict=True):
+                if page := table[index * layout.block // layout.page_size]:
+                    pool.remember(sample.digests[index], page)
+        sample.remembered = known
+
+    def _make_room(self, sample: Sample, stop: int) -> bool:
+        """Gives the sample pages up to `stop`. False if it was itself the one to give way."""
+        for pool, table in zip(self.pools, sample.tables, strict=True):
+            while len(table) * pool.page_size < stop:
+                if pool.free:
+                    table.append(pool.take())
+                    continue
+                self.preemptions += 1
+                self._requeue(self.running[-1])
+                if sample.slot < 0:
+                    return False
+        return True
+
+    def _requeue(self, sample: Sample) -> None:
+        self.remove(sample)
+        self.waiting.appendleft(sample)

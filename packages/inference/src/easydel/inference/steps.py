@@ -1,0 +1,115 @@
+"""What the device does with a paged cache. The cache is donated, so each step writes to it in place."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from easydel.infra.base_module import Runtime
+from easydel.infra.base_module.shapes import Hidden
+from easydel.infra.base_module.tracing import on_mesh
+from easydel.kernels import Pages
+from easydel.modules.layers import FixedState, InPages, PagedState, Where
+
+from . import sampling
+from .weights import assembled
+
+SCORED_AT_ONCE = 128  # tokens of a prompt whose logits exist together
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The part of a step that is fixed when it compiles."""
+
+    structure: Any  # of the model
+    states: tuple[Any, ...]  # each layer's, as its mixer declares it
+    pools: tuple[int | None, ...]  # the pool that each layer's pages are in
+
+
+class Batch(NamedTuple):
+    tokens: Int[Array, "rows length"]  # -1 - N is the token that the step before drew for its row N
+    places: Int[Array, "4 rows"]  # the tokens before a row, those in it, its sample's span and its slot
+    tables: Int[Array, "pools rows pages"]
+    positions: Int[Array, "3 rows length"] | None = None  # for a model whose images have rows and columns
+    is_image: Bool[Array, "rows length"] | None = None
+    features: Hidden | None = None
+
+
+@functools.partial(jax.jit, static_argnames="plan", donate_argnames="cache")
+def decode(weights: Any, cache: Any, batch: Batch, drawn: Int[Array, " seqs"], plan: Plan) -> tuple[Any, Any]:
+    """Reads one token of each row. Returns the logits of the next."""
+    model = assembled(plan.structure, weights)
+    with on_mesh(model.mesh):
+        tokens = jnp.where(batch.tokens < 0, drawn[-1 - batch.tokens], batch.tokens)
+        hidden, cache = _extend(model, cache, batch._replace(tokens=tokens), plan)
+        return model.runtime.constrain(model.head(hidden[:, 0]).logits(model.runtime.precision)), cache
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "width"), donate_argnames="cache")
+def prefill(weights: Any, cache: Any, batch: Batch, plan: Plan, width: int) -> tuple[Float[Array, "width embed"], Any]:
+    """Reads tiles of prompts. Their hidden states are padded to one `width`, so that one program scores them."""
+    model = assembled(plan.structure, weights)
+    with on_mesh(model.mesh):
+        hidden, cache = _extend(model, cache, batch, plan)
+        hidden = hidden.reshape(batch.tokens.size, -1).astype(jnp.float32)
+        return model.runtime.constrain(jnp.pad(hidden, ((0, width - len(hidden)), (0, 0)))), cache
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def score(weights: Any, hidden: Float[Array, "width embed"], asked: Int[Array, "2 count"], plan: Plan) -> Any:
+    """`asked` has places in `hidden`, and the token that follows each."""
+    model = assembled(plan.structure, weights)
+    with on_mesh(model.mesh):
+        features = model.head(hidden[asked[0]].astype(model.runtime.dtype))
+        return sampling.report(model.runtime.constrain(features.logits(model.runtime.precision)), asked[1])
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "pool", "runtime"), donate_argnames="cache")
+def copy_page(cache: Any, pair: Int[Array, " 2"], plan: Plan, pool: int, runtime: Runtime) -> Any:
+    def copied(x: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(x, jax.lax.dynamic_index_in_dim(x, pair[0]), pair[1], 0)
+
+    layers = [jax.tree.map(copied, own) if at == pool else own for own, at in zip(cache, plan.pools, strict=True)]
+    return _placed(tuple(layers), runtime)
+
+
+def axes(part: Any) -> tuple[str | None, ...]:
+    """How a part of the cache lies on a mesh."""
+    return (None, "kv_heads") if isinstance(part, Pages) else ()
+
+
+def is_part(node: Any) -> bool:
+    return isinstance(node, Pages | jax.Array | jax.ShapeDtypeStruct)
+
+
+def _placed(cache: Any, runtime: Runtime) -> Any:
+    def place(part: Any) -> Any:
+        return jax.tree.map(lambda x: runtime.constrain(x, *axes(part)), part)
+
+    return jax.tree.map(place, cache, is_leaf=is_part)
+
+
+def _extend(model: Any, cache: Any, batch: Batch, plan: Plan) -> tuple[Hidden, Any]:
+    held, counts, spans, slots = batch.places
+    where = Where.after(held, counts, batch.tokens.shape[1])
+    where = where._replace(lengths=jnp.maximum(spans[:, None], where.positions + 1))
+    x = model.model.embed(batch.tokens)
+    if batch.features is not None:
+        x = jnp.where(batch.is_image[..., None], batch.features, x)  # type: ignore[index]
+
+    def lent(declared: PagedState | FixedState, part: Any, pool: int | None) -> Any:
+        if isinstance(declared, PagedState):
+            return InPages(part, batch.tables[pool])
+        # A slot still has its last sample's state.
+        return jnp.where((held > 0).reshape(-1, *[1] * len(declared.shape)), part[slots], 0)
+
+    def kept(declared: PagedState | FixedState, part: Any, new: Any) -> Any:
+        return new.pages if isinstance(declared, PagedState) else part.at[slots].set(new, mode="drop")
+
+    layers = zip(plan.states, cache, plan.pools, strict=True)
+    state = [jax.tree.map(functools.partial(lent, pool=pool), declared, own) for declared, own, pool in layers]
+    hidden, state = model.model.extend(x, state, where, batch.positions)
+    return hidden, _placed(jax.tree.map(kept, plan.states, cache, state), model.runtime)
