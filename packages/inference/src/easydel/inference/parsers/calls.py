@@ -17,7 +17,8 @@ _GAP = re.compile(r"[\s;]*(?=[{\[])")
 _XML_BOUND = re.compile(r"<parameter=|</parameter>|</function>")
 _XML_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 _XML_PARAMETER = re.compile(r"([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
+_PYTHON_ATOM = re.compile(r"""'((?:[^'\\]|\\.)*+)'?|"(?:[^"\\]|\\.)*+"?|True|False|None""", re.DOTALL)
+_AS_JSON = {"True": "true", "False": "false", "None": "null", "\\'": "'", '"': '\\"'}
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
@@ -108,10 +109,17 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _as_json(atom: re.Match[str]) -> str:
+    """Some templates print a value as Python does, and their models have learnt to."""
+    if atom[1] is None:
+        return _AS_JSON.get(atom[0], atom[0])
+    return '"' + _QUOTE.sub(lambda found: _AS_JSON.get(found[0], found[0]), atom[1]) + '"'
+
+
 def _typed(text: str, types: set[str]) -> Any:
     """XML doesn't quote strings, so only the schema tells 7 from "7"."""
     try:
-        value = strict_json.loads(_PYTHON_WORDS.get(text.strip(), text))
+        value = strict_json.loads(_PYTHON_ATOM.sub(_as_json, text))
     except ValueError:
         return text
     if isinstance(value, str):

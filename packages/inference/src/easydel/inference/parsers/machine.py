@@ -44,7 +44,7 @@ class Parser:
         self, markers: Markers, syntax: Syntax, schemas: Schemas, thought: tuple[str, str] | None, prompt: str
     ):
         self._markers, self._syntax, self._schemas = markers, syntax, schemas
-        self._think, self._unthink = thought or (None, None)
+        self._think, self._unthink = thought or ("", "")  # No part is empty.
         self._out: list[Piece] = []
         self._content, self._reasoning = _Prose(Content, self._out), _Prose(Reasoning, self._out)
         self._reasoning.boundary()
