@@ -151,6 +151,7 @@ def test_a_plugins_command_wins_over_a_newer_one_of_ours(write, install, easydel
     install("theirs", {"easydel.commands": dict.fromkeys(("convert", "serve", "schema"), "their_command:main")})
     assert [easydel(name).out for name in ("convert", "serve", "compare")] == ["theirs\n", "theirs\n", "ours\n"]
     assert "ELM config" in easydel("schema").out
+    assert "\n  serve      from their_command\n" in easydel("--help").out
 
 
 def test_a_plugins_weight_format_is_known_by_its_name_alone(install):

@@ -25,7 +25,7 @@ config:
   sharding: {axis_dims: [1, -1, 1, 1, 1], auto_shard_model: true}
   base_config:
     values: {mask_max_position_embeddings: 256, gradient_checkpointing: "", blocksize_q: 128}
-  esurge: {hbm_utilization: 0.5}
+  esurge: {hbm_utilization: 0.5, min_input_pad: 16}
   eval: {max_new_tokens: 9}
   mixture:
     informs: [{type: org/chats, split: train, content_field: chosen}]
@@ -137,7 +137,12 @@ trainer:
         ("base_config.values.partition_axis.embed=[tp,pt]", "partition_axis.embed[1]: 'pt' is not one of"),
         ("mixture.informs.0.data_files=a mixture.informs.0.encoding=hex", "'hex' is not an encoding"),
         ("model.name=m", "did you mean 'name_or_path'?"),
-        ("actions=[serve]", "'serve' is not implemented"),
+        ("actions=[serve,train]", "actions[1]: would never run"),
+        ("actions=[serve] esurge.page_size=48", "esurge.page_size: expected a power of two, got 48"),
+        ("actions=[serve] esurge.hbm_utilization=80", "esurge.hbm_utilization: expected a number > 0 and <= 1"),
+        ("serve.host=", "serve.host: is empty"),
+        ("serve.admin_key=secret", "set EASYDEL_API_KEY"),
+        ("esurge=fast", "esurge: expected a mapping"),
         ("actions=[trian]", "did you mean 'train'?"),
         ("trainer", "expected section.key=value"),
         ("mixture.informs.1.split=a", "the next index is 0"),
@@ -191,13 +196,43 @@ def test_a_config_written_for_easydel(write, caplog):
     assert (config["loader"]["dtype"], config["loader"]["precision"]) == ("bfloat16", "default")
     assert (config["model"]["task"], config["model"]["extra_kwargs"]) == ("causal-language-model", {})
     assert (config["teacher_model"]["name_or_path"], config["actions"]) == ("big", ["validate", "train"])
+    assert (config["esurge"]["max_model_len"], config["esurge"]["hbm_utilization"]) == (256, 0.5)
     assert resolve_config(config) == config
     (warning,) = caplog.messages
     assert {name.split(".")[-1] for name in warning.partition("no effect: ")[2].split(", ")} == {
-        *("trust_remote_code", "auto_shard_model", "mask_max_position_embeddings", "blocksize_q", "hbm_utilization"),
+        *("trust_remote_code", "auto_shard_model", "blocksize_q", "min_input_pad"),
         *("eval", "truncation", "padding", "esurge_page_size", "generation_top_p", "print"),
     }
     assert resolve_config(load_elm_config("run.yaml")) == config
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "default"),
+    [("page_size", 48, 128), ("page_size", "null", 128), ("max_num_seqs", "many", 32), ("hbm_utilization", 80, 0.8)],
+)
+def test_a_bad_engine_setting_stops_only_a_config_that_serves(name, value, default, write, easydel, caplog):
+    write("run.yaml", f"model: {{name_or_path: m}}\nesurge: {{{name}: {value}}}")
+    passed, refused = (easydel("validate", "run.yaml", f"actions=[{actions}]") for actions in ("train", "train, serve"))
+    assert (passed.status, refused.status) == (0, 1)
+    assert passed.err.startswith(f"warning: run.yaml:2: esurge.{name}: expected")
+    assert refused.err == passed.err.replace("warning", "error")
+    config = resolve_config("run.yaml")
+    caplog.clear()
+    assert config["esurge"][name] == default and resolve_config(config) == config and not caplog.messages
+
+
+def test_the_serve_action_takes_easydels_options(write, easydel, caplog):
+    options = "      host: 0.0.0.0\n      port: 8000\n      workers: 1\n      log_level: info\n"
+    write("run.yaml", f"model: {{name_or_path: m}}\nactions:\n  - validate\n  - server:\n{options}")
+    config = resolve_config("run.yaml", ["serve.port=9000"])
+    assert config["actions"] == ["validate", "serve"]
+    assert (config["serve"]["host"], config["serve"]["port"]) == ("0.0.0.0", 9000)
+    assert resolve_config(config) == config == resolve_config(load_elm_config("run.yaml", ["serve.port=9000"]))
+    assert "no effect: serve.workers, serve.log_level" in caplog.messages[0]
+    write("bad.yaml", "model: {name_or_path: m}\nactions:\n  - serve:\n      port: 70000\n      ssl_keyfile: key.pem")
+    port, tls = easydel("validate", "bad.yaml").err.splitlines()
+    assert port.startswith("error: bad.yaml:4: serve.port: expected") and tls.startswith("error: bad.yaml:5: serve.ssl")
+    assert "takes a mapping of options" in problems("actions=[{serve: 8000}]")[0]
 
 
 def test_the_trainers_own_key_wins_over_a_synonym(caplog):
@@ -261,7 +296,7 @@ def test_schema_keys_say_which_keys_code_must_read():
     keys = schema_keys()
     assert {"trainer.lora.rank", "mixture.informs.split", "trainer.reward_funcs.pattern"} < keys.keys()
     assert "trainer" not in keys
-    assert keys["esurge.max_model_len"].no_effect and not keys["trainer.seed"].no_effect
+    assert keys["teacher_model.tokenizer"].no_effect and not keys["esurge.max_model_len"].no_effect
     assert all(key.read_as in keys if key.read_as else key.doc for key in keys.values())
 
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 from packaging.requirements import Requirement
@@ -20,7 +21,7 @@ BLOCKS = [
 ]
 COMMANDS = dict(zip(("uv-git", "pip-git", "uv-path", "pip-path", "pip-wheel"), BLOCKS, strict=True))
 COMMANDS["uv-wheel"] = [f"uv {line}" for line in COMMANDS["pip-wheel"]]
-*_, KERNELS, HYPERGRAPH, EVERYTHING = COMMANDS["uv-wheel"]
+*_, KERNELS, HYPERGRAPH, INFERENCE, EVERYTHING = COMMANDS["uv-wheel"]
 
 USES = {
     "etils": "from easydel.infra.etils import EasyDeLOptimizers as O; assert O('AdamW') == 'adamw'",
@@ -102,6 +103,7 @@ def test_the_config_packages(tmp_path, repository, way):
     assert environment.run("easydel validate run.yaml").stdout == "run.yaml: ok\n"
     assert "jax is not installed" in environment.run("easydel doctor").stdout
     assert "easydel-trainers" in environment.run("easydel train run.yaml", check=False).stderr
+    assert "easydel-inference" in environment.run("easydel serve m", check=False).stderr
 
 
 def test_the_example_plugin(environment):
@@ -168,9 +170,41 @@ def write_run(environment):
         (environment.work / name).write_text(json.dumps(content))
 
 
+def test_inference_alone(environment):
+    installed = environment.install(INFERENCE)
+    assert ours(installed) == {"etils", "factory", "elm", "kernels", "models", "inference"}
+    assert not installed & {"grain", "datasets", "eformer", "torch", "transformers"}
+    environment.run("uv pip uninstall optax orbax-checkpoint")  # Flax brings them.
+    write_run(environment)
+    environment.python("""
+from easydel.modules import load_model
+model = load_model("tiny", from_scratch=True)
+model.save_pretrained("tiny")
+words = [["</s>", "one", "two", "three"][token] for token in model.generate([[1, 2]], max_new_tokens=4)[0, 2:]]
+open("expected", "w").write(" ".join(words).partition("</s>")[0])
+""")
+    expected = (environment.work / "expected").read_text().split()
+    template = "'model.chat_template={{ messages[-1].content }}'"
+    chat = environment.run(f"echo one two | easydel chat tiny {template} --max-new-tokens 4")
+    assert chat.stdout.split() == expected != []
+
+    command = [environment.work.parent / "venv/bin/easydel", "serve", "tiny", "--port", "0", "esurge.max_num_seqs=1"]
+    options = {"cwd": environment.work, "env": environment.variables, "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as server:
+        try:
+            address = next(found[0] for line in server.stdout if (found := re.search(r"http://[\d.:]+", line)))
+            body = json.dumps({"model": "tiny", "prompt": "one two", "max_tokens": 4}).encode()
+            request = Request(f"{address}/v1/completions", body, {"Content-Type": "application/json"})
+            with build_opener(ProxyHandler({})).open(request, timeout=60) as response:
+                assert json.load(response)["choices"][0]["text"].split() == expected
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
 def test_the_full_stack(environment):
     installed = environment.install(EVERYTHING)
-    assert len(ours(installed)) == 7 and "torch" not in installed
+    assert len(ours(installed)) == 8 and "torch" not in installed
     write_run(environment)
     environment.run("easydel train run.json trainer.save_directory=run")
     losses = [json.loads(line)["loss"] for line in (environment.work / "run/metrics.jsonl").read_text().splitlines()]

@@ -12,6 +12,10 @@ PACKAGES = Path(__file__).parents[2] / "packages"
 # The rest of elm declares and checks keys, and a run's fingerprint only copies them, which is not acting on them.
 READERS = (
     "trainers/src/**/*.py",
+    "inference/src/**/cli.py",
+    "inference/src/**/engine.py",
+    "inference/src/**/loading.py",
+    "inference/src/**/host/*.py",
     "models/src/easydel/infra/**/*.py",
     "elm/src/**/builders.py",
     "elm/src/**/normalizer.py",

@@ -16,7 +16,7 @@ from easydel.kernels._choice import announce
 from easydel.modules import load_model
 from easydel.trainers import evaluate, export, train
 from tests.trainers import tiny
-from tests.trainers.data.tokenizers import IM_END, IM_START
+from tests.trainers.data.tokenizers import CHATML, IM_END, IM_START
 
 HELD_OUT = [tiny.chat(f"{n}+{n}", f"{2 * n}" + "!" * (n % 4)) for n in range(30, 37)]
 
@@ -178,6 +178,7 @@ def test_a_stalled_run_stops_and_keeps_its_best_checkpoint(tmp_path, llama):
         ("trainer.keep_best=true", "trainer.keep_best: needs held-out rows"),
         ("trainer.metric_for_best_model=bleu", "this method has eval_loss, eval_perplexity"),
         ("trainer.lora.target_modules=[q_prj]", "q_prj"),
+        ("trainer={sample_prompts: a, sample_system_prompt: Refuse.}", "no system role"),
         ("platform.platform=pallas", "TPU"),
         ("platform.backend=tt", "Tenstorrent"),
         ("base_config.values.attn_mechanism=cuda_flash_attn2", "needs a GPU"),
@@ -188,6 +189,8 @@ def test_mistakes_are_reported_before_weights_load(tmp_path, llama, capsys, monk
     # Loading this model's weights would fail with another message.
     model = shutil.copytree(llama, tmp_path / "model")
     (model / "model.safetensors").write_bytes(b"not weights")
+    refusal = "{% if messages[0].content == 'Refuse.' %}{{ raise_exception('no system role') }}{% endif %}"
+    (model / "chat_template.jinja").write_text(refusal + CHATML)
     monkeypatch.setitem(sys.modules, "eformer", None)
     (tmp_path / "run.json").write_text(json.dumps(tiny.config(tmp_path, model)))
     override = override.replace("{tmp}", str(tmp_path)).replace("{model}", str(model))
@@ -197,7 +200,7 @@ def test_mistakes_are_reported_before_weights_load(tmp_path, llama, capsys, monk
 
 
 def test_run_carries_out_the_actions_and_generate_streams_the_same_reply(tmp_path, llama, capsys):
-    settings = {"sample_prompts": ["3+3"], "sample_max_new_tokens": 6}
+    settings = {"sample_prompts": ["3+3"], "sample_system_prompt": "Add.", "sample_max_new_tokens": 6}
     config = with_evaluation(tmp_path, llama, **settings) | {"actions": ["validate", "train", "eval", "export"]}
     (tmp_path / "run.json").write_text(json.dumps(config))
     assert main(["run", str(tmp_path / "run.json")]) == 0
@@ -207,9 +210,11 @@ def test_run_carries_out_the_actions_and_generate_streams_the_same_reply(tmp_pat
     figures = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
     assert figures == pytest.approx(tiny.metrics(tmp_path / "run", "eval_loss")[-1])
 
-    arguments = ["--prompt", "3+3", "--max-new-tokens", "6", "--temperature", "0"]
+    arguments = ["--prompt", "3+3", "--system", "Add.", "--max-new-tokens", "6", "--temperature", "0"]
     assert main(["generate", str(tmp_path / "run"), *arguments]) == 0
     assert f"Reply after training: {capsys.readouterr().out.strip()}\n" in printed
+
+    assert main(["train", str(tmp_path / "run.json"), "trainer.sample_system_prompt=Guess."]) == 0
 
 
 def test_profile_leaves_a_trace_and_wandb_gets_the_steps(tmp_path, llama, monkeypatch):

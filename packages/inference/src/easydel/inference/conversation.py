@@ -124,9 +124,8 @@ def _reply(conversation: Conversation, engine: "eSurge", prompt: ChatPrompt, par
         raise engine.failure or ValueError(request.output.error)
     if reason == "length":
         full = len(prompt.prompt.ids) + len(request.output.outputs[0].token_ids) >= engine.max_model_len
-        logger.warning(
-            f"The reply was cut at {f'the end of the context; {_MORE_ROOM}' if full else '--max-new-tokens'}."
-        )
+        limit = f"the end of the context; {_MORE_ROOM}" if full else "--max-new-tokens"
+        logger.warning(f"The reply was cut at {limit}.")
     return screen.content
 
 

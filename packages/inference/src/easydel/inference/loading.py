@@ -75,7 +75,12 @@ def build_engine(opened: Opened) -> "eSurge":
     """Loads the weights, and compiles an engine with the `esurge` settings."""
     from .engine import eSurge
 
-    return eSurge(opened.load(), tokenizer=opened.tokenizer, own_weights=True, **opened.settings.esurge.to_dict())
+    esurge = opened.settings.esurge
+    if esurge.max_model_len:
+        positions = getattr(build_model(opened.settings, abstract=True, adapter=None), "max_positions", None)
+        if positions and esurge.max_model_len > positions:
+            raise ValueError(f"esurge.max_model_len is {esurge.max_model_len}, but the model has {positions} positions")
+    return eSurge(opened.load(), tokenizer=opened.tokenizer, own_weights=True, **esurge.to_dict())
 
 
 def default_sampling(tokenizer: Tokenizer) -> dict[str, Any]:

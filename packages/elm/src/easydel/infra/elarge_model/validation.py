@@ -111,11 +111,11 @@ def check_training(settings: Settings, task: TaskType | None = None) -> None:
     Raises:
         ConfigError: with every problem found.
     """
-    found, training = Findings(), settings.with_value("actions", ["train"])
+    found, training = Findings(), settings.with_value("actions", ["train", *settings.actions])
     apply_rules(training, found)
     check_limits(training, found, stored=False)
     if task and not settings.model.task:
-        check_task(settings.with_value("actions", ["train", *settings.actions]), task, found)
+        check_task(training, task, found)
     if not settings.mixture.informs:
         found.error("mixture.informs", NO_DATA)
     for index, reward in enumerate(settings.trainer.reward_funcs if isinstance(settings.trainer, GRPOSettings) else ()):

@@ -20,7 +20,7 @@ _LACKING = {
 
 
 def apply_rules(settings: Settings, found: Findings) -> None:
-    for rule in (_models, _mesh, _quantization, settings.trainer.check_rules, _data, _run, check_obstacles):
+    for rule in (_models, _mesh, _quantization, settings.trainer.check_rules, _data, _run, _server, check_obstacles):
         rule(settings, found)
 
 
@@ -134,3 +134,8 @@ def _run(settings: Settings, found: Findings) -> None:
         found.error("base_config.values.attn_mechanism", f"EasyDeL's {mechanism!r} has no kernel here; use auto")
     if trainer.early_stopping_patience and not trainer.evaluation_steps and found.sound("trainer"):
         found.error("trainer.early_stopping_patience", "counts evaluations; set trainer.evaluation_steps")
+
+
+def _server(settings: Settings, found: Findings) -> None:
+    if not settings.serve.host.strip():  # A socket would take that for every address.
+        found.error("serve.host", "is empty; 0.0.0.0 listens on every address")

@@ -102,10 +102,10 @@ class BaseConfigSettings(Section):
 
 class ESurgeSettings(Section):
     max_model_len: int | None = key("Tokens of a prompt with its reply. Unset: the model's, up to 8192.", ge=1)
-    max_num_seqs: int = key("Sequences that run at once.", 32, ge=1)
-    max_num_batched_tokens: int | None = key("Tokens read in one step. Unset: chosen for the device.", ge=1)
-    page_size: int = key("Tokens in a page of the cache: a power of two.", 128, ge=1)
-    hbm_utilization: float = key("The share of free memory that the cache may take.", 0.8, gt=0, le=1)
+    max_num_seqs: int = key("Sequences that run at once.", 32, ge=1, le=2**16)
+    max_num_batched_tokens: int | None = key("Tokens read in one step. Unset: chosen for the device.", ge=1, le=2**20)
+    page_size: int = key("Tokens in a page of the cache: a power of two.", 128, ge=1, le=2**16)
+    hbm_utilization: float = key("The share of a device's memory that weights and cache may fill.", 0.8, gt=0, le=1)
     enable_prefix_caching: bool = key("Reuse the pages of a prompt's start that was read before.", True)
 
 
@@ -113,7 +113,7 @@ class ServeSettings(Section):
     host: str = key("The address to listen on.", "127.0.0.1")
     port: int = key("The port to listen on; 0 takes a free one.", 11556, ge=0, le=65535)
     served_model_name: str | None = key("What clients call the model. Unset: its name or path.")
-    max_queue: int = key("Requests that may wait for their turn.", 256, ge=0)
+    max_queue: int = key("Samples that may wait, beyond those that run.", 256, ge=0)
     require_api_key: bool = key("Refuse to start without a key, such as `EASYDEL_API_KEY`.", False)
 
 
