@@ -58,7 +58,7 @@ def chat(tmp_path, monkeypatch, capsys):
     def run(typed, replies, *arguments, context=512, **tokenizer):
         (write_tokenizer(tmp_path, **tokenizer) / "config.json").write_text(json.dumps(tiny.LLAMA))
         engine = ScriptedEngine(replies, context)
-        monkeypatch.setattr("easydel.inference.loading.build_engine", lambda opened: engine)
+        monkeypatch.setattr("easydel.inference.cli.build_engine", lambda opened: engine)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), encoding="utf-8"))
         engine.status = main(["chat", str(tmp_path), *arguments])
         engine.out, engine.err = capsys.readouterr()

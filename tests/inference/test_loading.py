@@ -106,6 +106,7 @@ def test_sampling_follows_the_generation_config(weightless, saved, expected):
         ("model model.chat_template=missing.jinja", "missing.jinja does not exist"),
         ("model sharding.axis_dims=1,1,1,3,1", "doesn't fit the number of devices"),
         ("model --adapter model", "not a PEFT adapter"),
+        ("gpt2", "gpt2 has no tokenizer.json"),
         ("gpt2 esurge.max_model_len=65", "the model has 64 positions"),
         ("orphan", "orphan is an adapter for ./moved. There is no model folder at ./moved. Name its base model"),
         ("orphan --adapter orphan", "takes only one"),

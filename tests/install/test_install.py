@@ -174,7 +174,7 @@ def test_inference_alone(environment):
     installed = environment.install(INFERENCE)
     assert ours(installed) == {"etils", "factory", "elm", "kernels", "models", "inference"}
     assert not installed & {"grain", "datasets", "eformer", "torch", "transformers"}
-    environment.run("uv pip uninstall optax orbax-checkpoint")  # Flax brings them.
+    environment.run("uv pip uninstall orbax-checkpoint")  # Flax brings it and Optax, and itself imports only Optax.
     write_run(environment)
     environment.python("""
 from easydel.modules import load_model

@@ -6,6 +6,7 @@ import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from easydel.infra.elarge_model import build_model
 from easydel.infra.elarge_model.schema.keys import declared
 from easydel.infra.elarge_model.schema.sections import ServeSettings
 from easydel.infra.etils.terminal import Parser
@@ -13,6 +14,7 @@ from easydel.infra.etils.terminal import Parser
 from .params import SamplingParams
 
 if TYPE_CHECKING:
+    from .engine import eSurge
     from .loading import Opened
 
 _SERVER_OPTIONS = {
@@ -60,7 +62,7 @@ def check_can_serve(settings: ServeSettings, api_key: str | None = None) -> str 
 def serve_opened(opened: "Opened", name: str, api_key: str | None = None) -> int:
     """Serves as the `serve` settings say, and gives the exit status. Those may rename the model."""
     from . import server
-    from .loading import build_engine, default_sampling
+    from .loading import default_sampling
 
     settings = opened.settings.serve
     return server.serve(
@@ -86,7 +88,7 @@ def chat(argv: list[str]) -> int:
     SamplingParams(max_tokens=args.max_new_tokens, **given)
 
     from .conversation import Conversation, talk
-    from .loading import build_engine, default_sampling, open_model
+    from .loading import default_sampling, open_model
 
     opened = open_model(args.model, adapter=args.adapter, overrides=["esurge.max_num_seqs=1", *args.overrides])
     sampling = default_sampling(opened.tokenizer) if args.use_model_defaults else {"temperature": 0.0}
@@ -94,6 +96,19 @@ def chat(argv: list[str]) -> int:
         sampling["temperature"] = sampling.get("temperature") or 1.0
     params = SamplingParams(max_tokens=args.max_new_tokens, seed=args.seed, **sampling | given)
     return talk(Conversation(opened.tokenizer, args.system), build_engine(opened), params)
+
+
+def build_engine(opened: "Opened") -> "eSurge":
+    """Loads the weights, and compiles an engine with the `esurge` settings."""
+    from .engine import eSurge
+
+    esurge = opened.settings.esurge
+    if esurge.max_model_len:
+        positions = getattr(build_model(opened.settings, abstract=True, adapter=None), "max_positions", None)
+        if positions and esurge.max_model_len > positions:
+            raise ValueError(f"esurge.max_model_len is {esurge.max_model_len}, but the model has {positions} positions")
+    opened.tokenizer.encode("")  # Its file is read on first use, and may be missing or damaged.
+    return eSurge(opened.load(), tokenizer=opened.tokenizer, own_weights=True, **esurge.to_dict())
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, overrides: bool) -> None:

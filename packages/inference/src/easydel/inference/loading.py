@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from easydel.infra.base_module.generation_settings import from_model_config
 from easydel.infra.base_module.text import Tokenizer
@@ -18,9 +18,6 @@ from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
 from .host.tokenizer import load_tokenizer
 from .params import SamplingParams
-
-if TYPE_CHECKING:
-    from .engine import eSurge
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -69,18 +66,6 @@ def check_writes_text(settings: Settings) -> None:
     module = find_model(settings)[1].module
     if not hasattr(module, "generate"):
         raise ValueError(f"{settings.model.name_or_path} is a {module.__name__}: it writes no text.")
-
-
-def build_engine(opened: Opened) -> "eSurge":
-    """Loads the weights, and compiles an engine with the `esurge` settings."""
-    from .engine import eSurge
-
-    esurge = opened.settings.esurge
-    if esurge.max_model_len:
-        positions = getattr(build_model(opened.settings, abstract=True, adapter=None), "max_positions", None)
-        if positions and esurge.max_model_len > positions:
-            raise ValueError(f"esurge.max_model_len is {esurge.max_model_len}, but the model has {positions} positions")
-    return eSurge(opened.load(), tokenizer=opened.tokenizer, own_weights=True, **esurge.to_dict())
 
 
 def default_sampling(tokenizer: Tokenizer) -> dict[str, Any]:
