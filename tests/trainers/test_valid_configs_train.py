@@ -101,6 +101,12 @@ VALUES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_plug_ins(monkeypatch):
+    """Other tests register families of their own, for whose sake `validate` would let any logical axis pass."""
+    monkeypatch.setattr("easydel.infra.elarge_model.schema.runtime._are_ours", lambda model_types: True)
+
+
 def accepted(tmp_path, llama, capsys, seed, count):
     """The settings of `count` random configs that `validate` accepts for this model and one device."""
     rng, refused = random.Random(seed), 0

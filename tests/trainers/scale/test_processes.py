@@ -73,7 +73,9 @@ def test_two_processes_share_the_rows_save_on_sigterm_and_resume_as_one(tmp_path
         output = finish(launcher, 143)
     (stopped,) = (int(folder.name) for folder in run.glob("checkpoints/*"))
     assert 2 <= stopped == len(tiny.losses(run)) < STEPS
-    assert {note.name for note in tmp_path.glob("rank*")} == {"rank 0 read 4 rows", "rank 1 read 4 rows"}
+    # The single row is read to estimate memory.
+    reads = {f"rank {rank} read {rows} rows" for rank in (0, 1) for rows in (1, 4)}
+    assert {note.name for note in tmp_path.glob("rank*")} == reads
     assert output.count("80 kept") == output.count("stopped by SIGTERM") == 1
     assert len(pids := workers(run)) == 2 and not any(map(is_alive, pids))
 
