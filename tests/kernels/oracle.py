@@ -56,6 +56,16 @@ def attention(
     return (weights @ v).swapaxes(1, 2), gradients
 
 
+def paged_attention(q, k, v, held, counts, **options):
+    """Of each row's keys and values laid end to end, as [rows, places, heads, dim]. There is no gradient."""
+    out = np.zeros((*q.shape[:3], v.shape[3]))
+    for row, (start, count) in enumerate(zip(held, counts, strict=True)):
+        if count:
+            own, seen = (slice(row, row + 1), slice(count)), (slice(row, row + 1), slice(start + count))
+            out[own] = attention(out[own], q[own], k[seen], v[seen], **options)[0]
+    return out
+
+
 def token_logprobs(d_out, hidden, weight, *, labels, softcap=None, chunk_size=None):
     logits, slope = _cap(hidden @ weight.T, softcap)
     logprobs = logits - np.logaddexp.reduce(logits, -1, keepdims=True)

@@ -25,10 +25,13 @@ from easydel.kernels._attention.trial import AttentionTrial
 from easydel.kernels._grouped_matmul import megablox, tiled
 from easydel.kernels._grouped_matmul.trial import GroupedTrial
 from easydel.kernels._loss import pallas as pallas_loss
+from easydel.kernels._paged_attention import back_ends as paged
+from easydel.kernels._paged_attention import pallas as pallas_paged
 from easydel.kernels._rms_norm.trial import NormTrial
 from tests.kernels import oracle
 from tests.kernels.cases import GROUPED, LOSS, PACKED, attention_case
 from tests.kernels.compare import assert_exact
+from tests.kernels.paged import Call, assert_matches
 
 CASE = attention_case(1, 150, 150, 2, 1, segment_ids=PACKED[:1], window=np.int32(40))  # Splash is a reserve.
 attention = partial(kernels.attention, interpret=True)
@@ -109,6 +112,16 @@ def test_the_other_operations_are_checked_too(times, monkeypatch, caplog, module
     call = partial(getattr(kernels, operation), interpret=True, precision="default")
     assert_exact(case, call, getattr(oracle, operation))
     assert "can't be used on a TPU: its gradient" in caplog.text
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("shift", [0.0, 0.5], ids=["right", "wrong normalizer"])
+def test_paged_attention_is_checked_without_gradients(times, monkeypatch, caplog, shift):
+    spoil(monkeypatch, pallas_paged, "attend", lambda result: result._replace(lse=result.lse + shift))
+    monkeypatch.setattr(paged, "attend", paged.attend.__wrapped__)  # No trace of the spoilt kernel is kept.
+    assert_matches(Call([200, 3], [1, 1], page_size=128, sinks=True), interpret=True)
+    assert f"paged_attention: {'blockwise' if shift else 'pallas'} kernel" in caplog.text
+    assert ("its result is off" in caplog.text) == bool(shift)
 
 
 def test_an_explicit_choice_is_checked_and_never_falls_back(times, monkeypatch):

@@ -22,6 +22,7 @@ from tests.kernels import oracle, stand_ins
 from tests.kernels.cases import PACKED, attention_case, grouped_case, loss_case
 from tests.kernels.compare import assert_exact
 from tests.kernels.conftest import HAS_TRITON
+from tests.kernels.paged import Call, assert_matches
 
 PALLAS = {"platform": "pallas", "interpret": True}
 
@@ -126,6 +127,18 @@ def experts_split_over_devices(**back_end):
         assert_exact(grouped_case(40, 8, 6, [3, 0, 25, 9]), partial(grouped_matmul, **back_end), oracle.grouped_matmul)
 
 
+def paged_attention_leaves_the_cache_where_it_is(**back_end):
+    """Key heads that divide over tp, that are too few, that a device needs one and a half of, and a latent."""
+    for heads, kv_heads, tp, value_dim in (8, 4, 2, 8), (8, 2, 4, 8), (12, 3, 2, 8), (4, 1, 4, None):
+        call = Call([21, 0, 5], [3, 0, 2], 3, heads, kv_heads, 8, value_dim, window=9, sinks=True)
+        with mesh(fsdp=2, tp=tp):
+            assert_matches(call, **back_end)
+            q, pages, *rest = call.arguments()
+            pages = jax.device_put(pages, P() if kv_heads % tp else P(None, "tp"))
+            text = jax.jit(partial(call.step, **back_end)).lower(q, pages, *rest).compile().as_text()
+        assert not re.search("all-to-all|all-gather|all-reduce|collective-permute", text)
+
+
 def kernels_follow_the_rules_they_are_given():
     """With the batch along tp, heads and vocabulary give way to it, and no row leaves its device."""
     rules = axis_rules({"batch": ["dp", "tp"]})
@@ -152,6 +165,7 @@ CHECKS = {
         loss_where_the_vocabulary_does_not_divide,
         no_logits_or_whole_head_cross_the_mesh,
         experts_split_over_devices,
+        paged_attention_leaves_the_cache_where_it_is,
     ],
     "triton": [ring_attention_over_triton],
     "pallas": [

@@ -10,6 +10,7 @@ from easydel.kernels import attention, compiling_for, grouped_matmul, token_logp
 from tests.kernels import stand_ins
 from tests.kernels.cases import ATTENTION, GROUPED, LOSS, attention_case, grouped_case, loss_case
 from tests.kernels.compare import Case
+from tests.kernels.paged import SERVED
 
 IDS = np.ones((2, 2048), np.int32)
 
@@ -35,6 +36,14 @@ def for_a_tpu():
 )
 def test_lowers_for_tpu(function, case, dtype, kernels):
     assert case.lower(partial(function, platform="pallas"), dtype, "tpu").count("@tpu_custom_call") == kernels
+
+
+@pytest.mark.parametrize("name", ["decoding", "prompt", "latent_prompt", "float8", "float32"])
+def test_paged_attention_lowers_for_tpu(name):
+    assert (
+        SERVED[name].trace(platform="pallas").lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call")
+        == 1
+    )
 
 
 @pytest.mark.parametrize(("names", "kernels"), [([], 4), (["attn_context"], 3)])

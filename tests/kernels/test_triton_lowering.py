@@ -17,6 +17,7 @@ from easydel.kernels import attention, compiling_for, grouped_matmul, rms_norm, 
 from tests.kernels import stand_ins
 from tests.kernels.cases import attention_case, grouped_case, loss_case
 from tests.kernels.compare import Case
+from tests.kernels.paged import SERVED
 
 ATTENTION_KERNELS = ["attention_dk_dv", "attention_dq", "attention_forward"]
 LOSS_KERNELS = ["loss_gradient", "loss_statistics"]
@@ -51,7 +52,15 @@ JOBS = {
     "wide": (attention, attention_case(1, 512, 512, 4, 2, 256, 256), "bfloat16", ATTENTION_KERNELS),
     "wide_float32": (attention, attention_case(1, 512, 512, 4, 2, 256, 256), "float32", ATTENTION_KERNELS),
 }
+PAGED = {f"paged_{name}": call for name, call in SERVED.items()}
 H100_SHARED_BYTES = 227 * 1024
+
+
+def lower(name):
+    if name in PAGED:
+        return PAGED[name].trace(platform="triton").lower(lowering_platforms=("cuda",)).as_text()
+    function, case, dtype, _ = JOBS[name]
+    return case.lower(partial(function, platform="triton"), dtype, "cuda")
 
 
 def build(names):
@@ -68,9 +77,8 @@ def build(names):
 
     triton_lib.compile_ttir_to_ptx_inplace = assemble
     for name in names:
-        function, case, dtype, _ = JOBS[name]
         with compiling_for(stand_ins.H100):
-            text = case.lower(partial(function, platform="triton"), dtype, "cuda")
+            text = lower(name)
         print(json.dumps({"calls": text.count("@triton_kernel_call"), "kernels": built}))
         built.clear()
 
@@ -79,6 +87,7 @@ def build(names):
     "names",
     [
         pytest.param(["llama", "options", "loss", "norm", "experts", "experts_float8", "widest"], id="bfloat16"),
+        pytest.param(list(PAGED), id="paged"),
         pytest.param(
             ["float32", "wide", "wide_float32", "widest_float32", "experts_float32"],
             id="small_blocks",
@@ -97,7 +106,7 @@ def test_lowers_and_compiles_for_sm_90(names):
     )
     assert done.returncode == 0, done.stderr
     for name, report in zip(names, map(json.loads, done.stdout.splitlines()), strict=True):
-        expected = JOBS[name][-1]
+        expected = ["paged_attention"] if name in PAGED else JOBS[name][-1]
         assert report["calls"] >= len(expected)
         assert sorted(kernel["name"] for kernel in report["kernels"]) == expected
         assert all(kernel["is_elf"] and kernel["shared"] <= H100_SHARED_BYTES for kernel in report["kernels"])

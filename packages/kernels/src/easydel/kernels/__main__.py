@@ -16,6 +16,9 @@ from ._device import Device, current_device
 from ._grouped_matmul import back_ends as grouped
 from ._grouped_matmul.trial import GroupedTrial
 from ._loss.trial import HEADS, LossTrial
+from ._paged_attention import back_ends as paged
+from ._paged_attention import problem as paged_problem
+from ._paged_attention.trial import PagedTrial
 from ._platform import offered
 from ._rms_norm.trial import NORMS, NormTrial
 from ._trial import Trial
@@ -38,6 +41,10 @@ def trials(device: Device) -> Iterator[tuple[Trial, list[str]]]:
         )
         names = offered(None, device.backend, attention.PREFERENCE)
         yield trial, [name for name in names if not attention.obstacle(name, *trial.problem(*trial.inputs()))]
+    for rows_and_length in (32 // shrink, 1), (16 // shrink, 64):
+        settings = paged_problem.Options(4, 128, UNLIMITED, 1.0, None, precision, device, False)
+        serving = PagedTrial(rows_and_length, (64, 128), width // 256, (128, 128), dtype, dtype, precision, settings)
+        yield serving, paged.candidates(*serving.problem(*serving.inputs()), None)
     for float8 in (False, True) if device.capability >= 89 else (False,):
         experts = GroupedTrial(8 * tokens, (128 // shrink, width, 768 // shrink), dtype, precision, float8=float8)
         yield experts, grouped.candidates(experts.weights, experts.options, None)
@@ -48,7 +55,7 @@ def trials(device: Device) -> Iterator[tuple[Trial, list[str]]]:
 def main() -> int:
     """The status is 1 if a kernel is wrong or fails."""
     device, status = current_device(), 0
-    say(f"Kernels on {device.kind}, forward and backward, with JAX {jax.__version__}")
+    say(f"Kernels on {device.kind}, with their gradients if they have any, under JAX {jax.__version__}")
     for trial, names in trials(device):
         say(f"{trial.operation}: {trial.describe()}")
         for name in names:

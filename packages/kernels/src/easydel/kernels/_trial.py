@@ -30,6 +30,7 @@ class Trial(ABC):
     operation: ClassVar[str]
     reference: ClassVar[str] = "reference"
     """The name under which `run` gives the plain version."""
+    has_gradients: ClassVar[bool] = True
 
     dtype: DTypeLike
     precision: PrecisionLike
@@ -44,7 +45,7 @@ class Trial(ABC):
 
     @abstractmethod
     def inputs(self) -> tuple[dict[str, ShapeDtypeStruct], dict[str, Any]]:
-        """The shapes of the arrays that have gradients, and values for the rest."""
+        """The shapes of the floating-point arrays, which are drawn at random, and values for the rest."""
 
     @abstractmethod
     def run(self, name: str, arrays: Arrays, fixed: Arrays) -> Array:
@@ -96,7 +97,7 @@ def check(trial: Trial, name: str) -> str | None:
 
 
 def seconds(trial: Trial, name: str) -> float | str:
-    """The time of a forward and a backward pass at the trial's own sizes, or the reason that they failed."""
+    """The time of a forward and any backward pass at the trial's own sizes, or the reason that they failed."""
 
     def timed(calls: int) -> float:
         started = time.perf_counter()
@@ -143,6 +144,8 @@ def _draw(trial: Trial) -> tuple[Arrays, Arrays, Array]:
 
 def _program(trial: Trial, name: str) -> Any:
     def both_ways(arrays: Arrays, fixed: Arrays, d_out: Array) -> Arrays:
+        if not trial.has_gradients:
+            return {"result": trial.run(name, arrays, fixed)}
         out, pull_back = jax.vjp(lambda arrays: trial.run(name, arrays, fixed), arrays)
         return {"result": out} | {f"gradient of {key}": x for key, x in pull_back(d_out.astype(out.dtype))[0].items()}
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +13,14 @@ from jaxtyping import Float, Int
 from easydel.infra.etils.axes import DEFAULT_RULES, Rules
 
 from .. import _choice, _mesh
-from .._arrays import check_softcap, wide
+from .._arrays import check_softcap, pad_to
 from .._device import current_device
 from .._platform import resolve_platform
-from . import blockwise
+from . import back_ends
 from .pages import Pages as Pages
-from .pages import check_rows
+from .pages import PerRow, Table, check_rows
 from .problem import UNLIMITED, Operands, Options
+from .trial import PagedTrial
 
 
 def paged_attention(
@@ -48,7 +48,7 @@ def paged_attention(
         q: Consecutive heads share a key head.
         table: Each row's pages, in order. Rows may share pages.
         held: The place of each row's first query.
-        counts: How many of each row's queries are real. The others give zeros.
+        counts: How many of each row's queries are real. The others give zeros, as do those beyond the table's end.
         value_dim: For a latent cache, how many of the keys' first channels are the values.
         window: Hide keys at this distance or more, so 1 leaves the query's own token.
         sinks: The score of an extra key that has no value.
@@ -75,48 +75,47 @@ def paged_attention(
         scale=q.shape[3] ** -0.5 if scale is None else float(scale),
         softcap=softcap,
         precision=device.precision(q.dtype, precision),
+        device=device,
         interpret=interpret,
     )
     # The cache stays where it is. Along the axes that don't divide its heads, the queries' heads are split further.
     kv_heads = _mesh.split(pages.keys.shape[1], rules, "kv_heads")
     further = _mesh.split(q.shape[2] // _mesh.shards(kv_heads), rules, "heads", taken=kv_heads)
 
-    def local(q: Array, pages: Pages, sinks: Array | None, *rows: Array) -> Array:
-        (_, length, heads, _), group = q.shape, math.gcd(q.shape[2], options.group)
-        q = q.reshape(len(q), length, -1, group, q.shape[3]).swapaxes(1, 2)
-        q = q.reshape(*q.shape[:2], length * group, -1)
-        sinks = None if sinks is None else jnp.tile(sinks.astype(wide(q)).reshape(1, -1, group), length)
-        table, held, counts = (x.astype(jnp.int32) for x in rows)
-        operands = Operands(q, pages, table, held, counts, sinks)
+    def local(q: Array, pages: Pages, table: Table, held: PerRow, counts: PerRow) -> tuple[Array, Array]:
+        (rows, length, heads, _), group = q.shape, math.gcd(q.shape[2], options.group)
+        q = pad_to(q, pages.keys.shape[3], 3).reshape(rows, length, heads // group, group, -1).swapaxes(1, 2)
+        operands = Operands(q.reshape(*q.shape[:2], length * group, -1), pages, table, held, counts)
         if further:
             first = _mesh.shard_index(further) * heads
             operands = _heads_as_rows(operands, (first + jnp.arange(0, heads, group)) // options.group)
-        out = _attend(operands, replace(options, group=group), platform)
-        return out.reshape(len(q), -1, length, group, value_dim).swapaxes(1, 2).reshape(len(q), length, heads, -1)
+        own = replace(options, group=group)
+        name = _choice.choose(PagedTrial.of(operands, own), back_ends.candidates(operands, own, platform))
+        with _choice.scope("paged_attention", name):
+            results = back_ends.attend(name, operands, own)
+        out, lse = (x.reshape(rows, heads // group, length, -1).swapaxes(1, 2) for x in results)
+        return out.reshape(rows, length, heads, -1), lse.reshape(rows, length, heads)
 
+    table, held, counts = (jnp.asarray(x, jnp.int32) for x in (table, held, counts))
+    counts = jnp.minimum(counts, jnp.minimum(table.shape[1] * pages.keys.shape[2] - held, q.shape[1]))
     spec = P(None, None, kv_heads + further)
-    specs: Any = (spec, P(None, kv_heads), P(kv_heads + further), P(), P(), P())
-    return _mesh.on_shards(local, specs, spec)(q, pages, sinks, table, held, counts)
-
-
-def _attend(operands: Operands, options: Options, platform: str | None) -> Array:
-    with _choice.scope("paged_attention", "blockwise"):
-        return jax.jit(blockwise.attend, static_argnums=1)(operands, options)
+    out, lse = _mesh.on_shards(local, (spec, P(None, kv_heads), P(), P(), P()), spec)(q, pages, table, held, counts)
+    if sinks is not None:
+        out *= jax.nn.sigmoid(lse - sinks)[..., None]
+    return out.astype(q.dtype)
 
 
 def _heads_as_rows(operands: Operands, kv_heads: Int[Array, "own"]) -> Operands:
     """The call on these heads of the cache alone. Slicing would copy them, so each head of a page becomes a page."""
-    q, pages, table, held, counts, sinks = operands
-    rows, own = q.shape[:2]
+    q, pages, table, held, counts = operands
     table = table[:, None] * pages.keys.shape[1] + kv_heads[:, None]
-    sinks = None if sinks is None else jnp.tile(sinks, (rows, 1, 1))
-    q, pages, sinks = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), (q, pages, sinks))
-    return Operands(q, pages, table.reshape(rows * own, -1), held.repeat(own), counts.repeat(own), sinks)
+    q, pages = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), (q, pages))
+    return Operands(q, pages, table.reshape(len(q), -1), held.repeat(len(kv_heads)), counts.repeat(len(kv_heads)))
 
 
 def _check_shapes(q: Array, pages: Pages, value_dim: int | None, sinks: Array | None) -> int:
     """Returns the width of the values."""
-    _, kv_heads, _, key_dim = pages.keys.shape
+    kv_heads, key_dim, stored = pages.keys.shape[1], pages.contents.key_dim, pages.contents.value_dim
     if q.ndim != 4 or q.shape[3] != key_dim or q.shape[2] % kv_heads:
         raise ValueError(
             f"q must be [rows, length, a multiple of {kv_heads}, {key_dim}] for this cache, not {q.shape}."
@@ -125,10 +124,10 @@ def _check_shapes(q: Array, pages: Pages, value_dim: int | None, sinks: Array | 
         raise ValueError(f"q must be floating-point, not {q.dtype}.")
     if sinks is not None and sinks.shape != (q.shape[2],):
         raise ValueError(f"sinks must hold one value for each of the {q.shape[2]} heads, but is {sinks.shape}.")
-    if pages.values is None:
+    if stored is None:
         if value_dim is None or not 0 < value_dim <= key_dim:
             raise ValueError(f"A latent cache needs a value_dim from 1 to its keys' {key_dim}, not {value_dim}.")
         return value_dim
-    if value_dim not in (None, pages.values.shape[3]):
-        raise ValueError(f"value_dim is {value_dim}, but the cache's values have {pages.values.shape[3]} channels.")
-    return pages.values.shape[3]
+    if value_dim not in (None, stored):
+        raise ValueError(f"value_dim is {value_dim}, but the cache's values have {stored} channels.")
+    return stored
