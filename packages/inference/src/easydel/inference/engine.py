@@ -67,6 +67,8 @@ class eSurge:
             model, tokenizer, own_weights = opened.load(), tokenizer or opened.tokenizer, True
         if not isinstance(model, GenerativeModule):
             raise ValueError(f"A {type(model).__name__} writes no text.")
+        if model.mesh and model.mesh.is_multi_process:
+            raise ValueError("The engine runs in one process, and this model's mesh spans several.")
         self.tokenizer = tokenizer or model.load_tokenizer()
         self.max_model_len, self.max_num_seqs = _context_length(model, max_model_len), max_num_seqs
         weights, self._vocabulary = Weights(model, own_weights), model.config.vocab_size
@@ -79,7 +81,7 @@ class eSurge:
         if can_page(weights.model):
             self._runner = PagedRunner(weights, layout, programs, hbm_utilization, num_pages)
         else:
-            self._runner = SlotRunner(weights, layout, programs)
+            self._runner = SlotRunner(weights, layout, programs, hbm_utilization)
         self._loop = Loop(self._runner, Sampler(model, self._runner.layout, programs))
         saved = id_list(getattr(model.generation_config, "eos_token_id", None))
         self._stop_ids = list(dict.fromkeys(saved + (self.tokenizer.stop_ids if self.tokenizer else [])))
@@ -234,7 +236,7 @@ class eSurge:
 def _check_settings(hbm_utilization: float, **sizes: Any) -> None:
     for name, value in sizes.items():
         required = name in ("max_num_seqs", "page_size")
-        if (required or value is not None) and not (isinstance(value, Integral) and value >= 1):
+        if (required or value is not None) and not (isinstance(value, int | np.integer) and value >= 1):
             raise ValueError(f"{name} must be an integer of at least 1, not {value!r}")
     if sizes["page_size"] & (sizes["page_size"] - 1):
         raise ValueError(f"page_size must be a power of two, not {sizes['page_size']}")

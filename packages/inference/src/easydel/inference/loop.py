@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Iterable
 
-from .outputs import Delta, Stats
+from .outputs import Delta, FinishReason, Stats
 from .paged_runner import PagedRunner
 from .requests import Sample
 from .sampler import Drawn, Sampler
@@ -29,12 +29,15 @@ class Loop:
         self._generated_tokens = 0
         self._drawn: Drawn | None = None
         self._aborting = False
+        self._cancelled = threading.Event()  # It spares each step a look at every sample that waits.
         self.device = threading.Lock()  # Two threads that use a mesh at once could wait for each other for ever.
 
     def add(self, samples: list[Sample]) -> None:
         with self._lock:
             if self.failure:
                 raise RuntimeError(f"The engine has failed, and takes no more requests: {self.failure}")
+            for sample in samples:
+                sample.request.on_cancel = self._cancelled.set
             self._arrived += samples
             self._prompt_tokens += sum(sample.prompt_length for sample in samples if sample.index == 0)
             if self._thread is None:
@@ -68,12 +71,17 @@ class Loop:
         scheduler = self.scheduler
         while True:
             with self._lock:
+                if cancelled := self._cancelled.is_set():
+                    self._cancelled.clear()
                 scheduler.waiting += self._arrived
                 self._arrived = []
                 if not (scheduler.waiting or scheduler.running or self._drawn):
                     self._thread = None
                     return
             try:
+                if cancelled or self._aborting:
+                    everyone = [*scheduler.running, *scheduler.waiting]
+                    self._end([sample for sample in everyone if sample.request.cancelled or self._aborting], "abort")
                 self._step()
             except Exception as error:  # The cache went into that step, so there is no going on.
                 logger.error("The engine has failed: %s", error)
@@ -88,8 +96,6 @@ class Loop:
     def _step(self) -> None:
         """The device is given a step before the host reads the one before, so neither waits for the other."""
         scheduler, runner = self.scheduler, self._runner
-        everyone = [*scheduler.running, *scheduler.waiting]
-        self._end((sample for sample in everyone if sample.request.cancelled or self._aborting), "abort")
         if any(sample.needs_last_token for sample in scheduler.running):
             self._collect(None)
         with self.device:
@@ -119,9 +125,9 @@ class Loop:
                 self._generated_tokens += 1
                 self._deliver(sample, sample.accept(token, logprob))
 
-    def _end(self, samples: Iterable[Sample], reason: str) -> None:
+    def _end(self, samples: Iterable[Sample], reason: FinishReason) -> None:
         for sample in samples:
-            self._deliver(sample, sample.ending(reason))  # type: ignore[arg-type]
+            self._deliver(sample, sample.ending(reason))
 
     def _deliver(self, sample: Sample, delta: Delta) -> None:
         if delta.finish_reason:

@@ -1,5 +1,8 @@
 """How much memory the cache may take."""
 
+import math
+from typing import Any
+
 import jax
 import psutil
 
@@ -8,7 +11,7 @@ from easydel.infra.base_module import Runtime
 _ON_A_CPU = 2 * 2**30  # Other programs need the memory too, and few cores can't run many long sequences at once.
 
 
-def room_for_pages(runtime: Runtime, share: float, needed: int) -> int:
+def room_for_cache(runtime: Runtime, share: float, needed: int) -> int:
     """Bytes on each device, if weights and cache together take `share` of it. One sequence takes `needed`."""
     devices = runtime.mesh.local_devices if runtime.mesh else jax.local_devices()[:1]
     if runtime.on_cpu:
@@ -17,3 +20,11 @@ def room_for_pages(runtime: Runtime, share: float, needed: int) -> int:
     if not all("bytes_limit" in one for one in figures):
         raise ValueError("This device doesn't say how much memory it has, so pass num_pages.")
     return min(int(share * one["bytes_limit"]) - one["bytes_in_use"] for one in figures)
+
+
+def bytes_of(shapes: Any) -> int:
+    """On one device."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
+        for x in jax.tree.leaves(shapes)
+    )

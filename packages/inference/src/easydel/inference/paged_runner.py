@@ -17,7 +17,7 @@ from easydel.modules.vision_language import VisionLanguageModel
 
 from . import steps
 from .layout import Layout, fitting
-from .memory import room_for_pages
+from .memory import bytes_of, room_for_cache
 from .params import Prompt, SamplingParams
 from .programs import Programs, zeros
 from .requests import Context, Sample
@@ -63,11 +63,11 @@ class PagedRunner:
         for window, state in zip(windows, states, strict=True):
             for part in jax.tree.leaves(state):
                 if isinstance(part, PagedState):
-                    page_bytes[window] += _bytes(self._shapes(part, 1))
+                    page_bytes[window] += bytes_of(self._shapes(part, 1))
                 else:
-                    fixed_bytes += _bytes(self._shapes(part, 0))
+                    fixed_bytes += bytes_of(self._shapes(part, 0))
         one = sum((layout.pages_for_one(window) + 1) * size for window, size in page_bytes.items())
-        room = 0 if pages else room_for_pages(self._runtime, share, one + fixed_bytes) - fixed_bytes
+        room = 0 if pages else room_for_cache(self._runtime, share, one + fixed_bytes) - fixed_bytes
         self.layout = layout = layout.with_pages(page_bytes, room, pages)
         pools, counts = [*page_bytes], dict(layout.pools)
         self._plan = steps.Plan(
@@ -182,11 +182,3 @@ class PagedRunner:
                 if index == len(request.output.prompt_logprobs):
                     count = request.params.prompt_logprobs or 0
                     request.output.prompt_logprobs.append(logprob(report, row, token, count))
-
-
-def _bytes(shapes: Any) -> int:
-    """On one device."""
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
-        for x in jax.tree.leaves(shapes)
-    )

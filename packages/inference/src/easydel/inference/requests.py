@@ -32,6 +32,7 @@ class Request:
         self.context, self.params, self._listener = context, params, listener
         self.output = RequestOutput(ids, [CompletionOutput(index) for index in range(params.n)])
         self.cancelled = False
+        self.on_cancel: Callable[[], None] = lambda: None
         self._unfinished, self._ended = params.n, threading.Event()
 
     @property
@@ -46,6 +47,7 @@ class Request:
     def cancel(self) -> None:
         """Its samples end with "abort" before the engine's next step, and their pages are freed."""
         self.cancelled = True
+        self.on_cancel()
 
     def result(self) -> RequestOutput:
         """Waits for the end."""
@@ -64,7 +66,8 @@ class Request:
                 self._listener(delta)
         except Exception:  # It must not stop the other requests.
             logger.exception("A request's listener failed, so the request is cancelled.")
-            self._listener, self.cancelled = None, True
+            self._listener = None
+            self.cancel()
         if self.done:
             self._ended.set()
 

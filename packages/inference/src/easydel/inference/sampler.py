@@ -71,7 +71,7 @@ class Sampler:
     def _adjustments(self, rows: Rows) -> Any:
         size, outside = len(rows), self._vocabulary
         history = np.full((size, self._layout.max_model_len), outside, np.int32)
-        lengths, penalties = np.zeros(size, np.int32), np.float32([[1], [0], [0]]).repeat(size, 1)
+        lengths, penalties = np.zeros(size, np.int32), np.array([[1], [0], [0]], np.float32).repeat(size, 1)
         biased = np.full((size, MAX_BIASES + len(self._banned_first)), outside, np.int32)
         biases, allowed = np.zeros(biased.shape, np.float32), np.full((size, -(-outside // 32)), 2**32 - 1, np.uint32)
         for row, sample in enumerate(rows):

@@ -14,6 +14,7 @@ from easydel.infra.base_module.tracing import on_mesh
 from easydel.modules.encoder_decoder import EncoderDecoder
 
 from .layout import Layout, fitting
+from .memory import bytes_of, room_for_cache
 from .params import Prompt, SamplingParams
 from .programs import Programs, zeros
 from .requests import Context, Sample
@@ -25,7 +26,7 @@ from .weights import Weights, assembled
 class SlotRunner:
     """A slot has the logits that follow the prompt, and the cache of the model's own `prefill` and `step`."""
 
-    def __init__(self, weights: Weights, layout: Layout, programs: Programs) -> None:
+    def __init__(self, weights: Weights, layout: Layout, programs: Programs, share: float) -> None:
         model = weights.model
         self.weights, self._programs = weights, programs
         if (expiry := model.cache_expires_at) and expiry < layout.max_model_len:
@@ -36,6 +37,11 @@ class SlotRunner:
         fixed = {"structure": weights.structure, "length": self._example[0].size + layout.max_model_len}
         one = jax.eval_shape(functools.partial(_read, **fixed), weights.arrays, self._example)
         self._slots: Any = jax.tree.map(lambda x: programs.shape((layout.max_num_seqs, *x.shape), x.dtype), one)
+        if (needed := bytes_of(self._slots)) > (room := room_for_cache(model.runtime, share, needed)):
+            raise ValueError(
+                f"{type(model).__name__} has no pages, so its cache needs {needed / 1e9:.2f} GB, and "
+                f"{max(room, 0) / 1e9:.2f} are free. Lower esurge.max_num_seqs or esurge.max_model_len."
+            )
         programs.declare("begin", _begin, weights.arrays, self._slots, self._example, np.int32(0), **fixed)
         for size in layout.batch_sizes:
             tokens, drawn = np.zeros((2, size), np.int32), np.zeros(layout.max_num_seqs, np.int32)

@@ -8,7 +8,7 @@ _CONTEXT = 4  # tokens, which is enough for any one character
 
 
 class TextStream:
-    """Gives whole characters, and holds back what may be the start of a stop string. With no tokenizer it gives none."""
+    """Gives whole characters, and holds back what may be the start of a stop string. With no tokenizer, none."""
 
     def __init__(self, tokenizer: Tokenizer | None, before: Sequence[int], stops: Sequence[str], special: bool) -> None:
         self.stopped = False

@@ -22,7 +22,8 @@ class Weights:
         self.model = for_inference(model, self._leases)[1]
         if own:
             self.model = _split(self.model)
-        self.arrays, self.structure = jax.tree.flatten(self.model)
+        self.arrays = jax.tree.leaves(self.model)
+        self.structure: Any = jax.tree.structure(self.model)
 
 
 def assembled(structure: Any, arrays: list[jax.Array]) -> Any:
