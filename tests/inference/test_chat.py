@@ -133,7 +133,7 @@ def test_in_a_terminal_the_replies_are_those_of_generate(tmp_path):
 
     keyboard, terminal = pty.openpty()
     command = [sys.executable, "-m", "easydel.infra.elarge_model", "chat", folder, "esurge.page_size=16"]
-    command += ["--system", "Count.", "--max-new-tokens", "8"]
+    command += ["esurge.max_model_len=128", "--system", "Count.", "--max-new-tokens", "8"]
     with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, text=True) as process:
         try:
             for question, reply in (texts[:2], texts[2:]):

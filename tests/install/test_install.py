@@ -199,6 +199,7 @@ open("expected", "w").write(" ".join(words).partition("</s>")[0])
                 assert json.load(response)["choices"][0]["text"].split() == expected
         finally:
             server.terminate()
+            server.communicate(timeout=60)
     assert server.returncode == 0
 
 
