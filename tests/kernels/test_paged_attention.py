@@ -18,12 +18,12 @@ QUICK = {
     "every_option": Call([37, 0, 9], [5, 3, 0], 5, 6, 2, 4, 4, 4, window=11, sinks=True, softcap=2.0, scale=0.9),
 }
 HEAVY = {
-    "tiles_of_one_sequence": Call([3, 19, 35], [16, 16, 9], 16, 9, 3, 64, 64, one_sequence=True),
     "long_rows": Call([270, 0], [150, 70], 150, 4, 1, 80, 80, 256, window=100),
     "latent": Call([150, 4], [3, 1], 3, 128, 1, 576, None, 64, latent_values=512),
-    "narrow_cache": Call([20, 3], [1, 1], 1, 2, 2, 192, 128, cache_dtype="float16", window=1),
 }
 SLOW = {
+    "narrow_cache": Call([20, 3], [1, 1], 1, 2, 2, 192, 128, cache_dtype="float16", window=1),
+    "tiles_of_one_sequence": Call([3, 19, 35], [16, 16, 9], 16, 9, 3, 64, 64, one_sequence=True),
     "small_latent": Call([20, 3], [1, 1], 1, 4, 1, 24, None, latent_values=12, sinks=True),
     "wide": Call([9], [2], 2, 2, 1, 256, 256, 1),
     "values_wider_than_keys": Call([9], [2], 2, 2, 1, 6, 20),
@@ -54,8 +54,10 @@ def test_the_reference_that_devices_are_checked_against():
 
 
 @everywhere
-@pytest.mark.heavy
-@pytest.mark.parametrize(("length", "cache_dtype"), [(1, "bfloat16"), (8, "float8_e4m3fn")])
+@pytest.mark.parametrize(
+    ("length", "cache_dtype"),
+    [pytest.param(1, "bfloat16", marks=pytest.mark.slow), pytest.param(8, "float8_e4m3fn", marks=pytest.mark.heavy)],
+)
 def test_bfloat16_is_at_most_twice_as_far_off_as_the_plain_version(back_end, length, cache_dtype):
     if back_end["platform"] == "triton" and jax.default_backend() == "cpu":
         pytest.skip("Triton's interpreter has no bfloat16")
@@ -64,6 +66,7 @@ def test_bfloat16_is_at_most_twice_as_far_off_as_the_plain_version(back_end, len
     assert error <= 2 * plain <= 1e-2 * np.linalg.norm(call.expect())
 
 
+@pytest.mark.heavy
 def test_channels_that_are_padded_for_a_tpu_change_nothing():
     with compiling_for(stand_ins.TPU):
         assert jax.eval_shape(lambda: Pages.empty(2, 8, 1, 192, 64, "float32")).values.shape == (2, 1, 8, 128)
@@ -79,7 +82,7 @@ def test_write_touches_only_its_own_places_and_saturates():
 
 
 @pytest.mark.parametrize(
-    "name", ["decoding", *(pytest.param(name, marks=pytest.mark.heavy) for name in ("float32", "float8", "latent"))]
+    "name", ["decoding", *(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "float8", "latent"))]
 )
 def test_a_donated_cache_is_never_copied(name):
     """Memory that grew with the pool would be a copy, a transpose or a widening of it."""

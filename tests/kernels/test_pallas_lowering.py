@@ -38,7 +38,9 @@ def test_lowers_for_tpu(function, case, dtype, kernels):
     assert case.lower(partial(function, platform="pallas"), dtype, "tpu").count("@tpu_custom_call") == kernels
 
 
-@pytest.mark.parametrize("name", ["decoding", "prompt", "latent_prompt", "float8", "float32"])
+@pytest.mark.parametrize(
+    "name", ["decoding", *(pytest.param(name, marks=pytest.mark.heavy) for name in list(SERVED)[1:])]
+)
 def test_paged_attention_lowers_for_tpu(name):
     assert (
         SERVED[name].trace(platform="pallas").lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call")

@@ -1,4 +1,4 @@
-"""Attention, paged attention, loss, norm and expert kernels, with JAX, Pallas and Triton back ends behind one interface."""
+"""Attention, paged attention, loss, norm and expert kernels, with JAX, Pallas and Triton back ends."""
 
 from ._attention import attention
 from ._choice import recording_choices

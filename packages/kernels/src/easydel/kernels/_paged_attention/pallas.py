@@ -49,9 +49,9 @@ def attend(operands: Operands, options: Options) -> Result:
     ends = jnp.cumsum(jnp.maximum((stop + size - 1) // size - start // size, 1))
     begins = jnp.pad(ends[:-1], (1, 0))
 
-    def locate(step: Index, begins: Any, start: Any) -> tuple[Array, ...]:
-        """A step's tile, by binary search; that tile's row and block; and the entry of the table that the step reads."""
-        tile = jnp.int32(0)
+    def locate(step: Index, begins: Any, start: Any) -> tuple[Any, ...]:
+        """A step's tile, by binary search; that tile's row and block; and the step's entry in the table."""
+        tile: Array = jnp.int32(0)
         for bit in reversed(range((len(ends) - 1).bit_length())):
             further = jnp.minimum(tile + (1 << bit), len(ends) - 1)
             tile = jnp.where(begins[further] <= step, further, tile)
@@ -88,7 +88,8 @@ def attend(operands: Operands, options: Options) -> Result:
             return entry * size + jax.lax.broadcasted_iota(jnp.int32, shape, axis)
 
         scores = cap(dot("hqd,hkd->hqk", q[...], cached[0][...]) * options.scale, options.softcap)
-        seen = visible(tokens[...][None], places(scores.shape, 2), held[row], counts[row], options.window)
+        own = jnp.broadcast_to(tokens[...], scores.shape)
+        seen = visible(own, places(scores.shape, 2), held[row], counts[row], options.window)
         scores = jnp.where(seen, scores, -jnp.inf)
         new_peak = jnp.maximum(peak[...], scores.max(2, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak[...] - new_peak)

@@ -42,7 +42,9 @@ def attend(operands: Operands, options: Options) -> Result:
     main = _width(dim // 2 + 1)
     vector_bytes = max(main, _width(options.value_dim)) * max(q.dtype.itemsize, pages.keys.dtype.itemsize)
     own, step, warps, stages = _BLOCKS[min(max(vector_bytes, 256), 2048)]
-    own = min(own, _width(queries))
+    precision = _triton.input_precision(q.dtype, options.precision)
+    # Exact products do without the tensor cores, and larger blocks of them would not fit in registers.
+    own = 16 if precision == "ieee" else min(own, _width(queries))
     spans = jnp.stack(query_spans(operands, options, own), -1)
     blocks, longest = spans.shape[1], min(table.shape[1] * size, options.window + queries // options.group)
     shares = max(min(PROGRAMS // (rows * heads * blocks), longest // SHARE, _MOST_SHARES), 1)
@@ -71,7 +73,7 @@ def attend(operands: Operands, options: Options) -> Result:
         WINDOW=options.window,
         SCALE=options.scale,
         SOFTCAP=options.softcap,
-        PRECISION=_triton.input_precision(q.dtype, options.precision),
+        PRECISION=precision,
         num_warps=warps if own * vector_bytes > 8192 else 4,
         num_stages=stages,
     )
