@@ -60,6 +60,12 @@ def dtypes(opened):
     return opened.settings.loader.dtype, opened.settings.loader.param_dtype
 
 
+def test_devices_split_each_layer_unless_the_user_says_otherwise(weightless):
+    assert list(open_model(weightless).settings.sharding.axis_dims) == [1, 1, 1, -1, 1]
+    given = open_model(weightless, overrides=["sharding.axis_dims=[-1,1,1,1,1]"])
+    assert list(given.settings.sharding.axis_dims) == [-1, 1, 1, 1, 1]
+
+
 def test_dtypes_follow_the_device_and_then_the_user(weightless, monkeypatch):
     assert dtypes(open_model(weightless)) == ("float32", "float32")
     assert dtypes(open_model(weightless, overrides=["loader.dtype=fp16"])) == ("float16", "float16")

@@ -14,6 +14,7 @@ from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model import ConfigError, Settings, build_model, find_model
 from easydel.infra.elarge_model.validation import Inspection, inspect_config
 from easydel.infra.elarge_model.values import lookup
+from easydel.infra.etils.axes import MESH_AXES
 from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
 from .host.tokenizer import load_tokenizer
@@ -105,6 +106,8 @@ def _resolve(config: Json, overrides: Sequence[str]) -> Settings:
     if not lookup(inspection.given, "loader.param_dtype"):
         dtype = settings.loader.dtype
         settings = settings.with_value("loader.param_dtype", "bfloat16" if dtype.startswith("float8") else dtype)
+    if not lookup(inspection.given, "sharding"):  # Training's default, fsdp, would gather all weights for each token.
+        settings = settings.with_value("sharding.axis_dims", [-1 if axis == "tp" else 1 for axis in MESH_AXES])
     return settings
 
 
