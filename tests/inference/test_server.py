@@ -1,16 +1,21 @@
 """The `openai` client against `easydel serve` on a tiny Llama, whose replies are checked in float64."""
 
+import base64
 import contextlib
 import functools
+import io
 import json
 
 import jsonschema
 import numpy as np
 import openai
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
+from easydel.inference.prompts import Prompts
+from easydel.modules import load_model
 from tests.inference.servers import EASYDEL, start, until
 from tests.models import tiny
 from tests.trainers.data.tokenizers import BOS, IM_END, IM_START
@@ -250,3 +255,26 @@ def test_sigterm_lets_running_and_waiting_samples_finish(folder):
         server.process.terminate()
         assert [*chunks][-1].usage.completion_tokens == 900
         assert server.process.wait() == 0 and "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_an_image_reaches_the_model(tmp_path):
+    from tests.trainers.task_types import SETUPS
+
+    folder = SETUPS["llava"].write_model(tmp_path)
+    chats = []
+    for colour in ("red", "blue"):
+        Image.new("RGB", (8, 8), colour).save(file := io.BytesIO(), "PNG")
+        image = {"url": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
+        parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "?"}]
+        chats.append([{"role": "user", "content": parts}])
+    with start([*EASYDEL, "serve", folder, "--port", 0, "loader.dtype=fp32", "esurge.max_num_seqs=1"]) as server:
+        ask = functools.partial(server.client.chat.completions.create, model=str(folder), max_tokens=1, logprobs=True)
+        found = [ask(messages=chat, temperature=0).choices[0].logprobs.content[0].logprob for chat in chats]
+
+    # The model's own forward pass, which has no pages and no cache of prefixes.
+    model = load_model(folder)
+    prompts = [Prompts(model.load_tokenizer()).encode(chat).prompt for chat in chats]
+    rows = [model(np.array([one.ids]), **{k: v[None] for k, v in one.inputs.items()}).logits[0, -1] for one in prompts]
+    np.testing.assert_allclose(found, log_softmax(np.array(rows), -1).max(-1), atol=1e-4)
+    assert abs(found[0] - found[1]) > 1e-3
