@@ -34,13 +34,13 @@ class Layout:
 
     @property
     def batch_sizes(self) -> list[int]:
-        """Of the steps that draw a token."""
-        return _sizes(self.max_num_seqs, 1, 4)
+        """Of the steps that draw a token. Up to 8 rows, the time goes to reading the weights."""
+        return [1] * (self.max_num_seqs > 1) + _sizes(8, 2, self.max_num_seqs)
 
     @property
     def tile_counts(self) -> list[int]:
         """Of the steps that read prompts."""
-        return _sizes(self.max_tiles, 2, 4)
+        return _sizes(2, 4, self.max_tiles)
 
     def tiles(self, tokens: int) -> int:
         return -(-tokens // self.tile)
@@ -87,9 +87,8 @@ class Layout:
         return (self.max_num_seqs - 1) * decoding + self.pages_for_one(window)
 
 
-def _sizes(largest: int, first: int, second: int) -> list[int]:
-    doubling = (second << power for power in range(largest.bit_length()))
-    return [*(size for size in (first, *doubling) if size < largest), largest]
+def _sizes(first: int, factor: int, last: int) -> list[int]:
+    return [first, *_sizes(first * factor, factor, last)] if first < last else [last]
 
 
 def fitting(sizes: list[int], wanted: int) -> int:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from easydel.infra.base_module import Runtime
+from easydel.infra.base_module.linear import einsum_float32
 from easydel.infra.base_module.shapes import Hidden
 from easydel.infra.base_module.tracing import on_mesh
 from easydel.kernels import Pages
@@ -45,7 +46,7 @@ def decode(weights: Any, cache: Any, batch: Batch, drawn: Int[Array, " seqs"], p
     with on_mesh(model.mesh):
         tokens = jnp.where(batch.tokens < 0, drawn[-1 - batch.tokens], batch.tokens)
         hidden, cache = _extend(model, cache, batch._replace(tokens=tokens), plan)
-        return model.runtime.constrain(model.head(hidden[:, 0]).logits(model.runtime.precision)), cache
+        return _logits(model, hidden[:, 0]), cache
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "width"), donate_argnames="cache")
@@ -63,8 +64,7 @@ def score(weights: Any, hidden: Float[Array, "width embed"], asked: Int[Array, "
     """`asked` has places in `hidden`, and the token that follows each."""
     model = assembled(plan.structure, weights)
     with on_mesh(model.mesh):
-        features = model.head(hidden[asked[0]].astype(model.runtime.dtype))
-        return sampling.report(model.runtime.constrain(features.logits(model.runtime.precision)), asked[1])
+        return sampling.report(_logits(model, hidden[asked[0]].astype(model.runtime.dtype)), asked[1])
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "pool", "runtime"), donate_argnames="cache")
@@ -83,6 +83,17 @@ def axes(part: Any) -> tuple[str | None, ...]:
 
 def is_part(node: Any) -> bool:
     return isinstance(node, Pages | jax.Array | jax.ShapeDtypeStruct)
+
+
+def _logits(model: Any, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
+    """Whole on every device. Left to itself, XLA would gather the head's weights to get them."""
+    runtime, head, apart = model.runtime, model.head(hidden), jax.lax.optimization_barrier
+    if runtime.on_cpu and len(hidden) > 1:  # The right operand is repacked in each call, so that must be the small one.
+        logits = apart(einsum_float32("ve,er->vr", head.weight, apart(head.hidden.T), runtime.precision)).T
+    else:
+        logits = einsum_float32("re,ve->rv", head.hidden, head.weight, runtime.precision)
+    logits = runtime.constrain(apart(runtime.constrain(logits, None, "vocab")))
+    return jnp.tanh(logits / head.softcap) * head.softcap if head.softcap else logits
 
 
 def _placed(cache: Any, runtime: Runtime) -> Any:

@@ -37,6 +37,7 @@ class Runtime:
     mesh: Mesh | None = None
     rules: Rules = DEFAULT_RULES
     float8: bool = False  # of the projections' products; `dtype` is then bfloat16
+    decoding: bool = False  # Nothing is differentiated, and rows are few.
 
     @classmethod
     def from_settings(
@@ -79,7 +80,7 @@ class Runtime:
 
     @property
     def on_cpu(self) -> bool:
-        return (jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform) == "cpu"
+        return kernels.current_device(self.mesh and self.mesh.devices.flat[0].platform).backend == "cpu"
 
     @property
     def kernel_options(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+_KERNEL = re.compile(r"\bkernel\.(attention|grouped_matmul|loss|paged_attention|rms_norm)\.(\w+)")
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z\-]+)\((.*)")
 
@@ -23,7 +24,7 @@ class _Instruction(NamedTuple):
 def kernels_in(text: str) -> dict[str, list[str]]:
     """The kernels of each operation, in a lowered program with its locations or in a compiled one."""
     found = defaultdict(list)
-    for operation, name in sorted(set(re.findall(r"\bkernel\.(attention|grouped_matmul|loss|rms_norm)\.(\w+)", text))):
+    for operation, name in sorted(set(_KERNEL.findall(text))):
         found[operation].append(name)
     return dict(found)
 

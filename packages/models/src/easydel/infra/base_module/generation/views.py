@@ -21,7 +21,8 @@ def for_inference(model: Model, leases: list[np.ndarray]) -> tuple[Model, Model]
 
     The second is valid while `leases` lives, which keeps the weights from being donated.
     """
-    runtime = dataclasses.replace(model.runtime, scan_layers=True, float8=False)  # One token gains nothing from it.
+    # One token gains nothing from float8.
+    runtime = dataclasses.replace(model.runtime, scan_layers=True, float8=False, decoding=True)
     widen = runtime.on_cpu  # where 16-bit matrix-vector products are many times slower
     if widen:
         runtime = dataclasses.replace(runtime, dtype=jnp.dtype("float32"), param_dtype=jnp.dtype("float32"))

@@ -55,14 +55,17 @@ class StoredVocabulary:
         names = [embedding.template]
         if head or tied:
             names += [head.template] if head else list(model.weight_table.tied)[:1]
-        self.sides = [self._take(name, config) for name in names]
+        for name in names:
+            # PEFT then stores the trained table under the head's name too, without listing the head.
+            follows = tied and config.ensure_weight_tying and any(side.trained for side in self.sides)
+            self.sides.append(self._take(name, config, follows))
         if config.trainable_token_indices and not any(side.rows for side in self.sides):
             raise ValueError(f"{CONFIG} has trainable_token_indices, but there are no such rows of the tokens' table")
         if tied and len(self.sides) == 2:
             self._settle_tie(self.sides[0], self.sides[1], config.ensure_weight_tying)
         self._check_shapes(*table_shape(embedding))
 
-    def _take(self, weight: str, config: PeftConfig) -> _Side:
+    def _take(self, weight: str, config: PeftConfig, follows: bool) -> _Side:
         table = self.model.weight_table
         side = _Side(table.module(weight).removesuffix(".weight"))
         for name, tensor in list(self.rest.items()):
@@ -74,7 +77,7 @@ class StoredVocabulary:
                 side.rows, side.ids = tensor, config.tokens_of(part["module"])
                 if not can_train_tokens(self.model):
                     raise ValueError(f"trainable_token_indices is not supported for {type(self.model).__name__}")
-            elif part["trained"] or (not part["base"] and config.saves(name)):
+            elif part["trained"] or (not part["base"] and (follows or config.saves(name))):
                 side.trained = tensor
             else:
                 side.base = tensor
