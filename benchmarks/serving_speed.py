@@ -27,6 +27,7 @@ import numpy as np
 from benchmarks.llama_gguf import write_gguf
 from benchmarks.report import table
 from benchmarks.steppers import Workload
+from easydel.inference.host.process import tune_process
 from easydel.infra.base_module.text import Tokenizer
 from easydel.modules import load_model
 
@@ -100,6 +101,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1, help="of the 64 requests")
     args = parser.parse_args()
 
+    tune_process()  # as the server does, so that `generate` has the same allocator
     tokenizer, model, random = Tokenizer.from_pretrained(args.model), load_model(args.model), np.random.default_rng(0)
     questions = (json.loads(line)["question"] for line in args.data.read_text().splitlines())
     # Every round has questions of its own, or the prefix caches would know them.
