@@ -2,6 +2,8 @@
 
 import functools
 import json
+import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +17,8 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 from easydel.inference import Prompt, SamplingParams, eSurge
+from easydel.inference.pages import PagePool
+from easydel.infra.base_module.text import Tokenizer
 from easydel.modules import load_model
 from tests.models import tiny
 from tests.trainers.data.tokenizers import EOS
@@ -141,8 +145,9 @@ def test_a_cancelled_request_ends_at_once_whether_it_runs_or_waits(engine):
     assert {(len(one.token_ids), one.finish_reason) for one in outputs} == {(1, "abort"), (0, "abort")}
 
 
-def test_a_listener_that_fails_harms_no_other_request(engine, logits):
-    request = engine.submit("Hi", GREEDY, lambda delta: 1 / 0)
+@pytest.mark.parametrize("listener", [lambda delta: 1 / 0, sys.exit], ids=["an error", "an exit"])
+def test_a_listener_that_fails_harms_no_other_request(engine, logits, listener):
+    request = engine.submit("Hi", GREEDY, listener)
     with ThreadPoolExecutor(6) as threads:
         replies = threads.map(lambda prompt: tokens(engine.generate([prompt], GREEDY))[0], PROMPTS)
     check_greedy(logits, PROMPTS, replies)
@@ -161,10 +166,11 @@ def test_a_listener_that_fails_harms_no_other_request(engine, logits):
         ([1] * 96, {"max_tokens": None}, "96 tokens and 1 new"),
         ("Hi", {"logit_bias": {300: 1}}, "logit_bias has the token 300"),
         ("Hi", {"json_schema": {"type": "sentence"}}, "JSON Schema can't be used: .*sentence"),
+        ("Hi", {"json_schema": {"type": "array", "items": {"$ref": "#"}, "minItems": 1}}, "can't be used: parser"),
         ("Hi", {"json_schema": {"title": "x" * 100_000}}, "limit is 100,000"),
         (Prompt([1], {"pixel_values": np.zeros(3)}), {}, "pixel_values"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_request_is_refused_and_starts_no_other(engine, prompt, settings, message):
     before = engine.stats()
@@ -193,6 +199,32 @@ def test_new_weights_are_read_in_place_and_old_pages_forgotten(folder, tmp_path)
     assert result.outputs[0].finish_reason == "error" and "not finite" in result.error
     engine.update_weights(trained)  # Its pages still hold NaN.
     check_greedy(logits, PROMPTS, tokens(engine.generate(PROMPTS, GREEDY)))
+
+
+def test_no_request_starts_while_the_weights_change(engine):
+    started, forget = [], PagePool.forget_all
+    other = threading.Thread(target=lambda: started.append(engine.submit("Hi", GREEDY)))
+
+    def slowly(pool):
+        other.start()
+        other.join(0.2)
+        assert not started
+        forget(pool)
+
+    with mock.patch.object(PagePool, "forget_all", slowly):
+        engine.update_weights(engine.model)
+    other.join()
+    assert started[0].result().outputs[0].finish_reason == "length"
+
+
+@pytest.mark.heavy
+def test_a_folder_without_a_tokenizer_gives_ids_alone(folder, logits, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(folder / name, tmp_path)
+    engine = eSurge(load_model(tmp_path), tokenizer=Tokenizer.from_pretrained(tmp_path), **SMALL)
+    with pytest.raises(ValueError, match="needs a tokenizer"):
+        engine.generate("Hi")
+    check_greedy(logits, PROMPTS[:2], tokens(engine.generate(PROMPTS[:2], GREEDY)))
 
 
 def test_a_failed_step_ends_every_request_with_its_cause(folder):

@@ -1,6 +1,7 @@
 """The scheduler, over a cache that is a Python list: each place holds all the tokens that led up to it."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -92,6 +93,28 @@ def test_a_window_keeps_only_the_pages_that_it_reaches():
     for _ in range(80):
         simulation.step()
     assert [pool.count - pool.free for pool in simulation.scheduler.pools] == [20, 2]
+
+
+def test_samples_that_have_outgrown_a_window_leave_room_for_as_many_as_may_run():
+    simulation = Simulation([4], seqs=8)
+    for first in range(8):
+        simulation.add([first] * 24, 70)
+    for _ in range(30):
+        simulation.step()
+    assert len(simulation.scheduler.running) == 8 and not simulation.scheduler.preemptions
+
+
+def test_keys_that_have_expired_are_not_found_again():
+    simulation = Simulation([None], page_size=32)
+    scheduler, sample = simulation.scheduler, simulation.add([1], 30)
+    scheduler.layout = replace(scheduler.layout, scaled_from=16, expires_at=16)
+    scheduler.admit()
+    while scheduler.running:  # As in the engine, the host learns each token a step late.
+        scheduler.advance(chunks := scheduler.next_tokens())
+        if sample.pending:
+            sample.accept(2, None)
+        sample.pending = len(chunks)
+    assert scheduler.admit() == [sample] and (sample.span, sample.read) == (17, 0)
 
 
 def test_pools_fill_the_room_that_they_are_given():

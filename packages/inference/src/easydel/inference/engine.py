@@ -69,7 +69,7 @@ class eSurge:
             raise ValueError(f"A {type(model).__name__} writes no text.")
         if model.mesh and model.mesh.is_multi_process:
             raise ValueError("The engine runs in one process, and this model's mesh spans several.")
-        self.tokenizer = tokenizer or model.load_tokenizer()
+        self.tokenizer = _if_it_reads_text(tokenizer or model.load_tokenizer())
         self.max_model_len, self.max_num_seqs = _context_length(model, max_model_len), max_num_seqs
         weights, self._vocabulary = Weights(model, own_weights), model.config.vocab_size
         tile, budget = (16, 512) if model.runtime.on_cpu else (64, 2048)
@@ -158,18 +158,21 @@ class eSurge:
         try:
             yield
         finally:
-            self._loop.wait(abort=True)
+            self._loop.abort()
 
     def update_weights(self, model: GenerativeModule) -> None:
         """Waits for all requests, then reads `model`'s arrays: the same model, trained further. Nothing compiles."""
         weights, old = Weights(model), self._runner.weights
         shapes = [[(array.shape, array.dtype) for array in one.arrays] for one in (weights, old)]
         if weights.structure != old.structure or shapes[0] != shapes[1]:
-            raise ValueError("update_weights takes the model that the engine was given, with other values.")
-        self._loop.wait()
-        self._runner.weights = weights
-        for pool in self._loop.scheduler.pools:
-            pool.forget_all()
+            raise ValueError(
+                "update_weights takes the model that the engine was given, with other values. "
+                "The engine must be made from a loaded model, without own_weights."
+            )
+        with self._loop.idle():
+            self._runner.weights = weights
+            for pool in self._loop.scheduler.pools:
+                pool.forget_all()
 
     def stats(self) -> Stats:
         return self._loop.stats()
@@ -242,6 +245,14 @@ def _check_settings(hbm_utilization: float, **sizes: Any) -> None:
         raise ValueError(f"page_size must be a power of two, not {sizes['page_size']}")
     if not (isinstance(hbm_utilization, Real) and 0 < hbm_utilization <= 1):
         raise ValueError(f"hbm_utilization must be above 0 and at most 1, not {hbm_utilization!r}")
+
+
+def _if_it_reads_text(tokenizer: Tokenizer | None) -> Tokenizer | None:
+    """A folder without a vocabulary has a `Tokenizer` too."""
+    try:
+        return tokenizer if tokenizer and tokenizer.backend else None
+    except FileNotFoundError:
+        return None
 
 
 def _context_length(model: GenerativeModule, asked: int | None) -> int:

@@ -26,8 +26,12 @@ class Grammars:
                 raise ValueError(f"it has {len(text):,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}")
             grammar = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_LAYOUT)
             matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0)
-            if matcher.is_error():
-                raise ValueError(matcher.get_error().splitlines()[0][:300])
+            # Forced text may have no end. Each sample would be slow to find that out, while all others wait.
+            trial = matcher.deep_copy()
+            trial.consume_tokens(trial.compute_ff_tokens())
+            trial.compute_bitmask()
+            if trial.is_error():
+                raise ValueError(trial.get_error().splitlines()[0][:300])
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"The JSON Schema can't be used: {error}") from None
         return matcher

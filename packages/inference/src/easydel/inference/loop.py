@@ -1,8 +1,9 @@
 """The engine's thread: it takes in samples, runs steps while there are any, and delivers their tokens."""
 
+import contextlib
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .outputs import Delta, FinishReason, Stats
 from .paged_runner import PagedRunner
@@ -44,12 +45,22 @@ class Loop:
                 self._thread = threading.Thread(target=self._run, name="easydel-engine", daemon=False)
                 self._thread.start()
 
-    def wait(self, abort: bool = False) -> None:
-        """Until no request is left."""
-        self._aborting = abort
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[None]:
+        """Waits until no request is left, and lets none start inside."""
+        while True:
+            with self._lock:
+                if (thread := self._thread) is None:
+                    yield
+                    return
+            thread.join()
+
+    def abort(self) -> None:
+        """Ends every request, and waits for that."""
+        self._aborting = True
         try:
-            if thread := self._thread:
-                thread.join()
+            with self.idle():
+                pass
         finally:
             self._aborting = False
 

@@ -64,7 +64,7 @@ class Request:
         try:
             if self._listener:
                 self._listener(delta)
-        except Exception:  # It must not stop the other requests.
+        except BaseException:  # It must not stop the other requests.
             logger.exception("A request's listener failed, so the request is cancelled.")
             self._listener = None
             self.cancel()
@@ -121,7 +121,8 @@ class Sample:
         if self.matcher is not None:
             self.matcher.consume_token(token)
             if self.matcher.is_error():
-                return self.ending("error", f"The JSON Schema can't be followed: {self.matcher.get_error()[:200]}")
+                cause = self.matcher.get_error().splitlines()[0][:200]  # The rest is the parser's state.
+                return self.ending("error", f"The JSON Schema can't be followed: {cause}")
             ends |= self.matcher.is_stopped()
         delta = Delta(self.index, text, [token], [logprob] if logprob else [])
         if ends or self._text.stopped or len(self.tokens) == self.end:

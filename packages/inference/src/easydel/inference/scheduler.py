@@ -59,8 +59,8 @@ class Scheduler:
             if sample.slot < 0 or sample.read != sample.length - 1 or sample.length == sample.end:
                 continue
             if sample.span <= self.layout.expires_at < sample.length:
+                self._requeue(sample)  # first, so that its pages are remembered under the old span
                 sample.span, sample.digests = sample.length, []
-                self._requeue(sample)
             elif self._make_room(sample, sample.length):
                 chunks.append(Chunk(sample, sample.read, sample.length))
         return chunks
@@ -97,7 +97,8 @@ class Scheduler:
         for index, (pool, pages) in enumerate(zip(self.pools, found, strict=True)):
             shared = pages[:-1] if length % size else pages
             promised = sum(self._lacking(pool, other.length, other.tables[index]) for other in self.running)
-            if self._lacking(pool, sample.length, shared) + sum(map(pool.is_free, shared)) + promised > pool.free:
+            table = [0] * pool.live(length, length).start + shared
+            if self._lacking(pool, sample.length, table) + sum(map(pool.is_free, shared)) + promised > pool.free:
                 return False
         for index, (pool, pages) in enumerate(zip(self.pools, found, strict=True)):
             shared = pages[:-1] if length % size else pages
@@ -116,9 +117,9 @@ class Scheduler:
         return True
 
     def _lacking(self, pool: PagePool, length: int, table: list[int]) -> int:
-        """The pages that a sample still needs, to read what it has."""
-        needed = min(-(-length // pool.page_size), self.layout.pages_for_one(pool.window))
-        return max(0, needed - len(table) + table.count(0))
+        """The pages that a sample still needs, to read what it has. Those that have left its window don't count."""
+        unread, held = -(-length // pool.page_size) - len(table), len(table) - table.count(0)
+        return max(0, min(unread, self.layout.pages_for_one(pool.window) - held))
 
     def _cached(self, sample: Sample, usable: int) -> tuple[int, list[list[int]]]:
         """The longest prefix that every pool still has, and its pages."""

@@ -14,6 +14,8 @@ class TextStream:
         self.stopped = False
         self._tokenizer, self._stops, self._skip = tokenizer, stops, not special
         self._context = list(before[-_CONTEXT:])  # A token's text can depend on the one before it.
+        while tokenizer and tokenizer.decode(self._context).startswith("\ufffd"):
+            del self._context[0]  # With SentencePiece, part of a character would spoil all the bytes that follow it.
         self._unread: list[int] = []
         self._held = ""
 

@@ -80,7 +80,7 @@ class Runtime:
 
     @property
     def on_cpu(self) -> bool:
-        return kernels.current_device(self.mesh and self.mesh.devices.flat[0].platform).backend == "cpu"
+        return kernels.current_device(self.mesh.devices.flat[0].platform if self.mesh else None).backend == "cpu"
 
     @property
     def kernel_options(self) -> dict[str, Any]:
