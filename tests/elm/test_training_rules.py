@@ -77,8 +77,9 @@ def test_what_stops_training(check, overrides, expected):
 
 def test_a_model_that_writes_no_text_is_not_trained_to_be_served(check):
     assert "can't be served" in check("trainer.trainer_type=reward actions=[train,serve]").err
-    with pytest.raises(ConfigError, match="can't be served"):
-        check_training(load_settings(RUN, ["actions=[train,serve]"]), TaskType.IMAGE_CLASSIFICATION)
+    for task in TaskType.IMAGE_CLASSIFICATION, TaskType.SPEECH_SEQUENCE_TO_SEQUENCE:
+        with pytest.raises(ConfigError, match="can't be served"):
+            check_training(load_settings(RUN, ["actions=[train,serve]"]), task)
 
 
 @pytest.mark.parametrize(

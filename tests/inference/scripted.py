@@ -19,6 +19,7 @@ from easydel.inference.server import limits, serve
 from easydel.infra.base_module.text import Tokenizer
 
 PAUSE, FAIL, CRASH = "\1", "\2", "\3"
+OPTIONS = {"name": "org/parrot", "host": "127.0.0.1", "port": 0, "api_key": None, "max_queue": 128, "defaults": {}}
 
 
 class Request:
@@ -70,4 +71,4 @@ class Engine:
 if __name__ == "__main__":
     options = json.loads(sys.argv[2])
     vars(limits).update(options.pop("limits", {}))
-    sys.exit(serve(lambda: Engine(sys.argv[1]), name="org/parrot", port=0, **options))
+    sys.exit(serve(lambda: Engine(sys.argv[1]), **OPTIONS | options))

@@ -105,6 +105,7 @@ def test_sampling_follows_the_generation_config(weightless, saved, expected):
         ("model esurge.page_size=48", "esurge.page_size: expected a power of two"),
         ("model loder.dtype=bf16", "did you mean 'loader'?"),
         ("model --port 70000", "serve.port: expected an integer >= 0 and <= 65535"),
+        ("model --max-queue -1", "serve.max_queue: expected an integer >= 0"),
         ("model --host=", "serve.host: is empty"),
         ("model --api-key=", "--api-key must be one or more"),
         ("model serve.require_api_key=true", "set EASYDEL_API_KEY"),
@@ -114,6 +115,7 @@ def test_sampling_follows_the_generation_config(weightless, saved, expected):
         ("model --adapter model", "not a PEFT adapter"),
         ("gpt2", "gpt2 has no tokenizer.json"),
         ("gpt2 esurge.max_model_len=65", "the model has 64 positions"),
+        ("whisper", "whisper needs audio"),
         ("orphan", "orphan is an adapter for ./moved. There is no model folder at ./moved. Name its base model"),
         ("orphan --adapter orphan", "takes only one"),
         ("run", "needs easydel-trainers"),
@@ -123,13 +125,20 @@ def test_sampling_follows_the_generation_config(weightless, saved, expected):
 def test_mistakes_are_reported_before_weights_load(weightless, served, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(folder := weightless.parent)
     monkeypatch.setattr(loading, "entry_points", lambda group: [])
-    for name in ("gpt2", "orphan", "run/checkpoints/4"):
+    for name in ("gpt2", "whisper", "orphan", "run/checkpoints/4"):
         (folder / name).mkdir(parents=True)
     (folder / "gpt2/config.json").write_text('{"model_type": "gpt2", "n_positions": 64, "n_layer": 1}')
+    (folder / "whisper/config.json").write_text('{"model_type": "whisper"}')
     (folder / "orphan/adapter_config.json").write_text('{"base_model_name_or_path": "./moved"}')
     (folder / "run/config.json").write_text('{"format_version": 2, "trainer": {}}')
     assert main(["serve", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    assert main(["serve", "model"]) == 1
+    assert "needs fastapi: pip install 'easydel-inference[serve]'" in capsys.readouterr().err
 
 
 def test_help_and_early_mistakes_import_no_jax():
@@ -146,9 +155,10 @@ assert "jax" not in sys.modules
     assert (result.returncode, result.stdout.count("usage:"), result.stderr.count("error:")) == (0, 2, 3)
 
 
-def test_flags_and_overrides_reach_the_server_and_the_engine(llama, served, monkeypatch):
+def test_flags_and_overrides_reach_the_server_and_the_engine(llama, served, monkeypatch, capsys):
     monkeypatch.setenv("EASYDEL_API_KEY", "from-the-environment")
     assert main(["serve", str(llama)]) == 0
+    assert f"Loading {llama}.\nCompiling the engine." in capsys.readouterr().err
     usual = {"host": "127.0.0.1", "port": 11556, "max_queue": 256, "defaults": {"temperature": 0}}
     assert served.options == usual | {"name": str(llama), "api_key": "from-the-environment"}
     flags = "--host ::1 esurge.page_size=16 --port 0 --api-key k --served-model-name null --max-queue 3"

@@ -221,6 +221,12 @@ def test_what_this_model_cannot_do_is_refused(server, path, fields, cause):
     assert status == 400 and cause in body["error"]["message"]
 
 
+def test_a_schema_that_fails_late_is_the_clients_mistake(server):
+    form = {"type": "json_schema", "json_schema": {"name": "loop", "schema": {"$ref": "#"}}}
+    with pytest.raises(openai.BadRequestError, match="JSON Schema"):
+        server.client.chat.completions.create(**HELLO, response_format=form)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_clients_that_fill_the_queue_and_leave_give_every_page_back(server, stream):
     before = server.metrics()

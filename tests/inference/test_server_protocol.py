@@ -4,7 +4,6 @@ import contextlib
 import json
 import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,7 @@ import pytest
 from easydel.inference.server import serve
 from easydel.inference.server.spelling import Spelling
 from easydel.infra.base_module.text import Tokenizer
-from tests.inference.scripted import CRASH, FAIL, PAUSE
+from tests.inference.scripted import CRASH, FAIL, OPTIONS, PAUSE
 from tests.inference.servers import start, until
 from tests.trainers.data.tokenizers import write_tokenizer
 
@@ -110,10 +109,24 @@ def test_what_the_template_is_given(server):
     assert reply(server, False, request).message.content == "[effort low][mood calm]user\nprompt?\nassistant\n"
 
 
-def test_the_client_parses_a_schemas_reply(server):
-    class City(pydantic.BaseModel):
-        name: str
+class City(pydantic.BaseModel):
+    name: str
 
+
+def test_the_client_parses_the_call_of_a_strict_tool(server):
+    script = '<tool_call>{"name": "City", "arguments": {"name": "Oslo"}}</tool_call>'
+    parsed = server.client.chat.completions.parse(**said(script, tools=[openai.pydantic_function_tool(City)]))
+    assert parsed.choices[0].message.tool_calls[0].function.parsed_arguments == City(name="Oslo")
+
+
+def test_a_message_may_have_a_clients_own_fields(server):
+    call = {"function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+    message = {"role": "assistant", "tool_calls": [call], "id": "m1", "thinking": "Hm", "images": [], "prefix": False}
+    status, body = server.ask(CHAT, {"messages": [message, {"role": "user", "content": "prompt?"}]})
+    assert status == 200 and '[call weather {"city": "Zürich"}]' in body["choices"][0]["message"]["content"]
+
+
+def test_the_client_parses_a_schemas_reply(server):
     parsed = server.client.chat.completions.parse(**said('{"name": "Oslo"}', response_format=City))
     assert parsed.choices[0].message.parsed == City(name="Oslo")
 
@@ -161,11 +174,14 @@ def test_every_field_of_the_client_is_checked_or_harmless(server):
     }
 
 
-def picture(url):
-    return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
+def picture(url, **more):
+    return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url, **more}}]}]}
 
 
-STRICT = [{"type": "function", "function": {"name": "time", "strict": True}}]
+def test_an_image_of_any_detail_reaches_the_prompt(server):
+    assert "reads only text" in refused(server, 400, CHAT, picture("data:", detail="high")).message
+
+
 BAD_FIELDS = [
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
@@ -195,7 +211,6 @@ BAD_FIELDS = [
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
     (CHAT, {"tools": TOOLS * 2}, "tools"),
-    (CHAT, {"tools": STRICT}, "tools"),
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (CHAT, {"mirostat": 2}, "mirostat"),
     (TEXT, {"prompt": []}, "prompt"),
@@ -354,12 +369,9 @@ def test_every_byte_is_spelt_as_itself(tmp_path):
     assert [spelling.text(token) for token in (97, 255, 256, 999)] == ["a", "bytes:\\xff", "<|pad|>", ""]
 
 
-def test_mistakes_stop_it_before_the_engine_is_made():
+def test_a_port_in_use_stops_it_before_the_engine_is_made():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match=r"in use.*--port"):
-        serve(pytest.fail, name=MODEL, port=taken.getsockname()[1])
-    for option, cause in ({"api_key": ""}, "key"), ({"max_queue": -1}, "queue"), ({"defaults": {"top_p": 2}}, "top_p"):
-        with pytest.raises(ValueError, match=cause):
-            serve(pytest.fail, name=MODEL, port=0, **option)
+        serve(pytest.fail, **OPTIONS | {"port": taken.getsockname()[1]})
 
 
 @pytest.mark.parametrize(
@@ -368,14 +380,5 @@ def test_mistakes_stop_it_before_the_engine_is_made():
 def test_it_warns_of_an_open_address_without_a_key(monkeypatch, caplog, address, key, warns):
     monkeypatch.setattr(socket.socket, "getsockname", lambda _: (address, 1))  # The test itself stays on loopback.
     with pytest.raises(ZeroDivisionError):
-        serve(lambda: 1 / 0, name=MODEL, port=0, api_key=key)
+        serve(lambda: 1 / 0, **OPTIONS | {"api_key": key})
     assert ("--api-key" in caplog.text) == warns
-
-
-def test_it_imports_without_the_extra_and_then_names_it():
-    code = (
-        "import sys; sys.modules.update(fastapi=None, jax=None, pydantic=None)\n"
-        "from easydel.inference.server import serve; serve(None, name='m')"
-    )
-    errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "ImportError: serving needs fastapi" in errors and "easydel-inference[serve]" in errors

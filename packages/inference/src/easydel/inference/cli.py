@@ -2,20 +2,24 @@
 
 import argparse
 import json
+import logging
 import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from easydel.infra.elarge_model import build_model
+from easydel.infra.elarge_model import build_model, find_model
 from easydel.infra.elarge_model.schema.keys import declared
 from easydel.infra.elarge_model.schema.sections import ServeSettings
 from easydel.infra.etils.terminal import Parser
+from easydel.infra.factory import TaskType
 
 from .params import SamplingParams
 
 if TYPE_CHECKING:
     from .engine import eSurge
     from .loading import Opened
+
+logger = logging.getLogger(__name__)
 
 _SERVER_OPTIONS = {
     "host": (str, "HOST"),
@@ -61,16 +65,18 @@ def check_can_serve(settings: ServeSettings, api_key: str | None = None) -> str 
 
 def serve_opened(opened: "Opened", name: str, api_key: str | None = None) -> int:
     """Serves as the `serve` settings say, and gives the exit status. Those may rename the model."""
+    settings = opened.settings.serve
+    api_key = check_can_serve(settings, api_key)
+
     from . import server
     from .loading import default_sampling
 
-    settings = opened.settings.serve
     return server.serve(
         lambda: build_engine(opened),
         name=settings.served_model_name or name,
         host=settings.host,
         port=settings.port,
-        api_key=check_can_serve(settings, api_key),
+        api_key=api_key,
         max_queue=settings.max_queue,
         defaults=default_sampling(opened.tokenizer),
     )
@@ -102,13 +108,18 @@ def build_engine(opened: "Opened") -> "eSurge":
     """Loads the weights, and compiles an engine with the `esurge` settings."""
     from .engine import eSurge
 
+    if find_model(opened.settings)[0] is TaskType.SPEECH_SEQUENCE_TO_SEQUENCE:
+        raise ValueError(f"{opened.settings.model.name_or_path} needs audio, which no request has. Use it from Python.")
     esurge = opened.settings.esurge
     if esurge.max_model_len:
         positions = getattr(build_model(opened.settings, abstract=True, adapter=None), "max_positions", None)
         if positions and esurge.max_model_len > positions:
             raise ValueError(f"esurge.max_model_len is {esurge.max_model_len}, but the model has {positions} positions")
     opened.tokenizer.encode("")  # Its file is read on first use, and may be missing or damaged.
-    return eSurge(opened.load(), tokenizer=opened.tokenizer, own_weights=True, **esurge.to_dict())
+    logger.info("Loading %s.", opened.settings.model.name_or_path)
+    model = opened.load()
+    logger.info("Compiling the engine. The first start takes half a minute or more; later ones are quicker.")
+    return eSurge(model, tokenizer=opened.tokenizer, own_weights=True, **esurge.to_dict())
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, overrides: bool) -> None:

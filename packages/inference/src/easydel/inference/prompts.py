@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .images import ChatImages
 
 MAX_MESSAGES = 4096
+# Fields of a message that would change the reply. Any other that is unknown is ignored, since clients add their own.
+UNSUPPORTED_FIELDS = ("audio", "function_call", "images", "partial", "prefix")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _DEVELOPER = re.compile(r"""["']developer["']""")
@@ -82,8 +84,8 @@ class Prompts:
         given = _mapping(given, where)
         if not isinstance(role := given.get("role"), str) or role not in _ROLES:
             raise ValueError(f"{where}.role must be one of {', '.join(_ROLES)}, not {_shown(role)}")
-        if old := next((key for key in ("function_call", "audio") if given.get(key) is not None), None):
-            raise ValueError(f"{where}.{old} is not supported; a message has content and tool_calls")
+        if unsupported := next(filter(given.get, UNSUPPORTED_FIELDS), None):
+            raise ValueError(f"{where}.{unsupported} is not supported; a message has content and tool_calls")
         message: Message = {"role": role, "content": self._content(given.get("content"), f"{where}.content", sources)}
         for key in ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking"):
             if given.get(key) is not None:

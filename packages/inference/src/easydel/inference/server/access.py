@@ -16,8 +16,6 @@ class Access:
     """With a key, whoever has it. Without one on loopback, anything but a web page whose name was pointed here."""
 
     def __init__(self, key: str | None, host: str, loopback: bool):
-        if key is not None and not re.fullmatch("[!-~]+", key):
-            raise ValueError("the API key must be one or more printable ASCII characters, with no space")
         self._digest = None if key is None else _digest(key)
         self._host, self._loopback = host.lower(), loopback
 

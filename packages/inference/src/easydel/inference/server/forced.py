@@ -1,10 +1,10 @@
 """Calls that `tool_choice` demands. The reply is held to a JSON Schema, so this works in any model's format."""
 
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from ..parsers import Content, Piece, ToolCall, strict_json
+from ..parsers.calls import MISTRAL
 from .schema import Function
 
 _NO_ARGUMENTS = {"additionalProperties": False}
@@ -40,9 +40,8 @@ class ForcedParser:
         try:
             found = strict_json.loads(text := "".join(self._held))
             return [
-                ToolCall(
-                    secrets.token_hex(5)[:9], call["name"], strict_json.dumps(call["arguments"])
-                )  # Mistral's length
+                # Every template takes Mistral's ids, and Mistral's take no other.
+                ToolCall(MISTRAL.new_id(), call["name"], strict_json.dumps(call["arguments"]))
                 for call in (found if isinstance(found, list) else [found])
             ]
         except ValueError:  # It was cut off.

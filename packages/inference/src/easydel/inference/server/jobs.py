@@ -81,7 +81,9 @@ class Job:
             raise ClientDisconnect
         if news[1].finish_reason in ("error", "abort"):
             self._answer.model.check_health()
-            raise ApiError(f"the reply was cut off: {self._requests[news[0]].output.error or 'it was aborted'}", 500)
+            cause = self._requests[news[0]].output.error or "it was aborted"
+            # Some faults of a schema, such as a loop of references, show only once a reply reaches them.
+            raise ApiError(f"the reply was cut off: {cause}", 400 if "JSON Schema" in cause else 500)
         return news
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """What the server refuses as too much. docs/serving.md states each, with those of `SamplingParams`."""
 
-MAX_QUEUE = 256  # samples beyond those that the engine runs at once, unless --max-queue says otherwise
 MAX_SAMPLES = 128  # of one request: its prompts times `n`
 MAX_BODY_BYTES = 16 * 2**20
 MAX_BODY_VALUES = 2**20  # The parser holds the GIL, for a time that goes by values and hardly by bytes.

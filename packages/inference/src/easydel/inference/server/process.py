@@ -12,7 +12,6 @@ import uvicorn
 
 from easydel.infra.etils.terminal import say
 
-from ..params import SamplingParams
 from . import limits
 from .access import Access
 from .app import build_app
@@ -24,8 +23,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def run(
+def serve(
     make_engine: Callable[[], "eSurge"],
+    *,
     name: str,
     host: str,
     port: int,
@@ -33,9 +33,10 @@ def run(
     max_queue: int,
     defaults: Mapping[str, Any],
 ) -> int:
-    if max_queue < 0:
-        raise ValueError(f"the queue's limit must be 0 or more, not {max_queue}")
-    SamplingParams(**defaults)  # Otherwise every request would be blamed.
+    """Serves the engine as the model `name` until SIGTERM or Ctrl-C, and returns an exit status.
+
+    `defaults` are `SamplingParams` keywords for what a request leaves out. `cli.serve_opened` has checked them all.
+    """
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         loopback = ipaddress.ip_address(address).is_loopback
@@ -61,8 +62,6 @@ def run(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if not 0 <= port < 2**16:
-        raise ValueError(f"the port must be from 0 to 65535, not {port}")
     try:
         # IPv4 first: where `localhost` has both kinds of address, that is the one that every client tries.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])

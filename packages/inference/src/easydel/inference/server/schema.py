@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..params import MAX_LOGPROBS
-from ..prompts import MAX_MESSAGES
+from ..parsers import strict_json
+from ..prompts import MAX_MESSAGES, UNSUPPORTED_FIELDS
 from .errors import ApiError
 from .limits import MAX_SAMPLES, MAX_TOOLS
 
@@ -40,9 +41,13 @@ class Fields(BaseModel):
         known = {field.alias or name for name, field in cls.model_fields.items()}
         given = {name: value for name, value in content.items() if value is not None}
         for name, value in given.items():
-            if name not in known and name not in cls.harmless and value != cls.neutral.get(name):
+            if name not in known and not cls._can_ignore(name, value):
                 raise _FieldError(name, "this server does not support it")
         return given
+
+    @classmethod
+    def _can_ignore(cls, name: str, value: Any) -> bool:
+        return name in cls.harmless or value == cls.neutral.get(name)
 
 
 class _FieldError(ValueError):
@@ -149,7 +154,7 @@ class CompletionRequest(Generation):
 
 
 class ImageUrl(Fields):
-    neutral: ClassVar = {"detail": "auto"}
+    harmless = ("detail",)  # The model's processor decides the size.
     url: str
 
     @field_validator("url")
@@ -175,6 +180,11 @@ class CalledFunction(Named):
     harmless = ("parsed_arguments",)
     arguments: str
 
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, arguments: Any) -> Any:
+        return strict_json.dumps(arguments) if isinstance(arguments, dict) else arguments
+
 
 class Call(Fields):
     harmless = ("index",)
@@ -184,19 +194,18 @@ class Call(Fields):
 
 
 class Message(Fields):
-    harmless = (
-        "annotations",
-        "cache_control",
-        "parsed",
-        "provider_specific_fields",
-    )  # Clients send replies back whole.
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Items[Part] = Field(default_factory=list)
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking: str | None = None
     tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
+
+    @classmethod
+    def _can_ignore(cls, name: str, value: Any) -> bool:
+        return not (value and name in UNSUPPORTED_FIELDS)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -215,14 +224,15 @@ class Message(Fields):
     def characters(self) -> int:
         """Of all but its images."""
         calls = [text for call in self.tool_calls or () for text in (call.id, *dict(call.function).values())]
-        texts = [self.name, self.reasoning_content or self.reasoning, self.tool_call_id, *calls]
+        thought = max(self.reasoning_content or "", self.reasoning or "", self.thinking or "", key=len)  # often copies
+        texts = [self.name, thought, self.tool_call_id, *calls]
         return sum(len(text) for text in (*texts, *(part.text for part in self.content)) if text)
 
 
 class Function(Named):
+    harmless = ("strict",)  # Forced calls always follow the schema, and others are never constrained.
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool = Field(False, exclude=True)
 
 
 class Tool(Fields):
@@ -241,7 +251,7 @@ class ChatRequest(Generation):
         *("metadata", "prediction", "safety_identifier", "service_tier", "store", "user"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
-    neutral: ClassVar = {"modalities": ["text"], "verbosity": "medium"}
+    neutral: ClassVar = {"functions": [], "modalities": ["text"], "verbosity": "medium"}
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
@@ -270,9 +280,6 @@ class ChatRequest(Generation):
             raise _FieldError("tools", "two have the same name")
         if (choice.type == "required" and not names) or (choice.function and choice.function.name not in names):
             raise _FieldError("tool_choice", "asks for a tool that is not in tools")
-        if choice.type == "auto" and names:
-            if self.response_format.constraint:
-                raise _FieldError("response_format", "would rule out every call; with tools, set tool_choice to 'none'")
-            if any(tool.function.strict for tool in self.tools):
-                raise _FieldError("tools", "strict can be enforced only if tool_choice is 'required' or a function")
+        if choice.type == "auto" and names and self.response_format.constraint:
+            raise _FieldError("response_format", "would rule out every call; with tools, set tool_choice to 'none'")
         return self

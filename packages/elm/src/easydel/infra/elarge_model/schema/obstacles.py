@@ -10,10 +10,8 @@ from ..values import lookup
 from .settings import Settings
 
 NO_DATA = "is empty; add an entry such as {data_files: train.jsonl}"
-WRITES_TEXT = (
-    *(TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT),
-    *(TaskType.SEQUENCE_TO_SEQUENCE, TaskType.SPEECH_SEQUENCE_TO_SEQUENCE),
-)
+REPLIES_TO_TEXT = (TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT, TaskType.SEQUENCE_TO_SEQUENCE)
+WRITES_TEXT = (*REPLIES_TO_TEXT, TaskType.SPEECH_SEQUENCE_TO_SEQUENCE)
 
 
 def check_obstacles(settings: Settings, found: Findings) -> None:
@@ -38,8 +36,8 @@ def check_task(settings: Settings, task: TaskType, found: Findings) -> None:
     """The rules that need the task of the trained model."""
     if settings.trainer.sample_prompts and task not in WRITES_TEXT:
         found.obstacle("trainer.sample_prompts", f"a model for {task.value} doesn't generate text; leave this out")
-    if "serve" in settings.actions and task not in WRITES_TEXT:
-        found.obstacle("actions", f"a model for {task.value} doesn't generate text, so it can't be served")
+    if "serve" in settings.actions and task not in REPLIES_TO_TEXT:
+        found.obstacle("actions", f"a model for {task.value} doesn't reply to text, so it can't be served")
     settings.trainer.check_task(settings, task, found)
 
 
