@@ -167,10 +167,11 @@ def test_a_listener_that_fails_harms_no_other_request(engine, logits, listener):
         ("Hi", {"logit_bias": {300: 1}}, "logit_bias has the token 300"),
         ("Hi", {"json_schema": {"type": "sentence"}}, "JSON Schema can't be used: .*sentence"),
         ("Hi", {"json_schema": {"type": "array", "items": {"$ref": "#"}, "minItems": 1}}, "can't be used: parser"),
+        ("Hi", {"json_schema": {"type": "string", "pattern": "(a"}}, "unclosed group"),
         ("Hi", {"json_schema": {"title": "x" * 100_000}}, "limit is 100,000"),
         (Prompt([1], {"pixel_values": np.zeros(3)}), {}, "pixel_values"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_request_is_refused_and_starts_no_other(engine, prompt, settings, message):
     before = engine.stats()

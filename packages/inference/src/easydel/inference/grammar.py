@@ -14,6 +14,11 @@ MAX_SCHEMA_BYTES = 100_000
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def cause(matcher: llguidance.LLMatcher) -> str:
+    """Why it has failed, on one line and without the parser's state."""
+    return " ".join(matcher.get_error().partition("<state>")[0].split())[:300]
+
+
 class Grammars:
     def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, stop_ids: Sequence[int]) -> None:
         self._tokenizer, self._vocabulary, self._stop_ids = tokenizer, vocabulary, list(stop_ids)
@@ -31,7 +36,7 @@ class Grammars:
             trial.consume_tokens(trial.compute_ff_tokens())
             trial.compute_bitmask()
             if trial.is_error():
-                raise ValueError(trial.get_error().splitlines()[0][:300])
+                raise ValueError(cause(trial))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"The JSON Schema can't be used: {error}") from None
         return matcher

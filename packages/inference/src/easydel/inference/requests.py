@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
+from .grammar import cause
 from .outputs import CompletionOutput, Delta, FinishReason, Logprob, RequestOutput
 from .params import SamplingParams
 from .text import TextStream
@@ -121,8 +122,7 @@ class Sample:
         if self.matcher is not None:
             self.matcher.consume_token(token)
             if self.matcher.is_error():
-                cause = self.matcher.get_error().splitlines()[0][:200]  # The rest is the parser's state.
-                return self.ending("error", f"The JSON Schema can't be followed: {cause}")
+                return self.ending("error", f"The JSON Schema can't be followed: {cause(self.matcher)}")
             ends |= self.matcher.is_stopped()
         delta = Delta(self.index, text, [token], [logprob] if logprob else [])
         if ends or self._text.stopped or len(self.tokens) == self.end:
