@@ -148,7 +148,9 @@ def test_workers_killed_in_a_step_and_in_a_save_end_like_an_unbroken_run(tmp_pat
     def accidents(node, x):
         if node.step == 5 and jax.process_index() == 1:
             die_once("in a step")
-        if node.step == 6 and jax.process_index() == 0 and not (tmp_path / "in a save").exists():
+        # The first process may get this far before it hears of the other's death, so it waits for a restart.
+        restarted = len(worker_pids(tmp_path / "run")) > 2
+        if node.step == 6 and jax.process_index() == 0 and restarted and not (tmp_path / "in a save").exists():
             storage.sync = lambda *paths: die_once("in a save")
 
     whole, broken = noisy_graph(), noisy_graph()

@@ -70,8 +70,9 @@ WRITERS = {
 
 @pytest.mark.parametrize("examples", [pytest.param(12, id="few"), pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", WRITERS)
-def test_random_rows(bench, name, examples):
-    is_text, outcomes = name == "a.txt", Counter()
+def test_random_rows(bench, monkeypatch, name, examples):
+    is_text, outcomes, warnings = name == "a.txt", Counter(), []
+    monkeypatch.setattr("easydel.trainers.data.sources.tables.warn_once", warnings.append)
     cells = CELLS.map(lambda cell: cell.replace("\n", " ")) if is_text else CELLS
     source = source_of(bench, bench.write(name, ""), type="text" if is_text else None)
 
@@ -91,11 +92,14 @@ def test_random_rows(bench, name, examples):
         compress = draw(st.sampled_from(COMPRESSORS))
         cut = draw(st.sampled_from([len(content), len(content) // 2]))
         bench.write(name, compress(content[:cut]) + compress(content[cut:]))
+        warnings.clear()
         try:
             read = [row.values for row in source.rows()]
         except ValueError as error:
             read = [error]
         refused = any(isinstance(values, ValueError) for values in read)
+        # One column whose first cell is `question;answer` is also a title above a header. The reader must say so.
+        refused |= len(header) == 1 and any("for the header, not line 1" in warning for warning in warnings)
         outcomes[refused] += 1
         assert refused or read == rows
 
