@@ -67,15 +67,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def check_each_process_read(notes, rows):
+    """A single row is read too, to estimate memory."""
+    expected = {f"rank {rank} read {count} rows" for rank in (0, 1) for count in (1, rows)}
+    assert {note.name for note in notes.glob("rank*")} == expected
+
+
 def test_two_processes_share_the_rows_save_on_sigterm_and_resume_as_one(tmp_path, models, alone):
     config, run = runs.write_config(tmp_path, models("dense")), tmp_path / "run"
     with launched(config, "--nproc-per-node", 2, "--max-restarts", 1, accident=("step", 2, 1, "SIGTERM")) as launcher:
         output = finish(launcher, 143)
     (stopped,) = (int(folder.name) for folder in run.glob("checkpoints/*"))
     assert 2 <= stopped == len(tiny.losses(run)) < STEPS
-    # The single row is read to estimate memory.
-    reads = {f"rank {rank} read {rows} rows" for rank in (0, 1) for rows in (1, 4)}
-    assert {note.name for note in tmp_path.glob("rank*")} == reads
+    check_each_process_read(tmp_path, 4)
     assert output.count("80 kept") == output.count("stopped by SIGTERM") == 1
     assert len(pids := workers(run)) == 2 and not any(map(is_alive, pids))
 
@@ -170,7 +174,7 @@ def test_a_run_of_one_device_goes_on_over_two_nodes_that_hold_the_same_rows(tmp_
         output, _ = finish(first), finish(second)
     reference = alone("expert", **runs.EVALUATED)
     assert "resuming from step 4" in output and reference.replies[-1] in output
-    assert {note.name for note in tmp_path.glob("rank*")} == {"rank 0 read 8 rows", "rank 1 read 8 rows"}
+    check_each_process_read(tmp_path, 8)
     assert tiny.losses(tmp_path / "run") == pytest.approx(tiny.losses(reference.folder), abs=1e-4)
     runs.assert_same_export(tmp_path / "run", reference.folder)
 

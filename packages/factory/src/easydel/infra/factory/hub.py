@@ -75,7 +75,7 @@ class ModelFiles:
         from huggingface_hub import errors, snapshot_download
         from huggingface_hub.utils import tqdm
 
-        silent = type("Silent", (tqdm,), {"display": lambda *_, **__: None})
+        silent = type("Silent", (tqdm,), dict.fromkeys(("display", "close"), lambda *_, **__: None))
         with self._asking("files") as access:
             try:
                 folder = Path(snapshot_download(str(self), allow_patterns=[*filenames], tqdm_class=silent, **access))
