@@ -18,4 +18,4 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
     jax.stages.Traced.lower = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
     with kernels.compiling_for(TPU):
-        print(estimate._lower(settings, False, {"abstract": True}).lowered.as_text(debug_info=True))
+        print(estimate.lower_step(settings, {"abstract": True}, False).lowered.as_text(debug_info=True))
