@@ -104,8 +104,8 @@ def chat(argv: list[str]) -> int:
     return talk(Conversation(opened.tokenizer, args.system), build_engine(opened), params)
 
 
-def build_engine(opened: "Opened") -> "eSurge":
-    """Loads the weights, and compiles an engine with the `esurge` settings."""
+def build_engine(opened: "Opened", *, precompile: bool = True) -> "eSurge":
+    """Loads the weights, and makes an engine with the `esurge` settings."""
     from .engine import eSurge
 
     if find_model(opened.settings)[0] is TaskType.SPEECH_SEQUENCE_TO_SEQUENCE:
@@ -118,8 +118,9 @@ def build_engine(opened: "Opened") -> "eSurge":
     opened.tokenizer.encode("")  # Its file is read on first use, and may be missing or damaged.
     logger.info("Loading %s.", opened.settings.model.name_or_path)
     model = opened.load()
-    logger.info("Compiling the engine. The first start takes half a minute or more; later ones are quicker.")
-    return eSurge(model, tokenizer=opened.tokenizer, own_weights=True, **esurge.to_dict())
+    if precompile:
+        logger.info("Compiling the engine. The first start takes half a minute or more; later ones are quicker.")
+    return eSurge(model, tokenizer=opened.tokenizer, own_weights=True, precompile=precompile, **esurge.to_dict())
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, overrides: bool) -> None:

@@ -41,6 +41,7 @@ class eSurge:
     """Generates for many requests at once. docs/inference.md describes the keywords.
 
     It reads a loaded model's own arrays. With `own_weights` it may rearrange them, and the model is of no use after.
+    Without `precompile`, a program is compiled when a request first needs it, which suits a job with no one waiting.
     All methods may be called from any thread.
     """
 
@@ -57,6 +58,7 @@ class eSurge:
         enable_prefix_caching: bool = True,
         num_pages: int | None = None,
         own_weights: bool = False,
+        precompile: bool = True,
     ) -> None:
         sizes = {"max_model_len": max_model_len, "max_num_batched_tokens": max_num_batched_tokens}
         _check_settings(hbm_utilization, **sizes, max_num_seqs=max_num_seqs, page_size=page_size, num_pages=num_pages)
@@ -86,7 +88,8 @@ class eSurge:
         saved = id_list(getattr(model.generation_config, "eos_token_id", None))
         self._stop_ids = list(dict.fromkeys(saved + (self.tokenizer.stop_ids if self.tokenizer else [])))
         self._grammars = Grammars(self.tokenizer, self._vocabulary, self._stop_ids)
-        programs.compile()
+        if precompile:
+            programs.compile()
         self._runner.allocate()
 
     @property
@@ -98,14 +101,16 @@ class eSurge:
         """What a step raised. The engine then takes no more requests."""
         return self._loop.failure
 
-    def generate(self, prompts: str | Prompt | Sequence[AnyPrompt], params: Settings = None) -> list[RequestOutput]:
+    def generate(
+        self, prompts: str | Prompt | Sequence[AnyPrompt], params: Settings = None, listener: Listener | None = None
+    ) -> list[RequestOutput]:
         """Continues each prompt: text as it stands, ids or a `Prompt`. `params` is one for all, or one for each."""
         single = isinstance(prompts, str | Prompt) or (len(prompts) and isinstance(prompts[0], Integral))
         each: Any = [prompts] if single else prompts
         settings = params if isinstance(params, Sequence) else [params] * len(each)
         if len(settings) != len(each):
             raise ValueError(f"There are {len(each)} prompts, but {len(settings)} SamplingParams.")
-        made = [self._prepare(prompt, one, None) for prompt, one in zip(each, settings, strict=True)]
+        made = [self._prepare(prompt, one, listener) for prompt, one in zip(each, settings, strict=True)]
         try:
             self._loop.add([sample for _, samples in made for sample in samples])
             results = [request.result() for request, _ in made]
@@ -198,12 +203,14 @@ class eSurge:
         ids = self._ids(given)
         room = self.max_model_len - len(ids)
         limit = max(room, 1) if params.max_tokens is None else params.max_tokens
-        if limit > room:
+        only_scored = limit == 0 and params.prompt_logprobs is not None and not inputs  # Its last token is never read.
+        if limit > room + only_scored:
             raise ValueError(
                 f"A prompt of {len(ids)} tokens and {limit} new ones don't fit the context of {self.max_model_len}. "
                 "Shorten the prompt, lower max_tokens or raise esurge.max_model_len."
             )
         self._check_ids(params.logit_bias, "logit_bias")
+        self._check_ids(params.last_token_alternatives, "last_token_alternatives")
         if params.stops:
             self._tokenizer_for("A stop string")
         matcher = None if params.json_schema is None else self._grammars.matcher(params.json_schema)

@@ -39,7 +39,7 @@ class CompletionOutput:
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # of each token but the first, if asked for
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # of the tokens asked for, then of the alternatives
     cached_tokens: int = 0  # of the prompt, which the prefix cache supplied
     error: str | None = None  # why a sample's finish_reason is "error"
 

@@ -25,6 +25,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (Integral, 1, MAX_N),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs_from": (Integral, 1, 2**31 - 1),
 }
 _OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
 
@@ -57,6 +58,8 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each drawn one
     prompt_logprobs: int | None = None
+    prompt_logprobs_from: int = 1  # the first token to score; the prefix cache may supply those before it
+    last_token_alternatives: Sequence[int] = ()  # each is scored as if the prompt ended with it instead
     json_schema: Mapping[str, Any] | None = None
     skip_special_tokens: bool = True
 
@@ -70,8 +73,11 @@ class SamplingParams:
             raise ValueError(f"stop must hold texts of 1 to {MAX_STOP_LENGTH} characters")
         if len(self.logit_bias) > MAX_BIASES:
             raise ValueError(f"logit_bias may have at most {MAX_BIASES} tokens")
-        for token in (*self.stop_token_ids, *self.logit_bias):
-            _check("A token of stop_token_ids or logit_bias", token, Integral, 0, 2**31 - 1)
+        for name in ("stop_token_ids", "logit_bias", "last_token_alternatives"):
+            for token in getattr(self, name):
+                _check(f"A token of {name}", token, Integral, 0, 2**31 - 1)
+        if self.prompt_logprobs is None and (self.prompt_logprobs_from > 1 or len(self.last_token_alternatives)):
+            raise ValueError("prompt_logprobs_from and last_token_alternatives need prompt_logprobs")
         for bias in self.logit_bias.values():
             _check("A value of logit_bias", bias, Real, -100, 100)
         if self.json_schema is not None and not isinstance(self.json_schema, Mapping):

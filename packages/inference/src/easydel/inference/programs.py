@@ -1,4 +1,4 @@
-"""Every program that an engine runs. All are compiled before the first request, so none can be later."""
+"""Every program that an engine may run. One that `compile` has not made is compiled when it is first needed."""
 
 import os
 from collections.abc import Hashable, Sequence
@@ -20,6 +20,8 @@ class Programs:
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
 
     def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
+        if name not in self._compiled:
+            self._compiled[name] = self.lower(name).compile()
         return self._compiled[name]
 
     def shape(self, shape: Sequence[int], dtype: DTypeLike, *axes: str | None) -> jax.ShapeDtypeStruct:

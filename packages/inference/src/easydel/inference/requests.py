@@ -41,9 +41,13 @@ class Request:
         return not self._unfinished
 
     @property
+    def unscored(self) -> int:
+        """The place in the prompt of the next token to score."""
+        return self.params.prompt_logprobs_from + len(self.output.prompt_logprobs)
+
+    @property
     def needs_scores(self) -> bool:
-        scored, wanted = self.output.prompt_logprobs, len(self.output.prompt_token_ids) - 1
-        return self.params.prompt_logprobs is not None and len(scored) < wanted
+        return self.params.prompt_logprobs is not None and self.unscored < len(self.output.prompt_token_ids)
 
     def cancel(self) -> None:
         """Its samples end with "abort" before the engine's next step, and their pages are freed."""
@@ -89,7 +93,8 @@ class Sample:
         self.request, self.params, self.index, self.seed = request, request.params, index, seed
         self._stop_ids, self._text, self.matcher = stop_ids, text, matcher
         self.tokens = array("i", request.output.prompt_token_ids)
-        self.prompt_length = self.span = len(self.tokens)  # `span` is the length at which the prompt counts as read
+        self.prompt_length = len(self.tokens)
+        self.span = self.prompt_length - (limit == 0)  # the length at which the prompt counts as read
         self.end = self.prompt_length + limit
         self.finished = False
         self.pending = 0  # tokens that the device has been asked for, and that the host has not yet read

@@ -90,7 +90,7 @@ class Scheduler:
 
     def _start(self, sample: Sample) -> bool:
         layout, size = self.layout, self.layout.page_size
-        usable = len(sample.request.output.prompt_logprobs) if sample.request.needs_scores else sample.length - 1
+        usable = (sample.request.unscored if sample.request.needs_scores else sample.length) - 1
         length, found = self._cached(sample, usable)
         if length + layout.block <= usable and self._is_coming(sample, length // layout.block):
             return False
