@@ -34,10 +34,10 @@ def test_validate_goes_through_every_file(write, easydel):
 
 
 def test_show(write, easydel):
-    result = easydel("show", write("run.yaml", GOOD + "eval: {}"), "trainer.learning_rate=1e-4")
+    result = easydel("show", write("run.yaml", GOOD + "eval: {seed: 1}"), "trainer.learning_rate=1e-4")
     shown = json.loads(result.out)
     assert (shown["trainer"], shown["loader"]) == ({"learning_rate": 0.0001}, {"dtype": "bf16", "param_dtype": "fp32"})
-    assert result.err == "warning: run.yaml: these keys have no effect: eval\n"
+    assert result.err == "warning: run.yaml: these keys have no effect: eval.seed\n"
     result = easydel("show", "run.yaml", "--resolved", "trainer.seed=3")
     assert json.loads(result.out)["trainer"]["optimizer"] == "adamw" and "secret" not in result.out
 

@@ -43,7 +43,7 @@ def check(write, easydel):
         ("mixture.informs=null", "mixture.informs: is empty"),
         ("trainer.keep_best=true", "trainer.keep_best: needs held-out rows"),
         ("trainer.evaluation_steps=2", "trainer.evaluation_steps: needs held-out rows"),
-        ("trainer.metric_for_best_model=eval_f1", "this method has eval_loss, eval_perplexity, eval_accuracy"),
+        ("trainer.metric_for_best_model=eval_f2", "this method has eval_loss, eval_perplexity, eval_accuracy"),
         ("trainer.metric_for_best_model=accuracy model.task=lm", "this method has eval_loss, eval_perplexity"),
         ("trainer.metric_for_best_model=kl trainer.trainer_type=dpo", "has eval_loss, eval_accuracy, eval_margin"),
         (f"{GRPO} trainer.max_prompt_length=1024", "max_prompt_length: leaves no room for a completion"),

@@ -195,13 +195,15 @@ def test_a_config_written_for_easydel(write, caplog):
     assert (trainer["total_batch_size"], trainer["max_length"]) == (6, 256)
     assert (config["loader"]["dtype"], config["loader"]["precision"]) == ("bfloat16", "default")
     assert (config["model"]["task"], config["model"]["extra_kwargs"]) == ("causal-language-model", {})
-    assert (config["teacher_model"]["name_or_path"], config["actions"]) == ("big", ["validate", "train"])
+    assert (config["teacher_model"]["name_or_path"], config["eval"]["max_new_tokens"]) == ("big", 9)
+    lm_eval = {"eval": {"tasks": ["gsm8k"], "num_fewshot": None, "output_path": None}}
+    assert config["actions"] == ["validate", "print", "train", lm_eval]
     assert (config["esurge"]["max_model_len"], config["esurge"]["hbm_utilization"]) == (256, 0.5)
     assert resolve_config(config) == config
     (warning,) = caplog.messages
     assert {name.split(".")[-1] for name in warning.partition("no effect: ")[2].split(", ")} == {
         *("trust_remote_code", "auto_shard_model", "blocksize_q", "min_input_pad"),
-        *("eval", "truncation", "padding", "esurge_page_size", "generation_top_p", "print"),
+        *("truncation", "padding", "esurge_page_size", "generation_top_p"),
     }
     assert resolve_config(load_elm_config("run.yaml")) == config
 

@@ -37,6 +37,7 @@ class Findings:
     """Gathers what the checks find, so that one pass reports everything.
 
     `obstacles` stop only training. They are errors to `validate` and `train`, and warnings to the other commands.
+    `deferred` problems stop only what scores or generates, and are warnings to the rest.
     """
 
     errors: list[Problem] = field(default_factory=list)
@@ -44,6 +45,7 @@ class Findings:
     no_effect: list[KeyPath] = field(default_factory=list)
     obstacles: list[Problem] = field(default_factory=list)
     cautions: list[Problem] = field(default_factory=list)
+    deferred: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def error(self, path: KeyPath | str, message: str) -> None:
@@ -54,6 +56,12 @@ class Findings:
 
     def caution(self, path: KeyPath | str, message: str) -> None:
         self.cautions.append(Problem(split(path), message))
+
+    def defer(self, section: str) -> None:
+        """Defers the errors in a section's keys."""
+        spared = [problem for problem in self.errors if problem.path[1:] and problem.path[0] == section]
+        self.errors = [problem for problem in self.errors if problem not in spared]
+        self.deferred += spared
 
     def sound(self, *paths: str) -> bool:
         """Whether no error touches these keys, so that a rule about them would report no mere echo."""

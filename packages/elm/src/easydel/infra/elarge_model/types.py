@@ -28,6 +28,7 @@ class ELMConfig(TypedDict, total=False):
     trainer: SectionMap
     esurge: SectionMap
     serve: SectionMap
+    eval: SectionMap
     actions: list[str | dict[str, Any]]
     format_version: int | None
     versions: dict[str, str] | None

@@ -12,7 +12,7 @@ from .files.document import ConfigSource, Document, read, with_server_section
 from .functions import PLACEHOLDER
 from .methods.grpo import GRPOSettings
 from .problems import ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
-from .schema import Settings
+from .schema import MethodSettings, Settings
 from .schema.checking import check
 from .schema.completion import complete
 from .schema.keys import Kind, walk
@@ -43,7 +43,8 @@ class Inspection:
         """With `lenient`, unknown keys are among these and not among the errors."""
         names = ", ".join(dict.fromkeys(map(dotted, self.found.no_effect)))
         idle = [str(self.document.locate(Problem((), f"these keys have no effect: {names}")))] if names else []
-        doubts = self.found.obstacles + self.found.cautions + (self.found.unknown if lenient else [])
+        doubts = self.found.obstacles + self.found.cautions + self.found.deferred
+        doubts += self.found.unknown if lenient else []
         return [*map(str, self._located(doubts)), *idle]
 
     def errors(self, lenient: bool = False) -> list[Problem]:
@@ -54,6 +55,12 @@ class Inspection:
         check_runtime(self.settings, model_types, self.found)
         self.found.errors += self.found.obstacles
         self.found.obstacles = []
+        return self.for_scoring() if self.settings.runs_tasks else self
+
+    def for_scoring(self) -> "Inspection":
+        """Makes errors of what is wrong in `eval`, `esurge` and the `eval` action, for a command that reads them."""
+        self.found.errors += self.found.deferred
+        self.found.deferred = []
         return self
 
     def accept(self, lenient: bool = False) -> Settings:
@@ -72,10 +79,12 @@ class Inspection:
         return sorted([*placed, *map(self.document.locate, problems)], key=position)
 
 
-def inspect_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Inspection:
-    """Raises only if the source can't be read at all."""
+def inspect_config(
+    source: ConfigSource, overrides: Sequence[str] = (), method: type[MethodSettings] = MethodSettings
+) -> Inspection:
+    """Raises only if the source can't be read at all. `method` has the keys of a method that is passed from Python."""
     document = with_server_section(read(source, overrides))
-    model = model_for(document.data)
+    model = model_for(document.data, method)
     given = tidy(document.data, Kind(model))
     upstream.drop_implied(given)
     found = Findings()
@@ -85,6 +94,7 @@ def inspect_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Inspe
     check_omissions(settings, given, found)
     if isinstance(source, Settings):
         found.cautions.clear()  # They were told when it was made.
+        found.deferred.clear()
     # A search costs a few milliseconds, and a file that isn't a config at all can have thousands of keys.
     found.unknown[:_MAX_SUGGESTIONS] = [
         Problem(problem.path, problem.message + _suggestion(problem.path, model))

@@ -15,7 +15,6 @@ SERVE = ("serve", "server")
 NO_EFFECT: dict[str, list[str]] = {
     section: names.split()
     for section, names in {
-        "": "eval",
         "loader": "device from_torch trust_remote_code verbose",
         "sharding": "auto_shard_model fsdp_is_ep_bound partition_rules shard_fns sp_is_ep_bound use_ring_of_experts",
         "quantization": "platform qmm_* use_qmm_best_config",
@@ -29,6 +28,7 @@ NO_EFFECT: dict[str, list[str]] = {
             sequence_axis_name sp_is_ep_bound use_expert_tensor_mode use_qmm_best_config use_ring_of_experts
             use_scan_mlp use_sharded_kv_caching use_sharding_constraint""",
         "esurge": "*",
+        "eval": "*",
         "serve": "log_level oai_like_processor",
         "mixture": """
             block_mixture cache_expiry_seconds cache_remote_files cloud_* dask_storage_options enable_caching
@@ -152,11 +152,12 @@ MISSING_MECHANISMS = (
     *("ragged_page_attention_v2", "ragged_page_attention_v3", "unified_attention"),
 )
 
-# Actions that only print or copy the config, as `easydel show` does.
-NO_EFFECT_ACTIONS = (
-    *("print", "show", "config", "dump_config", "print_config"),
-    *(f"{verb}_{syntax}" for verb in ("to", "save", "write") for syntax in ("json", "yaml")),
-)
+# EasyDeL's other names for actions.
+ACTIONS = {
+    **dict.fromkeys(("show", "config", "dump_config", "print_config"), "print"),
+    **{f"{verb}_{syntax}": f"to_{syntax}" for verb in ("save", "write") for syntax in ("json", "yaml")},
+    "server": "serve",
+}
 
 # Keys of other trainers that look nothing like ours.
 HINTS = {

@@ -3,7 +3,8 @@
 from easydel.infra.factory import TaskType
 
 from ..schema import Findings, MethodSettings, Settings, Traits
-from ..schema.obstacles import WRITES_TEXT, check_rows_to_compare, check_watched
+from ..schema.metrics import WRITES_TEXT
+from ..schema.obstacles import check_rows_to_compare, check_watched
 
 
 class SupervisedSettings(MethodSettings):

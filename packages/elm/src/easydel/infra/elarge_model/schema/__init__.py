@@ -2,11 +2,21 @@
 
 from ..problems import Findings
 from .keys import Section, key
-from .sections import InformSettings, LoaderSettings, ModelSettings, RewardSettings, TrainerSettings
+from .sections import (
+    EvalAction,
+    EvalSettings,
+    InformSettings,
+    LoaderSettings,
+    ModelSettings,
+    RewardSettings,
+    TrainerSettings,
+)
 from .settings import MODEL_SECTIONS, MethodSettings, Settings, Traits
 
 __all__ = [
     "MODEL_SECTIONS",
+    "EvalAction",
+    "EvalSettings",
     "Findings",
     "InformSettings",
     "LoaderSettings",

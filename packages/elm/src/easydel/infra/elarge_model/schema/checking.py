@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from types import NoneType
-from typing import Any, Union
+from typing import Any, TypeVar, Union
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ..compat import upstream
 from ..problems import Findings, KeyPath, Problem, schema_path, shown
-from .keys import SALVAGE, Kind, declared
-from .settings import Settings
+from .keys import SALVAGE, Kind, Section, declared
 from .tidying import fits
+
+Checked = TypeVar("Checked", bound=Section)
 
 _SIGNS = {"ge": ">=", "gt": ">", "le": "<=", "lt": "<"}
 _NOUNS = {
@@ -26,7 +27,7 @@ _NOUNS = {
 }
 
 
-def check(model: type[Settings], given: dict[str, Any], found: Findings) -> Settings:
+def check(model: type[Checked], given: dict[str, Any], found: Findings) -> Checked:
     """Records each mistake, and returns the settings with defaults in place of the wrong values."""
     try:
         return model.model_validate(given)

@@ -1,23 +1,21 @@
 """Gives each setting one place and one form, and clears the idle ones, so that resolving again is silent."""
 
+import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
-from easydel.infra.etils.choices import fold
 from easydel.infra.factory import TaskType
 
-from ..compat import upstream
 from ..problems import Findings, split
 from ..values import lookup
-from .choices import Choices
+from .actions import tidy_actions
 from .registry import catalog
 from .sections import QuantizedFormatSettings
 from .settings import MODEL_SECTIONS, Settings
 
 Changes = Iterator[tuple[str, object]]
 
-_ACTIONS = Choices({name: name for name in ("validate", "train", "eval", "export", "serve")} | {"server": "serve"})
 _DEFAULT_BLOCK_SIZE = 64
 
 
@@ -25,7 +23,7 @@ def complete(settings: Settings, given: Mapping[str, Any], found: Findings) -> S
     """`given` is the config before defaults, which shows what the user set."""
     for path, value in _synonyms(settings, given, found):
         settings = settings.with_value(path, value)
-    for step in (_actions, _engine, _models, _quantization, _other_methods, _no_effect):
+    for step in (tidy_actions, _engine, _scoring, _models, _quantization, _other_methods, _no_effect):
         for path, value in step(settings, found):
             settings = settings.with_value(path, value)
     return settings
@@ -44,37 +42,27 @@ def _synonyms(settings: Settings, given: Mapping[str, Any], found: Findings) -> 
         yield path, None
 
 
-def _actions(settings: Settings, found: Findings) -> Changes:
-    actions = []
-    for index, action in enumerate(settings.actions):
-        path = ("actions", index)
-        if isinstance(action, dict) and len(action) != 1:
-            found.error(path, "expected one action; indent its options under it")
-            continue
-        ((written, options),) = action.items() if isinstance(action, dict) else [(action, None)]
-        # EasyDeL's `eval` with options runs lm-evaluation-harness, which never touches the trained model.
-        if (name := fold(written)) in upstream.NO_EFFECT_ACTIONS or (options and name == "eval"):
-            found.no_effect.append((*path, written))
-        elif name not in _ACTIONS.meanings:
-            found.error(path, _ACTIONS.complaint(name, path))
-        elif options:
-            found.error(path, f"{name} takes {'a mapping of' if name in upstream.SERVE else 'no'} options")
-        elif "serve" in actions:
-            found.error(path, "would never run: serve goes on until it is stopped, so it must come last")
-        else:
-            actions.append(_ACTIONS.meanings[name])
-    yield "actions", actions
-
-
 def _engine(settings: Settings, found: Findings) -> Changes:
-    """A mistake here stops only a config that serves. In any other, the default takes its place."""
+    """A mistake here stops only what starts the engine. Elsewhere, the default takes its place."""
     if (size := settings.esurge.page_size).bit_count() != 1:
         found.error("esurge.page_size", f"expected a power of two, got {size}")
         yield "esurge.page_size", catalog()["esurge.page_size"].key.default
     if "serve" not in settings.actions:
-        spared = [problem for problem in found.errors if problem.path[:-1] == ("esurge",)]
-        found.errors = [problem for problem in found.errors if problem not in spared]
-        found.cautions += spared
+        found.defer("esurge")
+
+
+def _scoring(settings: Settings, found: Findings) -> Changes:
+    if isinstance(limit := settings.eval.limit, float) and limit >= 1:
+        found.error("eval.limit", "expected a share below 1, or a whole count")
+        yield "eval.limit", None
+    if settings.eval.batch_size == "auto":
+        yield "eval.batch_size", None
+    try:
+        re.compile(settings.eval.pattern or "")
+    except (re.error, OverflowError) as error:
+        found.error("eval.pattern", f"is not a regular expression: {error}")
+    if not settings.metrics and found.sound("eval.metrics"):
+        found.defer("eval")
 
 
 def _models(settings: Settings, found: Findings) -> Changes:

@@ -1,17 +1,17 @@
 """What would stop a run, or make it useless, in a config that can still load, plan or evaluate a model."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from easydel.infra.factory import TaskType
 
-from ..problems import Findings
+from ..problems import Findings, did_you_mean
 from ..values import lookup
+from .metrics import NAMES, REPLIES_TO_TEXT, WRITES_TEXT, Output, figure_of, objection, outputs_of
 from .settings import Settings
 
 NO_DATA = "is empty; add an entry such as {data_files: train.jsonl}"
-REPLIES_TO_TEXT = (TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT, TaskType.SEQUENCE_TO_SEQUENCE)
-WRITES_TEXT = (*REPLIES_TO_TEXT, TaskType.SPEECH_SEQUENCE_TO_SEQUENCE)
+_WATCHED = ("trainer", "metric_for_best_model")
 
 
 def check_obstacles(settings: Settings, found: Findings) -> None:
@@ -21,12 +21,13 @@ def check_obstacles(settings: Settings, found: Findings) -> None:
     if mixture.streaming and trainer.num_train_epochs:
         found.obstacle("trainer.num_train_epochs", "a stream has no length; leave this out")
     held_out = mixture.eval_fraction or any(one.eval_files is not None or one.eval_split for one in mixture.informs)
-    for path in ("trainer.evaluation_steps", "trainer.keep_best"):
+    for path in ("trainer.evaluation_steps", "trainer.keep_best", "eval.metrics"):
         if lookup(settings, path) and mixture.informs and not held_out and found.sound("mixture"):
             cure = "set mixture.eval_fraction, or give a source eval_files or eval_split"
             found.obstacle(path, f"needs held-out rows: {cure}")
     if trainer.lora:
         _check_targets(trainer.lora.target_modules, found)
+    check_metrics(settings, tuple(Output), found)
     if settings.model.task and found.sound("model.task"):
         check_task(settings, TaskType(settings.model.task), found)
     check_watched(settings, trainer.method_traits.figures, found)
@@ -39,15 +40,25 @@ def check_task(settings: Settings, task: TaskType, found: Findings) -> None:
     if "serve" in settings.actions and task not in REPLIES_TO_TEXT:
         found.obstacle("actions", f"a model for {task.value} doesn't reply to text, so it can't be served")
     settings.trainer.check_task(settings, task, found)
+    check_metrics(settings, outputs_of(task), found)
+
+
+def check_metrics(settings: Settings, outputs: Collection[Output], found: Findings) -> None:
+    """`outputs` are what the model may give."""
+    path = ("eval", "metrics") if objection(settings.eval.metrics, outputs) else _WATCHED
+    if (why := objection(settings.metrics, outputs)) and all(problem.path != path for problem in found.obstacles):
+        found.obstacle(path, why)
 
 
 def check_watched(settings: Settings, figures: Iterable[str] | None, found: Findings) -> None:
     """`figures` are all that an evaluation can report beside the loss, if that is known."""
-    path, watched = ("trainer", "metric_for_best_model"), settings.trainer.metric_for_best_model
-    known = [f"eval_{name}" for name in ("loss", *(figures or ()))]
-    said = any(problem.path == path for problem in found.obstacles)
-    if figures is not None and f"eval_{watched.removeprefix('eval_')}" not in known and not said:
-        found.obstacle(path, f"is {watched}; this method has {', '.join(known)}")
+    watched = settings.trainer.metric_for_best_model
+    figure = figure_of(watched.removeprefix("eval_"))
+    known = [f"eval_{name}" for name in ("loss", *(figures or ()), *map(figure_of, settings.metrics))]
+    said = any(problem.path == _WATCHED for problem in found.obstacles)
+    if figures is not None and f"eval_{figure}" not in known and not said:
+        hint = did_you_mean(watched, {f"eval_{name}" for name in NAMES}) if figure not in NAMES else ""
+        found.obstacle(_WATCHED, f"is {watched}; this method has {', '.join(dict.fromkeys(known))}{hint}")
 
 
 def check_rows_to_compare(settings: Settings, why: str, found: Findings) -> None:

@@ -64,7 +64,6 @@ def markdown() -> str:
     limits = [(f"`{path}`", f"{most:,}") for path, most in (LIMITS | {"mixture.informs.num_rows": MOST_ROWS}).items()]
     parts += ["## Upper limits", _rows(("key", "at most"), limits)]
     idle = [(section or "top level", _names(names)) for section, names in upstream.NO_EFFECT.items()]
-    idle.append(("actions", f"{_names(upstream.NO_EFFECT_ACTIONS)}, and `eval` with options"))
     refused: dict[tuple[str, str, str], list[str]] = {}
     for section, refusals in upstream.REFUSED.items():
         for name, (advice, harmless) in refusals.items():

@@ -11,6 +11,7 @@ from pydantic import create_model
 
 from easydel.infra.etils.choices import fold
 
+from ..functions import PLACEHOLDER
 from ..values import fields_of, is_record, plain
 from .keys import Declared, declared, section_of, walk
 from .sections import TrainerSettings
@@ -31,12 +32,17 @@ def built_in_methods() -> dict[str, type[MethodSettings]]:
     return {name: points[name].load() for name in dict.fromkeys((*_RELEASED, *sorted(points)))}
 
 
-def model_for(data: Mapping[str, Any]) -> type[Settings]:
-    """The model for the method that a config names. An unknown one gets a model that will refuse its name."""
+def model_for(data: Mapping[str, Any], passed: type[MethodSettings] = MethodSettings) -> type[Settings]:
+    """The model for the method that a config names. An unknown one gets a model that will refuse its name.
+
+    `passed` are the settings of a method that came from Python, whose `trainer_type` is a placeholder.
+    """
     trainer = data.get("trainer")
     method = fields_of(trainer).get("trainer_type") if is_record(trainer) else None
     name = "sft" if method is None else fold(str(plain(method)))
     built_in = built_in_methods()
+    if isinstance(method, str) and PLACEHOLDER.fullmatch(method):
+        return _model(passed, (*built_in, str(method)))
     if name in _RELEASED:
         return _model(built_in[name], tuple(built_in))
     plugins = {point.name: point for point in entry_points(group=_GROUP) if not _is_ours(point)}

@@ -5,6 +5,7 @@ from datetime import date
 from easydel.infra.factory import TaskType
 
 from ..compat import upstream
+from ..functions import IMPORT_PATH, PLACEHOLDER
 from ..problems import Findings, shown, split
 from ..values import lookup
 from .obstacles import check_obstacles
@@ -134,6 +135,11 @@ def _run(settings: Settings, found: Findings) -> None:
         found.error("base_config.values.attn_mechanism", f"EasyDeL's {mechanism!r} has no kernel here; use auto")
     if trainer.early_stopping_patience and not trainer.evaluation_steps and found.sound("trainer"):
         found.error("trainer.early_stopping_patience", "counts evaluations; set trainer.evaluation_steps")
+    for index, one in enumerate(trainer.built_in("callbacks")):
+        if isinstance(one, str) and not (IMPORT_PATH.fullmatch(one) or PLACEHOLDER.fullmatch(one)):
+            found.error(
+                ("trainer", "callbacks", index), f"{shown(one)} doesn't name a class, as in package.module:Class"
+            )
 
 
 def _server(settings: Settings, found: Findings) -> None:

@@ -3,7 +3,7 @@
 The keys that EasyDeL has and this stack lacks are listed in `compat`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -117,6 +117,34 @@ class ServeSettings(Section):
     require_api_key: bool = key("Refuse to start without a key, such as `EASYDEL_API_KEY`.", False)
 
 
+class EvalSettings(Section):
+    metrics: list[str] = key("Reported beside the held-out loss: names, or `package.module:function`.", [])
+    pattern: str | None = key("A regular expression. `exact_match` compares what it last captures in each text.")
+    limit: int | float | None = key("Score only this many rows, of each task; below 1, that share of them.", gt=0)
+    max_new_tokens: int | None = key("Tokens of a reply. Unset: the task's own limit, or 256.", ge=1, le=2**24)
+    temperature: float | None = key("0 is greedy. Unset: the task's own, or greedy.", ge=0, le=10**6)
+    top_p: float | None = key("Sample within this probability mass.", gt=0, le=1)
+    batch_size: int | Literal["auto"] | None = key(
+        "Rows that run at once. Unset: `esurge.max_num_seqs`.", ge=1, le=2**16
+    )
+    system_instruction: str | None = key("The system message of each prompt that has none.")
+    enable_thinking: bool | None = key("Passed to the chat template. Unset: the template's own.")
+    num_fewshot: int | None = key("lm-eval: examples before each question. Unset: the task's own.", ge=0)
+    apply_chat_template: bool = key("lm-eval: put each prompt in the model's chat template.", False)
+    fewshot_as_multiturn: bool | None = key("lm-eval: each example is a turn. Unset: as `apply_chat_template`.")
+    gen_kwargs: dict[str, Any] | str | None = key("lm-eval: overrides of a task's `generation_kwargs`.")
+    include_path: str | list[str] | None = key("lm-eval: folders of your own task files.")
+    log_samples: bool = key("lm-eval: keep each question and reply in the output file.", False)
+
+
+class EvalAction(Section):
+    """What the `eval` action takes, to run lm-eval's tasks."""
+
+    tasks: list[str] = key("The names of lm-eval's tasks.", ...)
+    num_fewshot: int | None = key("Wins over `eval.num_fewshot`.", ge=0)
+    output_path: str | None = key("A JSON file for the results.")
+
+
 class InformSettings(Section):
     data_files: DataFiles | None = key("Files, folders, globs or rows; or those by split name.")
     type: str | None = key("A file format, or a data set's id on the Hub. Unset: from the files.")
@@ -198,11 +226,14 @@ class TrainerSettings(Section):
     log_steps: int = key("Steps between lines of metrics.", 1, ge=1)
     use_wandb: bool = key("Also log to Weights & Biases.", False)
     wandb_project: str | None = key("The project to log to.")
+    callbacks: list[Callable[..., Any] | str] = key(
+        "`Callback` classes, as `package.module:Class`. Only `train` imports them.", []
+    )
     evaluation_steps: int | None = key("Steps between evaluations.", ge=1)
     eval_batch_size: int | None = key("Unset: `total_batch_size`.", ge=1)
     early_stopping_patience: int | None = key("Stop after this many evaluations with no gain.", ge=1)
     keep_best: bool = key("Keep the checkpoint with the best evaluation.", False)
-    metric_for_best_model: str = key("What `keep_best` and early stopping watch.", "eval_loss")
+    metric_for_best_model: str = key("What `keep_best` and early stopping watch: a loss or a metric.", "eval_loss")
     greater_is_better: bool | None = key("Unset: judged from the metric's name.")
     sample_prompts: list[str] = key("Replies to these are printed before and after training.", [])
     sample_system_prompt: str | None = key("The system message before each of them. Unset: the template's own.")

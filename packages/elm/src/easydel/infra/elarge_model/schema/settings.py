@@ -5,9 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from easydel.infra.factory import TaskType
 
+from ..functions import IMPORT_PATH
 from ..problems import Findings
 from . import sections
 from .keys import Section, declared, key
+from .metrics import NAMES
 
 MODEL_SECTIONS = ("model", "reference_model", "teacher_model", "reward_model")
 PROMPT_LIMITS = ("trainer.max_prompt_length", "trainer.max_completion_length")
@@ -71,8 +73,11 @@ class Settings(Section):
     trainer: MethodSettings = key("The method, the optimizer and the run folder.")
     esurge: sections.ESurgeSettings = key("The inference engine. A bad value stops only what would start it.")
     serve: sections.ServeSettings = key("The server. These keys may also stand under the `serve` action.")
+    eval: sections.EvalSettings = key("Scoring, by metrics or by lm-eval. A bad value stops only what would use it.")
     actions: list[str | dict[str, Any]] = key(
-        "What `easydel run` does, in order: `validate`, `train`, `eval`, `export`, `serve`.", ["train"]
+        "What `easydel run` does, in order: `validate`, `train`, `eval`, `export`, `serve`, `print`, `to_json: FILE`, "
+        "`to_yaml: FILE`. With `tasks`, and perhaps `num_fewshot` and `output_path`, under it, `eval` runs lm-eval.",
+        ["train"],
     )
     format_version: int | None = key("Written into a run folder's config.json.", no_effect=True)
     versions: dict[str, str] | None = key("Written into a run folder's config.json.", no_effect=True)
@@ -83,3 +88,15 @@ class Settings(Section):
         keys = declared(type(self.trainer))
         tuned = any(value != keys[name].key.default for name, value in self.trainer.to_dict().items())
         return "train" in self.actions and (tuned or bool(self.mixture.informs))
+
+    @property
+    def runs_tasks(self) -> bool:
+        """Whether an action runs lm-eval."""
+        return any(isinstance(action, dict) and "eval" in action for action in self.actions)
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those of `eval.metrics`, and the one that chooses the best checkpoint, unless the method reports that."""
+        watched, own = self.trainer.metric_for_best_model.removeprefix("eval_"), self.trainer.method_traits.figures
+        implied = own is not None and watched not in own and (watched in NAMES or IMPORT_PATH.fullmatch(watched))
+        return list(dict.fromkeys([*self.eval.metrics, *([watched] if implied else [])]))
