@@ -24,6 +24,12 @@ class Context(NamedTuple):
 
     data: Any = None
     digest: bytes = b""  # Equal tokens with other images are another prefix.
+    blocks: tuple[range, ...] = ()  # tokens that see one another, so that one step must read them all
+
+    def stop(self, read: int, wanted: int) -> int:
+        """Where a chunk ends: at `wanted`, unless that cuts a block. Then it ends before the block, or is the block."""
+        cut = next((block for block in self.blocks if block.start < wanted < block.stop), None)
+        return wanted if cut is None else cut.start if read < cut.start else cut.stop
 
 
 class Request:

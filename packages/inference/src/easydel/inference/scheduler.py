@@ -46,8 +46,8 @@ class Scheduler:
         tiles = layout.tiles_to_fill(sum(layout.tiles(sample.length - 1 - sample.read) for sample in unread))
         chunks = []
         for sample in unread:
-            stop = min(sample.length - 1, sample.read + tiles * layout.tile)
-            if tiles and sample.slot >= 0 and self._make_room(sample, stop):
+            stop = sample.request.context.stop(sample.read, min(sample.length - 1, sample.read + tiles * layout.tile))
+            if tiles > 0 and sample.slot >= 0 and self._make_room(sample, stop):
                 chunks.append(Chunk(sample, sample.read, stop))
                 tiles -= layout.tiles(stop - sample.read)
         return chunks
