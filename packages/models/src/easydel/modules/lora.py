@@ -3,6 +3,7 @@
 from easydel.infra.base_module.lora.factors import (
     add_lora,
     has_adapter,
+    is_quantized,
     set_adapter_dropout,
     trainable_filter,
     without_adapter,
@@ -14,6 +15,7 @@ __all__ = [
     "adapter_vocabulary",
     "add_lora",
     "has_adapter",
+    "is_quantized",
     "load_adapter",
     "save_adapter",
     "set_adapter_dropout",

@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
-from ..linear import Linear
 from ..params import to_device
-from ..quant import QuantizedKernel, WeightFormat
+from ..quant import PublishedFormat, QuantizedKernel, WeightFormat
+from ..stack import Stack
+from .packed import Tensor, covers, indexable, is_packed, is_quantizable, unquantized
 from .source import StoredTensor
 from .table import Entry, NamedWeights, WeightTable, entries, matches
 
@@ -34,6 +36,23 @@ def declare(model: NamedWeights) -> None:
             linear.hf_name, linear.hf_indices = entry.template.removesuffix(".weight"), entry.indices
 
 
+def separate_layers(model: NamedWeights, format: WeightFormat | None) -> None:
+    """Lets the layers of a declared model share a run only if `format` covers the same projections in them."""
+    if not isinstance(format, PublishedFormat):
+        return
+    weights = list(filter(is_quantizable, entries(model)))
+    for stack in [part for _, part in nnx.iter_modules(model) if isinstance(part, Stack)]:
+        own = {id(part) for _, part in nnx.iter_modules(stack)}
+        skipped: list[set[str]] = [set() for _ in range(len(stack))]
+        for entry in (entry for entry in weights if id(entry.owner) in own):
+            for position, name in entry.tensors():
+                if not format.covers(name):
+                    skipped[entry.indices[0][position[0]]].add(entry.template)
+        if any(skipped[layer] != skipped[span[0]] for span in stack.spans for layer in span):
+            stack.separate(skipped)
+            declare(model)
+
+
 def fill(
     model: NamedWeights,
     stored: Mapping[str, StoredTensor] | None,
@@ -44,64 +63,40 @@ def fill(
 ) -> None:
     """Gives every weight its value: from `stored`, or else at random. Each kernel is quantized as it lands."""
     table, weights = model.weight_table, list(entries(model))
-    packed, stored = ({}, stored) if not (stored and stored_as) else _read_packed(weights, stored, table, stored_as)
-    plain = [entry for entry in weights if entry not in packed]
-    found = {} if stored is None else _match(plain, stored, table, type(model).__name__, warn)
+    tensors: Mapping[str, Tensor] | None = stored
+    if stored and stored_as:
+        tensors = unquantized(stored, stored_as, weights, table, model.runtime.param_dtype)
+    found = {} if tensors is None else _match(weights, tensors, table, type(model).__name__, warn)
+    stays_packed, widened = bool(stored) and held_as is stored_as, []
 
     def tensor(entry: Entry, name: str) -> Any:
-        return found.get(name) or _random(entry, seed, model.config.initializer_range, name)
+        return indexable(found[name]) if name in found else _random(entry, seed, model.config.initializer_range, name)
 
     # A weight is on the host and on its devices for a moment, so the largest go first, while there is room.
     for entry in sorted(weights, key=lambda entry: -entry.variable.get_value().size):
-        declared = entry.variable.get_value()
-        if entry not in packed:
-            entry.variable.set_value(_assemble(entry, functools.partial(tensor, entry)))
-        elif held_as is stored_as and (linear := entry.linear):
-            linear.quantized, linear.kernel = packed[entry], None
-            continue
-        else:
+        declared, packed = entry.variable.get_value(), [is_packed(found.get(name)) for _, name in entry.tensors()]
+        if stored_as and (linear := entry.linear) and not linear.is_head and all(packed):
+            kernel = _assemble_packed(entry, QuantizedKernel(linear, stored_as), found)
+            if stays_packed:
+                linear.quantized, linear.kernel = kernel, None
+                continue
             widen = jax.jit(QuantizedKernel.dequantize, static_argnums=1, out_shardings=declared.sharding)
-            entry.variable.set_value(widen(packed.pop(entry), declared.dtype))
-        quantize(entry, held_as)
+            entry.variable.set_value(jax.block_until_ready(widen(kernel, declared.dtype)))
+        else:
+            widened += [entry.template.replace("{}", "*")] * (stays_packed and any(packed) and is_quantizable(entry))
+            entry.variable.set_value(_assemble(entry, functools.partial(tensor, entry)))
+        quantize(entry, None if stays_packed else held_as)
+    if widened:
+        logger.warning("Widened, since only some of their layers or experts are quantized: %s", _some(widened))
 
 
 def quantize(entry: Entry, format: WeightFormat | None) -> None:
     """Replaces the weight, or its shape in an abstract model, if it is a kernel that `format` covers."""
-    if format and (linear := _covered(entry, format)):
+    if format and (linear := entry.linear) and covers(format, entry):
         quantized = QuantizedKernel(linear, format)
         if isinstance(kernel := linear.kernel.get_value(), jax.Array):
             quantized.encode(kernel)
         linear.quantized, linear.kernel = quantized, None
-
-
-def _covered(entry: Entry, format: WeightFormat) -> Linear | None:
-    linear = entry.linear
-    return linear if linear and not linear.is_head and all(format.covers(name) for _, name in entry.tensors()) else None
-
-
-def _read_packed(
-    weights: list[Entry], stored: Mapping[str, StoredTensor], table: WeightTable, format: WeightFormat
-) -> tuple[dict[Entry, QuantizedKernel], dict[str, StoredTensor]]:
-    """The kernels that a checkpoint holds in `format`, and its other tensors."""
-    available, used = {table.key(name): tensor for name, tensor in stored.items()}, set()
-    where = next(iter(stored.values())).path.parent
-
-    def read(name: str) -> np.ndarray:
-        if table.key(name) not in available:
-            raise ValueError(f"{where} lacks {name}, which the quantization_config in its config.json implies")
-        used.add(table.key(name))
-        return available[table.key(name)].raw()
-
-    kernels = {entry: QuantizedKernel(linear, format) for entry in weights if (linear := _covered(entry, format))}
-    for entry, kernel in kernels.items():
-        loaded = {name: format.load(name, read) for _, name in entry.tensors()}
-        for part, declared in kernel.parts.items():
-            for name, parts in loaded.items():
-                if (has := parts[part].shape) != (shape := declared.shape[len(entry.indices) :]):
-                    raise ValueError(f"{where}: {part} of {name} has shape {has}, but config.json implies {shape}")
-            values = np.array([parts[part] for parts in loaded.values()], declared.dtype).reshape(declared.shape)
-            getattr(kernel, part).set_value(place(values, declared.sharding))
-    return kernels, {name: tensor for name, tensor in stored.items() if table.key(name) not in used}
 
 
 def place(values: np.ndarray, sharding: jax.sharding.Sharding | None, abstract: bool = False) -> Any:
@@ -116,8 +111,8 @@ def place(values: np.ndarray, sharding: jax.sharding.Sharding | None, abstract: 
 
 
 def _match(
-    weights: list[Entry], stored: Mapping[str, StoredTensor], table: WeightTable, architecture: str, warn: bool
-) -> dict[str, StoredTensor]:
+    weights: list[Entry], stored: Mapping[str, Tensor], table: WeightTable, architecture: str, warn: bool
+) -> dict[str, Tensor]:
     """The stored tensor for each name that the model needs, new heads aside. Anything amiss is an error."""
     shapes = {name: e.stored_shape(e.variable.get_value().shape) for e in weights for _, name in e.tensors()}
     needed = set(map(table.key, shapes))
@@ -150,11 +145,12 @@ def _match(
     return found
 
 
-def _check_tied(copy: StoredTensor, original: StoredTensor) -> None:
+def _check_tied(copy: Tensor, original: Tensor) -> None:
+    if copy is original:
+        return
     blocks = (block for _, block in _blocks(tuple(slice(0, size) for size in copy.shape)))
-    if copy is not original and (
-        copy.shape != original.shape or not all(np.array_equal(copy[block], original[block]) for block in blocks)
-    ):
+    one, other = indexable(copy), indexable(original)
+    if one.shape != other.shape or not all(np.array_equal(one[block], other[block]) for block in blocks):
         raise ValueError(
             f"{copy.path}: {copy.name} differs from {original.name}, though config.json ties them; "
             "set tie_word_embeddings to false"
@@ -178,23 +174,49 @@ def _random(entry: Entry, seed: int, default_std: float, name: str) -> np.ndarra
 
 
 def _assemble(entry: Entry, tensor_named: Callable[[str], Any]) -> jax.Array:
-    declared = entry.variable.get_value()
-    shape, sharding, depth = declared.shape, declared.sharding, len(entry.indices)
-    indices = sharding.addressable_devices_indices_map(shape) if sharding else {None: (slice(None),) * len(shape)}
-    places = {
-        device: tuple(range(n)[s] for n, s in zip(shape, index, strict=True)) for device, index in indices.items()
-    }
-    shards = {place: np.empty([len(span) for span in place], declared.dtype) for place in set(places.values())}
+    shards = _Shards(entry.variable.get_value())
     for position, name in entry.tensors():
-        tensor = tensor_named(name)
-        for place, shard in shards.items():
+        shards.write(position, tensor_named(name), entry.transposed)
+    return shards.array()
+
+
+def _assemble_packed(entry: Entry, kernel: QuantizedKernel, found: Mapping[str, Any]) -> QuantizedKernel:
+    shards = {part: _Shards(declared) for part, declared in kernel.parts.items()}
+    for position, name in entry.tensors():
+        parts = found[name].parts()
+        for part, declared in kernel.parts.items():
+            if (has := parts[part].shape) != (shape := declared.shape[len(position) :]):
+                raise ValueError(
+                    f"{found[name].path}: {part} of {name} has shape {has}, but config.json implies {shape}"
+                )
+            shards[part].write(position, parts[part])
+    for part in kernel.parts:
+        getattr(kernel, part).set_value(shards.pop(part).array())
+    return kernel
+
+
+class _Shards:
+    """This process's parts of an array, while they are put together on the host."""
+
+    def __init__(self, declared: Any) -> None:
+        self.shape, self.sharding = shape, sharding = declared.shape, declared.sharding
+        indices = sharding.addressable_devices_indices_map(shape) if sharding else {None: (slice(None),) * len(shape)}
+        self.places = {
+            device: tuple(range(n)[s] for n, s in zip(shape, index, strict=True)) for device, index in indices.items()
+        }
+        self.shards = {place: np.empty(list(map(len, place)), declared.dtype) for place in set(self.places.values())}
+
+    def write(self, position: tuple[int, ...], tensor: Any, transposed: bool = False) -> None:
+        """`tensor` belongs at `position` along the leading axes."""
+        for place, shard in self.shards.items():
             if all(i in span for i, span in zip(position, place, strict=False)):
                 within: Any = tuple(i - span.start for i, span in zip(position, place, strict=False))
-                target = shard[*within, ...]
-                _copy(tensor, tuple(slice(span.start, span.stop) for span in place[depth:]), target, entry.transposed)
-        del tensor
-    parts = jax.block_until_ready([to_device(shards[place], device) for device, place in places.items()])
-    return jax.make_array_from_single_device_arrays(shape, sharding, parts) if sharding else parts[0]
+                index = tuple(slice(span.start, span.stop) for span in place[len(position) :])
+                _copy(tensor, index, shard[*within, ...], transposed)
+
+    def array(self) -> jax.Array:
+        parts = jax.block_until_ready([to_device(self.shards[place], device) for device, place in self.places.items()])
+        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, parts) if self.sharding else parts[0]
 
 
 def _copy(tensor: Any, index: tuple[slice, ...], target: np.ndarray, transposed: bool) -> None:

@@ -31,7 +31,7 @@ class StoredTensor:
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         if self.dtype not in ("F64", "F32", "F16", "BF16"):
-            raise ValueError(f"{self.path}: {self.name} is stored as {self.dtype}; use an unquantized checkpoint")
+            raise ValueError(f"{self.path}: {self.name} is stored as {self.dtype}, with no scales that we can read")
         # Mapped pages count as our memory until the file is closed, so it is opened for each part.
         with _open(self.path) as file:
             return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)

@@ -138,6 +138,11 @@ def has_adapter(model: nnx.Module) -> bool:
     return any(linear.adapter is not None for _, linear in linears(model))
 
 
+def is_quantized(model: nnx.Module) -> bool:
+    """Whether some of its weights are packed, so that only an adapter can change what they compute."""
+    return any(linear.quantized is not None for _, linear in linears(model))
+
+
 def in_adapter(path: Any, variable: Any) -> bool:
     return isinstance(variable, nnx.Variable) and variable.get_metadata().get("in_adapter", False)
 

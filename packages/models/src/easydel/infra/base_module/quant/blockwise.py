@@ -7,10 +7,10 @@ Each run of `block_size` inputs of one output has a scale, and each weight a cod
 from dataclasses import dataclass, field
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Integer
 
 from .format import Parts, WeightFormat
+from .nibbles import look_up, nibbles
 
 try:
     from eformer.ops.quantization import quantization_functions as eformer
@@ -41,16 +41,8 @@ class NF4(WeightFormat):
         return _parts(*eformer.quantize_and_pack_nf4(_rows(matrix, self.block_size), self.block_size))
 
     def decode(self, parts: Parts) -> Float[Array, "padded_inputs outputs"]:
-        blocks, _, outputs = parts["codes"].shape
-        nibbles = parts["codes"][..., None, :] >> np.array([[4], [0]], np.uint8)
-        # Each bit halves the candidates. Unlike a table look-up, that is vector arithmetic on every device.
-        # The first choice is a blend, since a scan would hoist `where`'s broadcast levels and keep them in memory.
-        odd = (nibbles & 1).astype(jnp.float32)
-        values = [odd * high + (1 - odd) * low for low, high in zip(self.levels[::2], self.levels[1::2], strict=True)]
-        for bit in (2, 4, 8):
-            is_set = nibbles & bit != 0
-            values = [jnp.where(is_set, high, low) for low, high in zip(values[::2], values[1::2], strict=True)]
-        return (values[0].reshape(blocks, -1, outputs) * parts["scales"]).reshape(-1, outputs)
+        values = look_up(self.levels, nibbles(parts["codes"], high_first=True)) * parts["scales"]
+        return values.reshape(-1, values.shape[-1])
 
 
 def _rows(matrix: Float[Array, "inputs outputs"], block_size: int) -> Float[Array, "outputs padded_inputs"]:

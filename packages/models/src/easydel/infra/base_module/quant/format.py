@@ -56,7 +56,12 @@ class WeightFormat(ABC):
         """The matrix that an export holds. Rows past the inputs are dropped."""
 
     def multiply(self, x: Inputs, kernel: "QuantizedKernel", group_sizes: GroupSizes, runtime: Runtime) -> Outputs:
-        return multiply(x, kernel.dequantize(x.dtype), group_sizes, runtime, runtime.float8)
+        parts = kernel.parts
+        if group_sizes is not None and len(x) < len(group_sizes):  # Few tokens: decode only the experts that they use.
+            used = jnp.argsort(group_sizes == 0)[: len(x)]
+            parts, group_sizes = {name: part[used] for name, part in parts.items()}, group_sizes[used]
+        matrix = decode(parts, self, len(kernel.shape) - 2, kernel.inputs, x.dtype)
+        return multiply(x, matrix, group_sizes, runtime, runtime.float8)
 
 
 class Packed(nnx.Param):
@@ -92,10 +97,15 @@ class QuantizedKernel(nnx.Module):
             getattr(self, name).set_value(part)
 
     def dequantize(self, dtype: DTypeLike) -> Kernel:
-        decode: Callable[[Parts], Array] = self.format.decode
-        for _ in self.shape[:-2]:
-            decode = jax.vmap(decode)
-        return decode(self.parts)[..., : self.inputs, :].astype(dtype)
+        return decode(self.parts, self.format, len(self.shape) - 2, self.inputs, dtype)
+
+
+def decode(parts: Parts, format: WeightFormat, depth: int, inputs: int, dtype: DTypeLike) -> Kernel:
+    """Of parts that lead with `depth` axes, for layers or experts."""
+    decoder: Callable[[Parts], Array] = format.decode
+    for _ in range(depth):
+        decoder = jax.vmap(decoder)
+    return decoder(parts)[..., :inputs, :].astype(dtype)
 
 
 @functools.cache
