@@ -21,8 +21,9 @@ from .memory import bytes_of, room_for_cache
 from .params import Prompt, SamplingParams
 from .programs import Programs, zeros
 from .requests import Context, Sample
-from .sampler import Rows, logprob
+from .sampler import Rows
 from .scheduler import Chunk
+from .scorer import Scorer
 from .weights import Weights
 
 
@@ -114,7 +115,7 @@ class PagedRunner:
         ]
         batch = self._batch(rows, size, length)
         hidden, self._cache = self._programs["prefill", count](self.weights.arrays, self._cache, batch)
-        self._score(rows, length, hidden)
+        self._score(self.weights, rows, length, hidden)
 
     def decode(self, chunks: Sequence[Chunk], drawn: jax.Array) -> tuple[jax.Array, Rows]:
         size = fitting(self.layout.batch_sizes, len(chunks))
@@ -128,9 +129,10 @@ class PagedRunner:
     def _shapes(self, part: PagedState | FixedState, pages: int) -> Any:
         layout, runtime = self.layout, self._runtime
         if isinstance(part, FixedState):
-            return self._programs.shape((layout.max_num_seqs, *part.shape), part.dtype or runtime.dtype)
-        made = jax.eval_shape(lambda: part.pages(pages, layout.page_size, runtime))
-        return jax.tree.map(lambda x: self._programs.shape(x.shape, x.dtype, *steps.axes(made)), made)
+            made = jax.ShapeDtypeStruct((layout.max_num_seqs, *part.shape), part.dtype or runtime.dtype)
+        else:
+            made = jax.eval_shape(lambda: part.pages(pages, layout.page_size, runtime))
+        return jax.tree.map(lambda x: self._programs.shape(x.shape, x.dtype, *steps.axes(part)), made)
 
     def _declare(self) -> None:
         layout, programs, plan, state = self.layout, self._programs, self._plan, (self.weights.arrays, self._cache)
@@ -143,8 +145,7 @@ class PagedRunner:
         for pool in range(len(layout.pools)) if layout.prefix_caching else ():
             fixed = {"plan": plan, "pool": pool, "runtime": self._runtime}
             programs.declare(("copy", pool), steps.copy_page, self._cache, np.zeros(2, np.int32), **fixed)
-        hidden, asked = programs.shape((width, self._width), np.float32), np.zeros((2, steps.SCORED_AT_ONCE), np.int32)
-        programs.declare("score", steps.score, self.weights.arrays, hidden, asked, plan=plan)
+        self._score = Scorer(self.weights, (width, self._width), plan, programs)
 
     def _batch(self, rows: Sequence[Chunk], size: int, length: int) -> Any:
         layout = self.layout
@@ -165,20 +166,3 @@ class PagedRunner:
             if images and is_image is not None and features is not None and len(ranks := images.ranks[start:stop]):
                 is_image[row, : len(ranks)], features[row, : len(ranks)] = ranks >= 0, images.features[ranks]
         return steps.Batch(tokens, places, tables, positions, is_image, features)  # type: ignore[arg-type]
-
-    def _score(self, rows: Sequence[Chunk], length: int, hidden: jax.Array) -> None:
-        """Adds to the prompts' log-probabilities. Any sample of a request may be the first to reach a token."""
-        asked = [
-            (row * length + index - start, sample.tokens[index + 1], index, sample.request)
-            for row, (sample, start, stop) in enumerate(rows)
-            if sample.request.needs_scores
-            for index in range(start, min(stop, sample.prompt_length - 1))
-        ]
-        for first in range(0, len(asked), steps.SCORED_AT_ONCE):
-            part, places = asked[first : first + steps.SCORED_AT_ONCE], np.zeros((2, steps.SCORED_AT_ONCE), np.int32)
-            places.T[: len(part)] = [item[:2] for item in part]
-            report = jax.device_get(self._programs["score"](self.weights.arrays, hidden, places))
-            for row, (_, token, index, request) in enumerate(part):
-                if index == len(request.output.prompt_logprobs):
-                    count = request.params.prompt_logprobs or 0
-                    request.output.prompt_logprobs.append(logprob(report, row, token, count))

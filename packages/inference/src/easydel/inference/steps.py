@@ -12,13 +12,10 @@ from easydel.infra.base_module import Runtime
 from easydel.infra.base_module.linear import einsum_float32
 from easydel.infra.base_module.shapes import Hidden
 from easydel.infra.base_module.tracing import on_mesh
-from easydel.kernels import Pages
 from easydel.modules.layers import FixedState, InPages, PagedState, Where
 
 from . import sampling
 from .weights import assembled
-
-SCORED_AT_ONCE = 128  # tokens of a prompt whose logits exist together
 
 
 @dataclass(frozen=True)
@@ -73,16 +70,12 @@ def copy_page(cache: Any, pair: Int[Array, " 2"], plan: Plan, pool: int, runtime
         return jax.lax.dynamic_update_index_in_dim(x, jax.lax.dynamic_index_in_dim(x, pair[0]), pair[1], 0)
 
     layers = [jax.tree.map(copied, own) if at == pool else own for own, at in zip(cache, plan.pools, strict=True)]
-    return _placed(tuple(layers), runtime)
+    return _placed(tuple(layers), plan, runtime)
 
 
-def axes(part: Any) -> tuple[str | None, ...]:
+def axes(declared: PagedState | FixedState) -> tuple[str | None, ...]:
     """How a part of the cache lies on a mesh."""
-    return (None, "kv_heads") if isinstance(part, Pages) else ()
-
-
-def is_part(node: Any) -> bool:
-    return isinstance(node, Pages | jax.Array | jax.ShapeDtypeStruct)
+    return (None, "kv_heads") if isinstance(declared, PagedState) else (None, *declared.axes)
 
 
 def _logits(model: Any, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
@@ -92,15 +85,14 @@ def _logits(model: Any, hidden: Float[Array, "rows embed"]) -> Float[Array, "row
         logits = apart(einsum_float32("ve,er->vr", head.weight, apart(head.hidden.T), runtime.precision)).T
     else:
         logits = einsum_float32("re,ve->rv", head.hidden, head.weight, runtime.precision)
-    logits = runtime.constrain(apart(runtime.constrain(logits, None, "vocab")))
-    return jnp.tanh(logits / head.softcap) * head.softcap if head.softcap else logits
+    return head.capped(runtime.constrain(apart(runtime.constrain(logits, None, "vocab"))))
 
 
-def _placed(cache: Any, runtime: Runtime) -> Any:
-    def place(part: Any) -> Any:
-        return jax.tree.map(lambda x: runtime.constrain(x, *axes(part)), part)
+def _placed(cache: Any, plan: Plan, runtime: Runtime) -> Any:
+    def place(declared: PagedState | FixedState, part: Any) -> Any:
+        return jax.tree.map(lambda x: runtime.constrain(x, *axes(declared)), part)
 
-    return jax.tree.map(place, cache, is_leaf=is_part)
+    return jax.tree.map(place, plan.states, cache)
 
 
 def _extend(model: Any, cache: Any, batch: Batch, plan: Plan) -> tuple[Hidden, Any]:
@@ -123,4 +115,4 @@ def _extend(model: Any, cache: Any, batch: Batch, plan: Plan) -> tuple[Hidden, A
     layers = zip(plan.states, cache, plan.pools, strict=True)
     state = [jax.tree.map(functools.partial(lent, pool=pool), declared, own) for declared, own, pool in layers]
     hidden, state = model.model.extend(x, state, where, batch.positions)
-    return hidden, _placed(jax.tree.map(kept, plan.states, cache, state), model.runtime)
+    return hidden, _placed(jax.tree.map(kept, plan.states, cache, state), plan, model.runtime)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -38,24 +38,31 @@ class Stack(nnx.Module):
         return len(self.kinds)
 
     def __call__(
-        self, x: Hidden, *shared: Any, per_layer: Sequence[dict[str, Any]] | None = None, scan: bool = True
+        self,
+        x: Hidden,
+        *shared: Any,
+        per_layer: Sequence[dict[str, Any]] | None = None,
+        scan: bool = True,
+        part: range | None = None,
     ) -> tuple[Hidden, list[Any]]:
         """Returns the last layer's `x`, and each layer's second result. What isn't used is never computed or stored.
 
         `per_layer` has each layer's keyword arguments. A Python value stays one, unless it varies within a run.
         A scan copies arrays among them into one, so large ones call for `scan=False`.
+        `part` runs only those layers, and must cut no run.
         """
         key, shared, own = next_key(), freeze(shared), per_layer or [{}] * len(self)
         results: dict[int, Any] = {}
-        while len(results) < len(self):
-            first = [span[0] for span in self.spans].index(len(results))
+        part = range(len(self)) if part is None else part
+        while (start := part.start + len(results)) < part.stop:
+            first = [span[0] for span in self.spans].index(start)
             period = slice(first, first + self.spans[first].step)
             runs, spans = list(self.runs)[period], self.spans[period]
             if scan and self.runtime.scan_layers and len(spans[0]) > 1:
                 x, stacked = self._scan(runs, spans, x, shared, own, key)
                 results |= _by_layer(stacked, spans)
                 continue
-            for index, layer in (_by_layer(runs, spans) if self.stacked else {len(results): runs[0]}).items():
+            for index, layer in (_by_layer(runs, spans) if self.stacked else {start: runs[0]}).items():
                 x, results[index] = _apply(self.runtime, True)(layer, x, shared, freeze(own[index]), key, index)
         return x, list(results.values())
 
@@ -86,6 +93,17 @@ class Stack(nnx.Module):
         groups = enumerate(itertools.groupby(self.kinds))
         former = [(f"runs.{run}", row) for run, (_, group) in groups for row, _ in enumerate(group)]
         return {f"runs.{run}": [former[index] for index in span] for run, span in enumerate(self.spans)}
+
+    def separate(self, labels: Sequence[Hashable]) -> None:
+        """Regroups layers that have no values yet, so that those of a run also share a label."""
+        layers, kinds = [self.runs[run] for run, _ in self.places()], list(zip(self.kinds, labels, strict=True))
+        self.kinds = tuple(map(kinds.index, kinds))
+        self.spans = _spans(self.kinds)
+
+        def run(span: range) -> nnx.Module:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(span), *x.shape[1:]), x.dtype), layers[span[0]])
+
+        self.runs = nnx.List(map(run, self.spans))
 
     def unstack(self, take: Callable[[jax.Array, int], jax.Array]) -> None:
         """Makes each layer a module of its own, with the arrays that `take(stacked, index)` gives."""

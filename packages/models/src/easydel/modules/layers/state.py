@@ -87,6 +87,7 @@ class FixedState:
 
     shape: tuple[int, ...]
     dtype: DTypeLike | None = None  # None is that of the computation
+    axes: tuple[str | None, ...] = ()  # the logical axes of its leading dimensions
 
     def empty(self, batch: int, capacity: int, runtime: Runtime) -> Float[Array, "batch ..."]:
-        return runtime.constrain(jnp.zeros((batch, *self.shape), self.dtype or runtime.dtype), "batch")
+        return runtime.constrain(jnp.zeros((batch, *self.shape), self.dtype or runtime.dtype), "batch", *self.axes)

@@ -39,7 +39,9 @@ class Features:
     aux_loss: Float[Array, ""] | None = None
 
     def logits(self, precision: jax.lax.PrecisionLike = None) -> Float[Array, "... vocab"]:
-        logits = einsum_float32("...w,vw->...v", self.hidden, self.weight, precision)
+        return self.capped(einsum_float32("...w,vw->...v", self.hidden, self.weight, precision))
+
+    def capped(self, logits: Float[Array, "... vocab"]) -> Float[Array, "... vocab"]:
         return jnp.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
