@@ -7,8 +7,11 @@ from easydel.infra.base_module.params import buffer, param
 from easydel.infra.base_module.stack import Stack
 
 from .attention import AttentionSpec, Scope
+from .convolution import ShortConvSpec
+from .delta_net import DeltaNetSpec
 from .experts import ExpertsSpec, RouterSpec
 from .latent_attention import LatentAttentionSpec
+from .mamba import Mamba2Spec
 from .mixer import Mixer, MixerSpec, Where
 from .mlp import MLPSpec, activation
 from .norms import NormSpec
@@ -17,6 +20,7 @@ from .state import FixedState, InPages, KeyValues, PagedState
 
 __all__ = [
     "AttentionSpec",
+    "DeltaNetSpec",
     "Dropout",
     "Embed",
     "ExpertsSpec",
@@ -26,6 +30,7 @@ __all__ = [
     "LatentAttentionSpec",
     "Linear",
     "MLPSpec",
+    "Mamba2Spec",
     "Mixer",
     "MixerSpec",
     "NormSpec",
@@ -33,6 +38,7 @@ __all__ = [
     "Rotary",
     "RouterSpec",
     "Scope",
+    "ShortConvSpec",
     "Stack",
     "Where",
     "activation",

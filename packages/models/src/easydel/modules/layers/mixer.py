@@ -27,6 +27,7 @@ class Where(NamedTuple):
     gain: Float[Array, ""] | float | None = None
     # For rotary scalings that depend on it: the length of each token's sequence. None is what the row has reached.
     lengths: Ids | None = None
+    ahead: Ids | None = None  # how many later tokens each one sees too, as within an image
 
     @classmethod
     def after(cls, held: PerSequence, counts: PerSequence, length: int) -> Self:
@@ -42,6 +43,16 @@ class Where(NamedTuple):
     def ends(self) -> PerSequence:
         """The index that follows each row's last real token, or 0 if it has none."""
         return (self.real * (jnp.arange(self.positions.shape[1]) + 1)).max(1)
+
+    @property
+    def documents(self) -> Ids:
+        """Segment ids that change wherever a position is 0, even in a call that was given none."""
+        return jnp.where(self.real, 1 + (self.positions == 0).cumsum(1), 0)
+
+    def inherited(self, state: Float[Array, "batch ..."]) -> Float[Array, "batch ..."]:
+        """A fixed state as each row's first real token finds it: empty, if that token starts a sequence."""
+        first = jnp.take_along_axis(self.positions, self.real.argmax(1)[:, None], 1)
+        return jnp.where(first.reshape(-1, *[1] * (state.ndim - 1)) > 0, state, 0)
 
 
 class Mixer(Counted):
