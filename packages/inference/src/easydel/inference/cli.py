@@ -104,7 +104,7 @@ def chat(argv: list[str]) -> int:
     return talk(Conversation(opened.tokenizer, args.system), build_engine(opened), params)
 
 
-def build_engine(opened: "Opened", *, precompile: bool = True) -> "eSurge":
+def build_engine(opened: "Opened", *, precompile: bool = True, own_weights: bool = True) -> "eSurge":
     """Loads the weights, and makes an engine with the `esurge` settings."""
     from .engine import eSurge
 
@@ -120,7 +120,7 @@ def build_engine(opened: "Opened", *, precompile: bool = True) -> "eSurge":
     model = opened.load()
     if precompile:
         logger.info("Compiling the engine. The first start takes half a minute or more; later ones are quicker.")
-    return eSurge(model, tokenizer=opened.tokenizer, own_weights=True, precompile=precompile, **esurge.to_dict())
+    return eSurge(model, tokenizer=opened.tokenizer, own_weights=own_weights, precompile=precompile, **esurge.to_dict())
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, overrides: bool) -> None:
