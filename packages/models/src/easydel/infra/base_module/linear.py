@@ -101,8 +101,17 @@ class Linear(nnx.Module):
             return self._dense(dtype)
         return (self._dense(jnp.float32) + self.adapter.delta()).astype(dtype)
 
+    def merged_at(self, position: tuple[int, ...]) -> Kernel:
+        """`merged()[position]`, in the memory of that part alone: a widened stack may be larger than the device."""
+        return _merged_at(self, position)
+
     def _dense(self, dtype: DTypeLike) -> Kernel:
         return self.kernel.get_value().astype(dtype) if self.quantized is None else self.quantized.dequantize(dtype)
+
+
+@jax.jit
+def _merged_at(linear: Linear, position: tuple[int, ...]) -> Kernel:
+    return jax.tree.map(lambda array: array[position], linear).merged()
 
 
 def multiply(x: Inputs, matrix: Kernel, group_sizes: GroupSizes, runtime: Runtime, float8: bool = False) -> Outputs:
