@@ -26,7 +26,7 @@ from .run_options import RunOptions
 from .runner import Runner
 from .step.bound import BoundGraph
 from .tracking.sources import copy_sources
-from .tracking.trackers import Tracker
+from .tracking.trackers import Line, Tracker
 
 
 class HyperGraph(Graph):
@@ -40,7 +40,7 @@ class HyperGraph(Graph):
 
     `resume_from`, `resume_tags`, `strict`, `save_to` and `save_tags` are the defaults for loading and saving.
     `dry_run` turns saving off, and `verbose` shows progress. `interrupted` is the number of the signal that stopped
-    the last run, True if the stop event did, and otherwise None.
+    the last run, True if the stop event did, the cause if `stop` did, and otherwise None.
     """
 
     _launcher = ElasticLauncher()
@@ -84,6 +84,8 @@ class HyperGraph(Graph):
         save_interval_minutes: float | None = None,
         weight_limit: float | None = None,
         check_fingerprint: Callable[[Path, Any], None] | None = None,
+        after_step: Callable[[Line], object] | None = None,
+        after_save: Callable[[int, Path], object] | None = None,
         **launch_options: Any,
     ) -> list[Any]:
         """Runs a task or a list of tasks, repeats and callables, and returns that list.
@@ -98,6 +100,8 @@ class HyperGraph(Graph):
             check_fingerprint: Replaces that comparison. It gets a checkpoint and its fingerprint, and may raise.
             wandb: True, or the arguments of `wandb.init`, to log to Weights & Biases.
             trackers: Each gets the lines of `metrics.jsonl`, with a run folder or without.
+            after_step: Gets the figures of each training step, in every process. The next step waits for it.
+            after_save: Gets the step and the path of each numbered checkpoint once it is whole, in every process.
             devices, run_id, launch_options: The arguments of an `ElasticLauncher`, in place of `launcher`.
         """
         if isinstance(devices, ElasticLauncher):
@@ -110,7 +114,8 @@ class HyperGraph(Graph):
         source = None if resume_from is None else local_path("resume_from", resume_from).resolve()
         settings = source, seed, save_steps, save_total_limit, log_steps, fingerprint, wandb, trackers
         folder = None if out_dir is None else local_path("out_dir", out_dir).resolve()
-        options = RunOptions(folder, *settings, save_interval_minutes, weight_limit, check_fingerprint)
+        functions = check_fingerprint, after_step, after_save
+        options = RunOptions(folder, *settings, save_interval_minutes, weight_limit, *functions)
         program = self._program(tasks, launcher)
         listed = [item for item in program.walk() if isinstance(item, Task) and not isinstance(item, Action)]
         self.tasks = {task.name or str(index): task for index, task in enumerate(listed)}
@@ -130,6 +135,12 @@ class HyperGraph(Graph):
         program = self._program(tasks, self._launcher)
         self._runner.run_nested(program)
         return program.tasks
+
+    def stop(self, cause: str = "a call of stop") -> None:
+        """Has the run save and stop before its next step. Unlike after `end_task`, it can be resumed."""
+        if self._runner is None:
+            raise ValueError("nothing is running; call stop from a node, a hook or after_step")
+        self._runner.cause = self._runner.cause or cause
 
     def lower(self, task: Task, inputs: Mapping[str, Any]) -> jax.stages.Lowered:
         """The task's step, lowered and not run. `inputs` gives a micro-batch for each host node that it reads.

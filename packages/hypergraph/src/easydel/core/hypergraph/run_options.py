@@ -7,7 +7,7 @@ from typing import Any
 
 from .arguments import whole_number
 from .checkpoint import description
-from .tracking.trackers import Tracker
+from .tracking.trackers import Line, Tracker
 
 
 @dataclasses.dataclass
@@ -24,6 +24,8 @@ class RunOptions:
     save_interval_minutes: float | None = None
     weight_limit: float | None = None
     check_fingerprint: Callable[[Path, Any], None] | None = None
+    after_step: Callable[[Line], object] | None = None
+    after_save: Callable[[int, Path], object] | None = None
 
     def __post_init__(self) -> None:
         if whole_number("seed", self.seed, minimum=0) >= 2**32:

@@ -35,7 +35,7 @@ from .tracking.trackers import Line, LossPlot, MetricsFile, TensorBoard, Tracker
 
 logger = logging.getLogger(__name__)
 
-_STOP_EVENT = 1000  # Stands beside signal numbers when processes compare their reasons to stop.
+_STOP_EVENT, _STOP_CALL = 1000, 1001  # These stand beside signal numbers when processes compare reasons to stop.
 _RESCUED = "the run has failed. Step %d is saved: the same command resumes it."
 
 
@@ -49,6 +49,7 @@ class Runner:
         self.keeper = None
         if options.out_dir and not graph.dry_run:
             self.keeper = Keeper(options.out_dir, self.writer, options.save_total_limit, options.save_interval_minutes)
+        self.cause = ""  # Why `graph.stop` was called, if it was.
         self._fallback: Capture | None = None  # What to save if the work in hand fails.
         self._log: MetricsFile | None = None
         self._wandb: WeightsAndBiases | None = None
@@ -58,7 +59,7 @@ class Runner:
         self._owned: set[int] = set()
         self._signal = 0
         self._stop, self._save, self._pause, self._overdue = 0, False, False, False  # As all processes have agreed.
-        self._unsaved = False
+        self._unsaved, self._reported_save = False, -1
         self._size, self._since = 0.0, time.perf_counter()
 
     @property
@@ -160,6 +161,11 @@ class Runner:
         self.health.check_weights()
         self.keeper.save(capture, timed)
         self._unsaved, self._overdue = timed, False  # A run that stops here needs a checkpoint that stays.
+        if self.options.after_save and self._reported_save != self.step:
+            self._reported_save = self.step
+            self.writer.wait()
+            exchange([0])()
+            self._call(self.options.after_save, self.step, self.keeper.folder_of(self.step))
 
     def run_nested(self, tasks: Repeat) -> None:
         tasks.rewind()
@@ -277,6 +283,8 @@ class Runner:
                     bound.prepare_donation(self._owned)
                     self._size, self._since = 0.0, time.perf_counter()
                 self._run_step(bound, progress, nested)
+                if task.train and self.options.after_step:
+                    self._read()
                 if due := task.due_hooks():
                     self._run_hooks(task, progress, nested, len(due))
                     bound = None
@@ -348,15 +356,18 @@ class Runner:
         for name, (total, count) in () if skipped else (losses | metrics).items():
             sums = task.sums.setdefault(name, [0.0, 0.0])
             sums[:] = sums[0] + total, sums[1] + count
-        line = None
-        if task.train and number % self.options.log_steps == 0:
+        logged, after_step = task.train and number % self.options.log_steps == 0, task.train and self.options.after_step
+        if logged or after_step:
             line = {"step": number, **means_of(losses | metrics, result.weights, bound.nodes), **scalars}
             now = next_began if next_began and was_ready else time.perf_counter()
             if bound.unit:
                 line[f"{bound.unit}_per_second"] = self._size / (now - self._since)
+        if logged:
             self._size, self._since = 0.0, now
             self._record(line)
-        progress.update(steps_done, line)
+        progress.update(steps_done, line if logged else None)
+        if after_step:
+            self._call(after_step, dict(line))
         if skipped:
             return self.health.skipped(number, scalars.get("loss_scale", 0))
         if task.train and self.keeper:
@@ -380,12 +391,19 @@ class Runner:
 
     def _record(self, line: Line) -> None:
         for tracker in self._trackers:
-            try:
+            if tracker is self._log:  # A checkpoint counts on its lines.
                 tracker.log(line)
-            except Exception as error:
-                if not self.keeper or tracker is self._log:  # A checkpoint counts on the lines of that one.
-                    raise
-                self._tracker_error = self._tracker_error or error
+            else:
+                self._call(tracker.log, line)
+
+    def _call(self, observer: Callable[..., object], *arguments: object) -> None:
+        """If it fails, the run saves before it does too."""
+        try:
+            observer(*arguments)
+        except Exception as error:
+            if not self.keeper:
+                raise
+            self._tracker_error = self._tracker_error or error
 
     def _requests(self) -> list[float]:
         events = global_shared_events
@@ -396,7 +414,8 @@ class Runner:
             events["save"].clear()
         overdue = bool(self.keeper and self.keeper.is_due())
         stop = events["stop"].is_set() or self._tracker_error is not None
-        return [self._signal or stop * _STOP_EVENT, save, events["pause"].is_set(), overdue]
+        reason = self._signal or stop * _STOP_EVENT or bool(self.cause) * _STOP_CALL
+        return [reason, save, events["pause"].is_set(), overdue]
 
     def _confer(self) -> None:
         self._agree(*exchange(self._requests())().max(axis=0))
@@ -410,6 +429,8 @@ class Runner:
         self.writer.check()
         if self.alone:
             self._agree(*self._requests())
+        elif self.options.after_step or self.options.after_save:  # They may stop the run at this very step.
+            self._confer()
         while True:
             if self._save:
                 self._read()
@@ -431,9 +452,10 @@ class Runner:
     def _announce_stop(self) -> None:
         reason = self._stop
         global_shared_events["stop"].clear()
-        self.graph.interrupted = True if reason == _STOP_EVENT else reason
+        causes = {_STOP_EVENT: "the stop event", _STOP_CALL: self.cause or "another process"}
+        cause = causes.get(reason) or signal.Signals(reason).name
+        self.graph.interrupted = {_STOP_EVENT: True, _STOP_CALL: cause}.get(reason, reason)
         if self.leads:
-            cause = "the stop event" if reason == _STOP_EVENT else signal.Signals(reason).name
             saved = not self.graph.dry_run and self.options.out_dir
             advice = f"Saved in {saved}: run the same command again to resume." if saved else "Nothing is saved."
             logger.warning("stopped by %s after step %d. %s", cause, self.step, advice)

@@ -33,10 +33,13 @@ class Keeper:
     def is_due(self) -> bool:
         return bool(self._minutes and time.monotonic() - self._saved_at >= 60 * self._minutes)
 
+    def folder_of(self, step: int) -> Path:
+        return self._out_dir / "checkpoints" / str(step)
+
     def save(self, capture: Capture, timed: bool = False) -> None:
         content, arrays = capture
         step = content["counters"]["steps"]["train"]
-        folder = self._out_dir / "checkpoints" / str(step)
+        folder = self.folder_of(step)
         self._writer.write(folder, content | {"timed": timed}, arrays, numbered=True)
         self._timed[folder] = timed
         self.saved_step, self._saved_at = step, time.monotonic()

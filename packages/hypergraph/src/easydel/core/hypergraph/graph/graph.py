@@ -93,7 +93,7 @@ class Graph:
         self.compiler_options = dict(compiler_options or {})
         self.gradient_accumulation = 1
         self.out_dir: Path | None = None
-        self.interrupted: int | bool | None = None
+        self.interrupted: int | bool | str | None = None
         self.init_autocast(autocast_enabled, autocast_dtype, grad_scaler)
         self.seed = 0
         self.placement = Placement(mesh, batch_spec)
