@@ -12,8 +12,10 @@ from easydel.infra.elarge_model import ConfigError, Settings
 from easydel.infra.elarge_model.schema import InformSettings
 from easydel.infra.elarge_model.schema.sources import FILE_TYPES, SPLIT, source_faults
 from easydel.infra.etils.notices import warn_once
+from easydel.trainers.data.sources.columns import columns_of
 from easydel.trainers.data.sources.data_sets import Datasets, is_saved_dataset
 from easydel.trainers.data.sources.files import Files, expand
+from easydel.trainers.data.sources.frames import FrameRows, is_frame
 from easydel.trainers.data.sources.source import Objects, Source
 
 
@@ -35,6 +37,18 @@ def open_sources(settings: Settings, evaluation: bool = False) -> list[Source]:
             problem = f"only a data set on the Hub has revisions, and {source.name} is local; remove the key"
             raise ValueError(f"mixture.informs[{number}].revision: {problem}")
     return sources
+
+
+def read_rows(settings: Settings) -> Iterator[dict[str, Any]]:
+    """Each inform's training rows in turn, with the columns that `format_fields` renames."""
+    for source in open_sources(settings):
+        for row in source.rows():
+            try:
+                as_read = isinstance(row.values, dict) and not source.renames
+                yield row.values if as_read else columns_of(row.values, source.renames)
+            except ValueError as error:
+                if not settings.mixture.skip_broken_rows:
+                    raise ValueError(f"{row.where}: {error}") from None
 
 
 def hub_commits(settings: Settings) -> dict[int, str]:
@@ -69,8 +83,10 @@ def _open(inform: InformSettings, key: str, evaluation: bool, settings: Settings
     if isinstance(data, Iterator):
         cure = "give a list or a datasets.IterableDataset"
         raise ValueError(f"{name} is an iterator, which can be read only once; {cure}")
+    if is_frame(data):
+        return Objects(name, inform, bounds, limit, FrameRows(name, data))
     if type(data).__name__ == "DataFrame":
-        raise ValueError(f"{name} is a data frame; give its rows as a list of dicts")
+        raise ValueError(f"{name} is a data frame, but not pandas'; give its rows as a list of dicts")
     items = [data] if isinstance(data, str | os.PathLike) else list(data)
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         return Objects(name, inform, bounds, limit, items)

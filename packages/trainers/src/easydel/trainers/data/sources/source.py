@@ -119,7 +119,7 @@ def rows_from(position: Position, rows: Iterable[Row]) -> Iterator[Row]:
 
 @dataclass
 class Objects(Source):
-    """A list of rows."""
+    """Rows in memory, which can be read again."""
 
     items: Any = ()
 
