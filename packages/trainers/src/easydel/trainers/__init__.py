@@ -5,12 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from easydel.trainers.evaluation import evaluate
+    from easydel.trainers.methods import Method, Terms
+    from easydel.trainers.result import TrainResult
+    from easydel.trainers.run.callbacks import Callback
     from easydel.trainers.shipping.exporting import export
-    from easydel.trainers.training import TrainResult, train
+    from easydel.trainers.training import train
 
-__all__ = ["TrainResult", "evaluate", "export", "train"]
+__all__ = ["Callback", "Method", "Terms", "TrainResult", "evaluate", "export", "train"]
 
-_HOMES = {"TrainResult": "training", "evaluate": "evaluation", "export": "shipping.exporting", "train": "training"}
+_HOMES = {
+    "Callback": "run.callbacks",
+    "Method": "methods",
+    "Terms": "methods",
+    "TrainResult": "result",
+    "evaluate": "evaluation",
+    "export": "shipping.exporting",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -18,3 +29,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

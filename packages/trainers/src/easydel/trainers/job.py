@@ -6,6 +6,7 @@ from functools import cached_property
 from os import PathLike
 from typing import Any, Generic, TypeVar
 
+from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data import Data, Tokenizer
@@ -26,6 +27,8 @@ class Job(Generic[MethodType]):
     pins: Json = field(default_factory=dict)
     """The commits, date and data rules that `resolved` was given."""
     length_summary: str = ""
+    loaded: EasyDeLBaseModule | None = None
+    """The model that was passed from Python. It stands in for the files that `resolved.model` names."""
 
     @cached_property
     def config(self) -> Json:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from easydel.core.hypergraph import ElasticLauncher
 from easydel.inference.host.process import tune_process
+from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings, check_training
 from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.factory import TaskType
@@ -17,7 +18,13 @@ from easydel.trainers.run.pins import pin
 from easydel.trainers.step.models import check_model, find_models, load_trained_model
 
 
-def prepare(settings: Settings, trains: bool = True) -> Job[Method]:
+def prepare(
+    settings: Settings,
+    trains: bool = True,
+    *,
+    method: type[Method] | None = None,
+    loaded: EasyDeLBaseModule | None = None,
+) -> Job[Method]:
     """Raises for every mistake that can be found before weights load, the quickest to find first."""
     trainer = settings.trainer
     _check_packages(trainer)
@@ -28,12 +35,13 @@ def prepare(settings: Settings, trains: bool = True) -> Job[Method]:
     task, hf_config = find_models(settings)
     if trains:
         check_training(settings, task)
-    check_model(settings, load_trained_model(settings, abstract=True, adapter=None))
-    method = find_method(settings, task)
+    layout = {} if loaded is None else {"sharding": loaded.mesh}
+    check_model(settings, load_trained_model(settings, abstract=True, adapter=None, **layout))
+    made = find_method(settings, task, method)
     tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
     if trains and trainer.sample_prompts:  # A template may refuse a system prompt.
         tokenizer.encode_prompt(trainer.sample_prompts[0], trainer.built_in("sample_system_prompt"))
-    data = prepare_data(settings, tokenizer, method.kind, hf_config)
+    data = prepare_data(settings, tokenizer, made.kind, hf_config)
     length = run_length(settings, data)
 
     head: Json = {}
@@ -43,7 +51,7 @@ def prepare(settings: Settings, trains: bool = True) -> Job[Method]:
     if task is TaskType.SEQUENCE_CLASSIFICATION and hf_config.get("pad_token_id") is None:
         head["pad_token_id"] = tokenizer.pad_id  # transformers finds a row's last token by it
     labelled = settings.with_value("model.extra_kwargs", settings.model.extra_kwargs | head)
-    return Job(labelled, hf_config | head, method, tokenizer, data, length.steps, pins._asdict(), length.summary)
+    return Job(labelled, hf_config | head, made, tokenizer, data, length.steps, pins._asdict(), length.summary, loaded)
 
 
 def _check_packages(trainer: TrainerSettings) -> None:

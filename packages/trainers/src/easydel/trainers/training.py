@@ -1,17 +1,27 @@
 """`easydel train`: the stages that lead from a config to a run folder, in their order."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 from easydel.core.hypergraph import lock_run_folder
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.infra.elarge_model import load_settings
+from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.files.document import read
+from easydel.infra.elarge_model.schema import MethodSettings
+from easydel.infra.elarge_model.validation import inspect_config
+from easydel.infra.elarge_model.values import lookup
 from easydel.trainers.job import ConfigSource
+from easydel.trainers.loaded import adapt_settings, put_on_record
+from easydel.trainers.methods import Method
+from easydel.trainers.methods.passed import settings_class
 from easydel.trainers.plan.memory import check_memory, explaining_memory
 from easydel.trainers.preparation import prepare
 from easydel.trainers.process import tell
+from easydel.trainers.result import TrainResult
+from easydel.trainers.run.callbacks import Callback, Callbacks
 from easydel.trainers.run.evaluations import Evaluations
-from easydel.trainers.run.folder import check_nothing_is_lost, check_usable, write_config
+from easydel.trainers.run.folder import check_nothing_is_lost, check_usable, read_history, write_config
 from easydel.trainers.run.loop import fit
 from easydel.trainers.run.resuming import Resumption
 from easydel.trainers.shipping.export_folder import export_is_current, read_mark
@@ -20,27 +30,31 @@ from easydel.trainers.step.assembly import assemble
 from easydel.trainers.step.untrained_tokens import warn_of_untrained_tokens
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    model: EasyDeLBaseModule
-    folder: Path
-    step: int
-    evaluation: dict[str, float]
-    """The latest held-out figures, as metrics.jsonl has them. Empty with no held-out rows."""
-    interrupted: int | bool | None
-    """The signal, or True for the stop event, that ended the run early. Nothing is exported then."""
-
-
-def train(config: ConfigSource, *, profile: bool = False) -> TrainResult:
+def train(
+    config: ConfigSource,
+    *,
+    model: EasyDeLBaseModule | None = None,
+    method: type[Method] | None = None,
+    callbacks: Iterable[Callback | type[Callback]] = (),
+    profile: bool = False,
+) -> TrainResult:
     """Trains as a config says, given as a path, a mapping or `Settings`, and resumes from its run folder's checkpoint.
 
-    With `profile`, a trace of the three steps after the first goes to the run folder's `profile`.
+    Args:
+        model: A loaded model to start from, in place of the config's. It stays as it is; the result has a trained one.
+        method: A subclass of `Method`, in place of `trainer.trainer_type`.
+        callbacks: They are called after those of `trainer.callbacks`.
+        profile: A trace of the three steps after the first goes to the run folder's `profile`.
     """
-    settings = load_settings(config)
+    settings = _settings(config, model, method)
     folder = Path(settings.trainer.save_directory).expanduser()
     check_usable(folder)
-    job = prepare(settings)
-    check_memory(job)
+    watching = Callbacks(settings.trainer.built_in("callbacks"), callbacks or ())
+    if model is not None:
+        settings = put_on_record(settings, model, folder)
+    job = prepare(settings, method=method, loaded=model)
+    if model is None:  # The bound is for a model that is laid out as the config says.
+        check_memory(job)
     evaluations = Evaluations(settings.trainer, job.method, job.data.eval is not None, folder)
     export = folder / "export"
     with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
@@ -53,11 +67,32 @@ def train(config: ConfigSource, *, profile: bool = False) -> TrainResult:
         graph = assemble(job, resumes=resumption.saved is not None)
         warn_of_untrained_tokens(job, graph["*/model"].module)
         write_config(folder, job.resolved)
-        model, step = fit(graph, job, resumption, evaluations, profile)
-        if not graph.interrupted:
+        trained, step = fit(graph, job, resumption, evaluations, watching, profile)
+        called = isinstance(graph.interrupted, str)
+        stopped_by = str(graph.interrupted) if called and step < job.total_steps else None
+        if not (interrupted := None if called else cast(int | None, graph.interrupted)):
             origin = {"run": resumption.identity, "step": step}
-            write_model(model, job.tokenizer, job.resolved.model, export, origin, folder / "adapter")
+            write_model(trained, job.tokenizer, job.resolved.model, export, origin, folder / "adapter")
             tell(f"The trained model is in {export}")
         elif export.is_dir() and not export_is_current(folder):
             tell(f"{export} is still that of an earlier step.")
-    return TrainResult(model, folder, step, evaluations.latest, graph.interrupted)
+        history = read_history(folder)
+    return TrainResult(trained, folder, step, evaluations.latest, interrupted, job.tokenizer, history, stopped_by)
+
+
+def _settings(config: ConfigSource, model: EasyDeLBaseModule | None, method: type[Method] | None) -> Settings:
+    """What is passed from Python stands in the config as `<NAME>`, as it does in a run folder's."""
+    if model is None and method is None:
+        return load_settings(config)
+    given, overrides, keys = read(config).data, [], MethodSettings
+    if method is not None:
+        keys = settings_class(method, given)
+        overrides.append(f"trainer.trainer_type=<{method.__name__}>")
+    if model is not None and not lookup(given, "model.name_or_path"):
+        overrides.append(f"model.name_or_path=<{type(model).__name__}>")
+    settings = inspect_config(config, overrides, keys).accept() if overrides else load_settings(config)
+    if model is None:
+        return settings
+    return adapt_settings(
+        settings, model, (config if isinstance(config, Settings) else settings).loader.model_fields_set
+    )

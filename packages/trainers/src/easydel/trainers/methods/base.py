@@ -29,7 +29,8 @@ class Method(ABC, Generic[SettingsType, Model]):
     """A loss on one kind of batch. Packing, accumulation, evaluation, resume and export come from the loop.
 
     It is given the `MethodSettings` that name it. One that is registered in the entry-point group `easydel.methods`
-    is given the `trainer` section as a dict, and names its own `kind`.
+    is given the `trainer` section as a dict, and names its own `kind`. So is one that is passed to `train`, unless it
+    derives from `Method[S, ...]` for some `MethodSettings` S.
     """
 
     kind: str = "tokens"

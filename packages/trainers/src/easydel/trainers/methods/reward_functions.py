@@ -5,20 +5,17 @@ lists of equal length, and returns one number per completion. None or NaN means 
 """
 
 import inspect
-import os
-import pkgutil
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
 
-from easydel.infra.elarge_model.functions import PLACEHOLDER
 from easydel.infra.elarge_model.schema import RewardSettings
 from easydel.trainers.data import Tokenizer
 from easydel.trainers.data.kinds.markup import Markup
+from easydel.trainers.importing import imported
 from easydel.trainers.methods.scoring import Classifier
 
 RewardFunction = Callable[..., Sequence[float | None]]
@@ -120,17 +117,6 @@ def _signature(function: RewardFunction) -> inspect.Signature:
 
 
 def _imported(name: str) -> RewardFunction:
-    if PLACEHOLDER.fullmatch(name):
-        raise ValueError(
-            f"trainer.reward_funcs: {name} stands for a function that was passed from Python. "
-            "Pass it again, or name it as package.module:function."
-        )
-    if os.getcwd() not in sys.path:  # Last, so that no file in the working folder hides an installed module.
-        sys.path.append(os.getcwd())
-    try:
-        function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError) as error:
-        raise ImportError(f"trainer.reward_funcs: can't import {name}: {error}") from error
-    if not callable(function):
+    if not callable(function := imported(name, "trainer.reward_funcs")):
         raise ValueError(f"trainer.reward_funcs: {name} is not a function.")
     return function

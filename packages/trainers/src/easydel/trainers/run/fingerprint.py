@@ -8,11 +8,13 @@ from pathlib import Path
 from easydel.core.hypergraph import differences, read_fingerprint
 from easydel.infra.elarge_model import Settings, load_settings, to_jsonable
 from easydel.infra.elarge_model.builders import hf_config_of
+from easydel.infra.elarge_model.functions import PLACEHOLDER
 from easydel.infra.elarge_model.schema import MODEL_SECTIONS, MethodSettings, ModelSettings
 from easydel.infra.elarge_model.schema.keys import declared
 from easydel.infra.factory.hub import Json, ModelFiles
 from easydel.trainers.data import Tokenizer
 from easydel.trainers.job import Job
+from easydel.trainers.methods.passed import definition
 from easydel.trainers.run.pins import reference
 from easydel.trainers.run.weights import files_digest, local_folder, sampled_identity, weights_digest
 
@@ -43,13 +45,15 @@ def fingerprint_of(job: Job) -> Json:
         "config.json": {key: value for key, value in job.hf_config.items() if key != "transformers_version"},
         "record": job.pins | {"sources": job.data.sources, "tokenizer": job.tokenizer.digest},
     }
+    if PLACEHOLDER.fullmatch(settings.trainer.trainer_type):
+        fingerprint["method"] = definition(type(job.method))
     return json.loads(json.dumps(fingerprint))
 
 
 def trainer_keys(settings: Settings) -> Json:
     """Defaults are left out, so that a key added later changes no fingerprint."""
     trainer, defaults = (to_jsonable(one, import_paths=False)["trainer"] for one in (settings, load_settings(_BARE)))
-    for name in "deterministic", "save_interval_minutes", "sample_system_prompt":
+    for name in "deterministic", "save_interval_minutes", "sample_system_prompt", "callbacks":
         if declared(type(settings.trainer))[name].key is declared(MethodSettings)[name].key:
             del trainer[name]  # Ours is free to change. A plug-in's key of that name is like its others.
         del defaults[name]

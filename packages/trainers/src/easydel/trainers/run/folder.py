@@ -1,5 +1,6 @@
 """A run folder: its config.json, its weights, and whether a run may write there."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2  # 1 pinned nothing
 _OUTPUTS = (
     *("export", "adapter", "best", "checkpoints", "tensorboard"),
-    *("metrics.jsonl", "loss.png", "kernels.json", "diverged.json"),
+    *("metrics.jsonl", "samples.jsonl", "loss.png", "kernels.json", "diverged.json"),
 )
 
 
@@ -59,6 +60,16 @@ def read_config(folder: Path) -> Json:
     if saved["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{folder} was written by a newer easydel-trainers: upgrade to open it.")
     return saved
+
+
+def read_history(folder: Path) -> list[Json]:
+    """The lines of metrics.jsonl, but for any that a crash has cut short."""
+    lines = []
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
+        for text in file:
+            with contextlib.suppress(ValueError):
+                lines.append(json.loads(text))
+    return [line for line in lines if isinstance(line, dict) and "step" in line]
 
 
 def is_run_folder(folder: Path) -> bool:

@@ -1,7 +1,9 @@
 """Runs a graph's steps, with the evaluations, samples and profile around them."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -12,6 +14,7 @@ from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.kernels import recording_choices
 from easydel.trainers.job import Job
 from easydel.trainers.process import tell
+from easydel.trainers.run.callbacks import EVENTS, Callbacks
 from easydel.trainers.run.evaluations import Evaluations
 from easydel.trainers.run.resuming import Resumption
 
@@ -20,16 +23,25 @@ _LARGEST_WEIGHT = 65504.0  # float16's. No sound model comes near it, and one st
 
 
 def fit(
-    graph: HyperGraph, job: Job, resumption: Resumption, evaluations: Evaluations, profile: bool
+    graph: HyperGraph, job: Job, resumption: Resumption, evaluations: Evaluations, callbacks: Callbacks, profile: bool
 ) -> tuple[EasyDeLBaseModule, int]:
     """Goes on from the folder's newest checkpoint, if any. Gives the trained model and the step that it reached."""
     trainer, model = job.resolved.trainer, graph["*/model"].module
     folder, fingerprint = resumption.folder, resumption.fingerprint
     graph.add("evaluations", evaluations, tags="evaluations")
+    on_step, on_evaluate, on_save = (callbacks.hook(event, graph) for event in EVENTS)
+    if resumption.saved is None:
+        (folder / "samples.jsonl").unlink(missing_ok=True)
+
+    def reported(evaluate: Callable[[HyperGraph], None], graph: HyperGraph) -> None:
+        before = evaluations.latest.get("step")
+        evaluate(graph)
+        if on_evaluate and evaluations.latest.get("step") != before:
+            on_evaluate(graph.global_counters.steps["train"], evaluations.latest)
 
     def review(graph: HyperGraph) -> None:
-        evaluations.evaluate(graph)
-        _show_samples(graph, job)
+        reported(evaluations.evaluate, graph)
+        _show_samples(graph, job, folder / "samples.jsonl")
 
     with (
         recording_choices(folder / "kernels.json"),
@@ -38,7 +50,7 @@ def fit(
     ):
         every = [(1, trace)] if profile else []
         if trainer.evaluation_steps:
-            every.append((trainer.evaluation_steps, evaluations.evaluate_and_stop_if_stalled))
+            every.append((trainer.evaluation_steps, partial(reported, evaluations.evaluate_and_stop_if_stalled)))
         graph.run(
             [review, Task(train=True, steps=job.total_steps, tags="train", name="training", every=every), review],
             devices="auto" if model.mesh else 1,
@@ -52,16 +64,22 @@ def fit(
             fingerprint=fingerprint,
             check_fingerprint=resumption.check_fingerprint,
             wandb=trainer.use_wandb and {"project": trainer.wandb_project, "config": fingerprint},
+            after_step=on_step and (lambda line: on_step(line["step"], line)),
+            after_save=on_save,
         )
     model.eval()
-    if (step := graph.global_counters.steps["train"]) < job.total_steps and not graph.interrupted:
+    step, saved = graph.global_counters.steps["train"], resumption.saved
+    if saved and saved.finished and saved.step == step and not graph.interrupted:
+        longer = "To train further, raise its steps or epochs; to" if step == job.total_steps else "To"
+        tell(f"The run in {folder} has already finished, at step {step}. {longer} start again, choose another folder.")
+    if step < job.total_steps and not graph.interrupted:
         tell(f"The run stopped early, at step {step}: {evaluations.watched} had stopped improving.")
     return model, step
 
 
-def _show_samples(graph: HyperGraph, job: Job) -> None:
+def _show_samples(graph: HyperGraph, job: Job, record: Path) -> None:
     model, tokenizer = graph["*/model"].module, job.tokenizer
-    when = "after" if graph.global_counters.steps["train"] else "before"
+    step = graph.global_counters.steps["train"]
     system = job.resolved.trainer.built_in("sample_system_prompt")
     for prompt in job.resolved.trainer.sample_prompts:
         pieces = model.generate(
@@ -71,7 +89,11 @@ def _show_samples(graph: HyperGraph, job: Job) -> None:
             eos_token_id=tokenizer.stop_ids or None,
         )
         start = 0 if job.hf_config.get("is_encoder_decoder") else ids.shape[1]
-        tell(f"Prompt: {prompt}\nReply {when} training: {tokenizer.decode(pieces[0, start:]).strip()}")
+        reply = tokenizer.decode(pieces[0, start:]).strip()
+        tell(f"Prompt: {prompt}\nReply {'after' if step else 'before'} training: {reply}")
+        if jax.process_index() == 0:
+            with record.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, "prompt": prompt, "reply": reply}) + "\n")
 
 
 @contextlib.contextmanager

@@ -21,8 +21,8 @@ from easydel.kernels import current_device
 from easydel.modules import lora
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
-from easydel.trainers.methods.base import Batch, Method, Term
-from easydel.trainers.step.models import load_guide, load_trained_model
+from easydel.trainers.methods.base import Batch, Method, Term, Terms
+from easydel.trainers.step.models import borrow_model, load_guide, load_trained_model
 from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule
 
@@ -31,13 +31,16 @@ def assemble(job: Job[Method], resumes: bool = False) -> HyperGraph:
     """Loads the job's models and joins them to its data, under the tags `train` and `eval`."""
     settings, trainer, method = job.resolved, job.resolved.trainer, job.method
     method.before_loading(job)
-    model = load_trained_model(settings, **({"warn_of_new_weights": False} if resumes else {}))
+    if job.loaded is None:
+        model = load_trained_model(settings, **({"warn_of_new_weights": False} if resumes else {}))
+    else:
+        model = borrow_model(job.loaded, settings)
     graph = new_graph(trainer, model, scaled=settings.loader.dtype == "float16")
     add_data(graph, job.data.train, "train", trainer)
     if job.data.eval:
         add_data(graph, job.data.eval, "eval", trainer)
     source = method.add_host_nodes(graph, job)
-    guide = load_guide(settings, method, model)
+    guide = load_guide(settings, method, model, job.loaded)
     add_objective(graph, trainer, method, model, guide, source, job.total_steps)
     return graph
 
@@ -79,7 +82,7 @@ def add_objective(
         if method.needs_guide:
             guidance = x["guide"] if guide is not None else method.consult(lora.without_adapter(traced), batch)
         lora.set_adapter_dropout(traced, node.training)
-        values, balance = method.terms(traced, batch, jax.lax.stop_gradient(guidance))
+        values, balance = _checked(method, method.terms(traced, batch, jax.lax.stop_gradient(guidance)))
         if balance is not None:
             # Micro-batches count alike, but for those that only pad the last step of an epoch.
             used = (values[next(iter(method.weights))][1] > 0).astype(jnp.float32)
@@ -110,6 +113,19 @@ def add_objective(
         graph.add("balance", LossNode(lambda n, x: x["model"].get("balance", jnp.zeros(())), weight=balance_weight))
     for name in method.metrics:
         graph.add(name, MetricNode(_reader(name), transform=_perplexity if name == "perplexity" else None))
+
+
+def _checked(method: Method, terms: Terms) -> Terms:
+    name, wanted = type(method).__name__, [*method.weights, *method.metrics]
+    if not (isinstance(terms, tuple) and len(terms) == 2 and isinstance(terms[0], dict)):
+        example = f'Terms({{"{wanted[0]}": (total, count)}})'
+        raise ValueError(f"{name}.terms must return Terms, as in {example}, and not a {type(terms).__name__}.")
+    if missing := [key for key in wanted if key not in terms[0]]:
+        given = ", ".join(terms[0]) or "nothing"
+        raise ValueError(f"{name}.terms gives {given}, but its weights and metrics also name {', '.join(missing)}.")
+    if bare := [key for key in method.metrics if not isinstance(terms[0][key], tuple | list)]:
+        raise ValueError(f"{name}.terms must give {bare[0]} as a pair: a sum, and the count that divides it.")
+    return terms
 
 
 def _reader(name: str) -> Callable[[Node, Any], Term]:

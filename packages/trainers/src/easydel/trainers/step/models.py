@@ -1,5 +1,6 @@
 """The models of a run: the one that is trained, with its adapter, and the frozen ones beside it."""
 
+import copy
 import logging
 import math
 from typing import cast
@@ -65,7 +66,24 @@ def check_model(settings: Settings, model: EasyDeLBaseModule) -> None:
 
 def load_trained_model(settings: Settings, **options: object) -> EasyDeLBaseModule:
     """The model as training starts. An adapter given in `model.adapter` is trained further."""
-    model = cast(EasyDeLBaseModule, build_model(settings, "model", **options))
+    return _with_new_adapter(cast(EasyDeLBaseModule, build_model(settings, "model", **options)), settings)
+
+
+def borrow_model(loaded: EasyDeLBaseModule, settings: Settings) -> EasyDeLBaseModule:
+    """The same, on the arrays of a loaded one, which stays as it is: a step copies what it trains before it writes."""
+    model, head = _view(loaded), settings.model.extra_kwargs
+    if (wanted := len(head.get("id2label", ()))) not in (0, found := loaded.config.num_labels):
+        raise ValueError(f"The data has {wanted} classes, and the model {found}: load it with num_labels={wanted}.")
+    model.config = copy.copy(loaded.config)
+    vars(model.config).update({key: value for key, value in head.items() if key != "num_labels"})
+    return _with_new_adapter(model, settings)
+
+
+def _view(model: EasyDeLBaseModule) -> EasyDeLBaseModule:
+    return jax.tree.map(lambda array: array, model)
+
+
+def _with_new_adapter(model: EasyDeLBaseModule, settings: Settings) -> EasyDeLBaseModule:
     if new := settings.trainer.lora:
         tokens = new.trainable_tokens or []
         if any(isinstance(token, str) for token in tokens):
@@ -97,7 +115,11 @@ def _token_id(tokenizer: Tokenizer, text: str) -> int:
 
 
 def load_guide(
-    settings: Settings, method: Method, model: EasyDeLBaseModule, **options: object
+    settings: Settings,
+    method: Method,
+    model: EasyDeLBaseModule,
+    loaded: EasyDeLBaseModule | None = None,
+    **options: object,
 ) -> EasyDeLBaseModule | None:
     """The frozen model that the method consults. None if there is none, or if `model` serves with its adapter off."""
     if not (section := method.guide) or not method.needs_guide:
@@ -106,4 +128,8 @@ def load_guide(
     is_base = getattr(settings, source).to_dict() == settings.model.to_dict() | {"adapter": None}
     if section == "reference_model" and is_base and lora.has_adapter(model):
         return None
+    if loaded is not None:
+        if source == "model":
+            return _view(loaded)
+        options["sharding"] = loaded.mesh
     return cast(EasyDeLBaseModule, build_model(settings, source, **options))

@@ -11,6 +11,7 @@ from ..schema.registry import catalog
 from ..types import Config
 from ..values import Bare, lookup
 from .document import tidied
+from .storage import syntax_of
 from .syntax import MAX_BYTES, NULLS
 
 _SECRET = re.compile(r"((hf|hub|access|api|(\w+_)?auth)_)?token", re.IGNORECASE)
@@ -21,15 +22,16 @@ _USER_NAMES = ("data_files", "eval_files", "format_fields", "label2id")
 def to_jsonable(config: Config, *, import_paths: bool = True) -> dict[str, Any]:
     """A copy that `json.dumps` takes, with no token, and that is a valid config again.
 
-    A reward function that can be imported becomes `package.module:function`. Any other object becomes `<NAME>`, with
-    its qualified name or its class's: a lambda, a local function, one of `__main__`, a partial, a callable object, a
-    data set. To train, such an object must be passed in from Python again.
+    A reward function or a callback's class that can be imported becomes `package.module:name`. Any other object becomes
+    `<NAME>`, with its qualified name or its class's: a lambda, a local function, one of `__main__`, a partial, a
+    callable object, a data set. To train, such an object must be passed in from Python again.
 
     Without `import_paths` every function becomes `<NAME>`, as in the fingerprints of the first release's runs.
     """
     data = tidied(config)
-    if import_paths and isinstance(rewards := lookup(data, "trainer.reward_funcs"), list):
-        data["trainer"]["reward_funcs"] = [import_path(one) or one for one in rewards]
+    for key in ("reward_funcs", "callbacks") if import_paths else ():
+        if isinstance(functions := lookup(data, f"trainer.{key}"), list):
+            data["trainer"][key] = [import_path(one) or one for one in functions]
     return _exported(data, (), strict=False)
 
 
@@ -39,6 +41,14 @@ def dumps(config: Config, syntax: str) -> str:
     text = {"json": _json, "yaml": _yaml, "toml": _toml}[syntax](data)
     if len(text.encode()) > MAX_BYTES:
         raise ValueError(f"The config would pass the limit of {MAX_BYTES:,} bytes; keep its rows in a data file")
+    return text
+
+
+def dumps_for(location: object, config: Config, syntax: str) -> str:
+    """`dumps`, for a file whose name doesn't make it one of another syntax."""
+    text = dumps(config, syntax)
+    if (implied := syntax_of(location, text)) != syntax:
+        raise ValueError(f"{location} would be read as {implied.upper()}; end its name with .{syntax}")
     return text
 
 
