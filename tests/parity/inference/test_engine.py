@@ -1,5 +1,8 @@
 """Every generating family through the engine: transformers' greedy tokens, and its log-probabilities."""
 
+import inspect
+
+import jax
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ import torch
 from easydel.inference import Prompt, SamplingParams, eSurge
 from easydel.infra.factory import registry
 from easydel.modules import load_model
+from easydel.modules.layers import FixedState
 from tests.parity.models import suite, test_decoders, test_encoder_decoders, test_rotary, test_vision_language
 from tests.parity.models.tiny import noise
 
@@ -16,9 +20,17 @@ GREEDY = SamplingParams(max_tokens=NEW, temperature=0, repetition_penalty=1.5, l
 # Four such sequences need more than twice these pages, and a prompt takes several steps.
 SMALL = {"max_model_len": 40, "max_num_seqs": 4, "page_size": 4, "num_pages": 14, "max_num_batched_tokens": 8}
 IMAGE = test_vision_language.IMAGE
-decoder = suite.each(test_decoders.FAMILIES | test_rotary.BY_LENGTH)
-seeing = suite.each(test_vision_language.FAMILIES)
+decoder = suite.each(
+    test_decoders.FAMILIES | test_rotary.BY_LENGTH, slow=(*test_decoders.RECOMBINED, "gemma4_text-experts")
+)
 two_sided = suite.each(test_encoder_decoders.FAMILIES)
+QUICK_WITH_IMAGES = ("llava", "idefics3", "qwen2_vl", "gemma4", "qwen3_vl")
+
+
+def pytest_generate_tests(metafunc):
+    if "seeing" in metafunc.fixturenames:
+        cases = {name: case for name, case in suite.families().items() if case.picture or name in QUICK_WITH_IMAGES[:3]}
+        metafunc.parametrize("seeing", suite.sampled(cases, QUICK_WITH_IMAGES))
 
 
 def ids(seed, length):
@@ -42,9 +54,14 @@ def check(engine, prompts, expected):
     return results
 
 
+def states(model):
+    return [mixer and mixer.paged_state for mixer in model.model.mixers]
+
+
 def check_every_way(engine, prompts, expected):
     check(engine, prompts[:1], expected[:1])
-    assert check(engine, prompts[:1], expected[:1])[0].cached_tokens
+    recurrent = any(isinstance(part, FixedState) for part in jax.tree.leaves(states(engine.model)))
+    assert bool(check(engine, prompts[:1], expected[:1])[0].cached_tokens) != recurrent
     assert not engine.stats().preemptions
     check(engine, prompts, expected)
     assert engine.stats().preemptions
@@ -63,23 +80,24 @@ def test_text(decoder):
 
 
 def picture(model_type, seed):
-    """The number of an image's tokens, and a processor's output for it."""
+    """The ids that stand for an image, and a processor's output for it."""
     if model_type == "llava":
-        return 4, {"pixel_values": noise(4, 3, 8, 8)[seed][None]}
+        return [IMAGE] * 4, {"pixel_values": noise(4, 3, 8, 8)[seed][None]}
     if model_type == "idefics3":
-        return 4, {"pixel_values": noise(4, 3, 16, 16)[seed][None, None]}
-    return 6, {"pixel_values": noise(4, 24, 24)[seed], "image_grid_thw": np.array([[1, 4, 6]])}
+        return [IMAGE] * 4, {"pixel_values": noise(4, 3, 16, 16)[seed][None, None]}
+    return [IMAGE] * 6, {"pixel_values": noise(4, 24, 24)[seed], "image_grid_thw": np.array([[1, 4, 6]])}
 
 
-def test_with_images(seeing):
-    case, _, reference, model = seeing
+def test_with_images(seeing, tmp_path):
+    case, _, reference, model = suite.made(seeing, tmp_path)
+    marks = inspect.signature(reference.forward).parameters.keys() & {"mm_token_type_ids", "token_type_ids"}
     prompts, expected = [], []
-    # The first two differ only in their images. A Qwen2-VL image is always closed by a token of text.
-    for seed, after in enumerate((3, 3, int(case.model_type == "qwen2_vl"), 9)):
-        count, images = picture(case.model_type, seed)
-        prompts.append(Prompt([5, 9, 8, *[IMAGE] * count, *ids(0, after)], images))
+    # The first two differ only in their images. Qwen's images are always closed by a token of text.
+    for seed, after in enumerate((3, 3, int(case.model_type.startswith("qwen")), 9)):
+        tokens, images = case.picture(seed) if case.picture else picture(case.model_type, seed)
+        prompts.append(Prompt([5, 9, 8, *tokens, *ids(0, after)], images))
         row = np.array([prompts[-1].ids])
-        kinds = {"mm_token_type_ids": (row == IMAGE).astype(int)} if case.model_type == "qwen2_vl" else {}
+        kinds = dict.fromkeys(marks, (row == model.config.image_token_id).astype(int))
         expected.append(greedy(reference, input_ids=row, **images, **kinds))
     check_every_way(
         eSurge(model, **SMALL), [*prompts, ids(1, 6)], [*expected, greedy(reference, input_ids=[ids(1, 6)])]
@@ -101,14 +119,13 @@ def test_with_an_encoder(two_sided):
 
 
 def test_no_generating_family_is_left_out():
-    cases = test_decoders.FAMILIES | test_vision_language.FAMILIES | test_encoder_decoders.FAMILIES
     ours = {name: registry.classes(name).values() for name in registry.model_types()}
     generating = {
         name
         for name, classes in ours.items()
         if any(hasattr(cls, "generate") and cls.__module__.startswith("easydel.") for cls in classes)
     }
-    assert generating == {case.model_type for case in cases.values()}
+    assert generating == {case.model_type for case in suite.families().values() if case.prompts}
 
 
 @pytest.mark.slow

@@ -1,8 +1,13 @@
-"""The comparisons with transformers that every family passes. A family joins with one `Case`."""
+"""The comparisons with transformers that every family passes.
 
+A family joins with one `Case`, in the `FAMILIES` of any test file of this folder.
+"""
+
+import importlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -15,6 +20,7 @@ from safetensors.numpy import load_file
 from easydel.modules import load_model
 
 TOLERANCE = {"atol": 1e-4, "rtol": 0}
+PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}  # torch's grouped product refuses odd sizes
 
 
 def padded_text(config, rows=2, length=12):
@@ -41,6 +47,8 @@ class Case:
     inputs: Callable = padded_text  # from transformers' config to NumPy arrays
     prompts: Callable | None = None  # the same, for a model that generates
     saved: dict = field(default_factory=dict)  # changes to config.json once it is saved; None removes a key
+    published: dict = field(default_factory=dict)  # the config of a released size, if transformers' defaults are none
+    picture: Callable | None = None  # from a seed to the ids that stand for an image, and a processor's arrays for it
 
     def save(self, folder):
         torch.manual_seed(0)
@@ -59,7 +67,7 @@ class Case:
 
     def load_reference(self, folder):
         auto = getattr(transformers, self.auto)
-        model, report = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+        model, report = auto.from_pretrained(folder, **PLAIN, output_loading_info=True)
         assert not any(report.values()), report
         return model
 
@@ -68,14 +76,35 @@ def tensors(inputs):
     return {name: torch.from_numpy(value) for name, value in inputs.items()}
 
 
-def each(cases):
-    """A fixture `pair` of (case, folder, transformers' model, ours) for each item of `cases`."""
+def families():
+    """The cases of all test files. Call it once those can be imported, as from `pytest_generate_tests`."""
+    found = {}
+    for path in sorted(Path(__file__).parent.glob("test_*.py")):
+        for name, case in getattr(importlib.import_module(f"{__package__}.{path.stem}"), "FAMILIES", {}).items():
+            if isinstance(case, Case) and case not in found.values():
+                found[f"{name}-{case.auto}" if name in found else name] = case
+    return found
 
-    @pytest.fixture(scope="module", params=cases)
+
+def sampled(cases, quick):
+    """The cases as parameters, of which all but those named in `quick` are slow."""
+    return [
+        pytest.param(case, id=name, marks=() if name in quick else pytest.mark.slow) for name, case in cases.items()
+    ]
+
+
+def made(case, folder):
+    """What the checks take: the case, its folder, transformers' model and ours."""
+    case.save(folder)
+    return case, folder, case.load_reference(folder), load_model(folder)
+
+
+def each(cases, slow=()):
+    """A fixture of what `made` gives, for each item of `cases`."""
+
+    @pytest.fixture(scope="module", params=sampled(cases, cases.keys() - set(slow)))
     def pair(request, tmp_path_factory):
-        case, folder = cases[request.param], tmp_path_factory.mktemp("model")
-        case.save(folder)
-        return case, folder, case.load_reference(folder), load_model(folder)
+        return made(request.param, tmp_path_factory.mktemp("model"))
 
     return pair
 

@@ -25,6 +25,10 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+AWKWARD = {"hidden_size": 36, "intermediate_size": 37, "num_attention_heads": 6, "num_hidden_layers": 3}
+EXPERTS = {"moe_intermediate_size": 11, "n_routed_experts": 6, "num_experts_per_tok": 2, "routed_scaling_factor": 1.7}
+LATENT = {"kv_lora_rank": 14, "qk_nope_head_dim": 2, "qk_rope_head_dim": 6, "v_head_dim": 7, "num_key_value_heads": 6}
+SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -33,6 +37,10 @@ LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_facto
 def decoder(model_type, saved=None, without=(), **config):
     config = {key: value for key, value in (TINY | config).items() if key not in without}
     return suite.Case(model_type, config, prompts=suite.left_padded_text, saved=saved or {})
+
+
+def awkward(model_type, saved=None, published=None, **config):
+    return replace(decoder(model_type, saved, **AWKWARD | config), published=published or {})
 
 
 def version_4(**rope):
@@ -95,7 +103,108 @@ FAMILIES = {
     "gpt_oss": decoder(
         "gpt_oss", head_dim=8, sliding_window=5, num_local_experts=4, num_experts_per_tok=2, swiglu_limit=0.5
     ),
+    "gemma4_text": awkward(
+        "gemma4_text",
+        {"per_layer_config": None, "global_head_dim": 16},
+        {"num_hidden_layers": 35, "hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1}
+        | {"layer_types": ([SLIDING] * 4 + [FULL]) * 7, "num_kv_shared_layers": 20, "use_double_wide_mlp": True},
+        num_hidden_layers=7,
+        layer_types=[SLIDING, FULL, SLIDING, FULL, SLIDING, SLIDING, FULL],
+        num_kv_shared_layers=3,
+        use_double_wide_mlp=True,
+        head_dim=10,
+        global_head_dim=16,
+        sliding_window=5,
+        vocab_size_per_layer_input=67,
+        hidden_size_per_layer_input=7,
+        final_logit_softcapping=2.0,
+    ),
+    "gemma4_text-experts": awkward(
+        "gemma4_text",
+        published={"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8}
+        | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0},
+        head_dim=10,
+        global_head_dim=16,
+        sliding_window=5,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=11,
+    ),
+    "ministral3": awkward(
+        "ministral3",
+        head_dim=10,
+        max_position_embeddings=16,
+        rope_parameters=YARN | {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.7, "rope_theta": 50.0},
+    ),
+    "olmo3": awkward(
+        "olmo3", version_4(rope_theta=5e5, rope_scaling=YARN, layer_types=None), num_hidden_layers=4, sliding_window=5
+    ),
+    "glm4": awkward("glm4", head_dim=12),
+    "glm4_moe": awkward(
+        "glm4_moe", published={"head_dim": 128}, **EXPERTS, head_dim=12, use_qk_norm=True, attention_bias=True
+    ),
+    "glm4_moe_lite": awkward(
+        "glm4_moe_lite", **EXPERTS, **LATENT, q_lora_rank=13, mlp_layer_types=["sparse", "dense", "sparse"]
+    ),
+    # transformers counts padding towards the position that sharpens attention, so these prompts have none.
+    "llama4_text": replace(
+        awkward(
+            "llama4_text",
+            version_4(rope_theta=500.0, rope_scaling=LLAMA3),
+            head_dim=10,
+            intermediate_size_mlp=41,
+            num_local_experts=6,
+            num_experts_per_tok=2,
+            interleave_moe_layer_step=2,
+            no_rope_layer_interval=3,
+            attention_chunk_size=5,
+            floor_scale=4,
+            attn_scale=0.7,
+        ),
+        prompts=lambda config: suite.padded_text(config, rows=1),
+    ),
+    "qwen2_moe": awkward(
+        "qwen2_moe",
+        {"layer_types": None},
+        **WINDOW,
+        max_window_layers=2,
+        mlp_only_layers=[0],
+        num_experts=6,
+        moe_intermediate_size=11,
+        shared_expert_intermediate_size=19,
+    ),
+    "deepseek_v2": awkward(
+        "deepseek_v2",
+        published={"hidden_size": 2048, "intermediate_size": 10944, "num_hidden_layers": 27, "num_attention_heads": 16}
+        | {"q_lora_rank": None, "moe_intermediate_size": 1408, "num_experts_per_tok": 6, "first_k_dense_replace": 1},
+        **EXPERTS,
+        **LATENT,
+        q_lora_rank=None,
+        first_k_dense_replace=1,
+        topk_method="group_limited_greedy",
+        n_group=2,
+        topk_group=1,
+        rope_parameters=YARN | {"mscale": 0.7, "mscale_all_dim": 0.7},
+    ),
+    "minimax_m2": awkward(
+        "minimax_m2",
+        version_4(rope_theta=500.0, partial_rotary_factor=None),
+        head_dim=12,
+        rotary_dim=6,
+        num_local_experts=6,
+        num_experts_per_tok=2,
+    ),
+    "cohere2": awkward(
+        "cohere2", {"layer_types": None, "sliding_window_pattern": 2}, sliding_window=5, logit_scale=0.6
+    ),
 }
+# These only recombine what the others have, so the quick tier compares just their outputs and exports.
+RECOMBINED = ("olmo3", "glm4", "glm4_moe", "glm4_moe_lite", "qwen2_moe", "deepseek_v2", "minimax_m2", "cohere2")
 
 
 def variant(family, **config):
@@ -110,18 +219,22 @@ VARIANTS = {
     "gemma3_text-listed": variant("gemma3_text", layer_types=["full_attention", "sliding_attention"]),
     "qwen3_moe-normalized": variant("qwen3_moe", **WINDOW, decoder_sparse_step=1, norm_topk_prob=True),
     "deepseek_v3-plain": variant("deepseek_v3", q_lora_rank=None, rope_interleave=False, norm_topk_prob=False),
+    "deepseek_v2-greedy": variant("deepseek_v2", topk_method="greedy", q_lora_rank=13, mlp_bias=True),
+    "llama4_text-unnormalized": variant("llama4_text", use_qk_norm=False, attention_chunk_size=None, moe_layers=[0]),
 }
 HEADS = {}
 for name, case in FAMILIES.items():
     HEADS[f"{name}-base"] = replace(case, auto="AutoModel", output="last_hidden_state")
-    if name != "granite":  # transformers has no Granite classifier
+    if transformers.CONFIG_MAPPING[case.model_type] in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         labelled = case.config | {"num_labels": 3}
         HEADS[f"{name}-classifier"] = replace(case, auto="AutoModelForSequenceClassification", config=labelled)
 # Families share the heads' code and differ in their names, so the quick tier runs a few and exports all.
 QUICK_HEADS = ("llama-base", "llama-classifier", "gpt2-classifier", "gpt_neox-base", "mixtral-classifier")
 
-family = suite.each(FAMILIES)
-quick = suite.each(VARIANTS | {name: HEADS[name] for name in QUICK_HEADS})
+family = suite.each(FAMILIES, slow=RECOMBINED)
+quick = suite.each(
+    VARIANTS | {name: HEADS[name] for name in QUICK_HEADS} | {name: FAMILIES[name] for name in RECOMBINED}
+)
 other = suite.each(VARIANTS | HEADS)
 
 
@@ -151,7 +264,7 @@ def test_gradients_of_other_heads_and_variants(other, tmp_path):
     suite.check_outputs_and_gradients(other, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "gpt_oss", pytest.param("qwen2_moe", marks=pytest.mark.slow)])
 def test_balancing_loss(name, tmp_path):
     FAMILIES[name].save(tmp_path)
     reference = FAMILIES[name].load_reference(tmp_path)
@@ -172,7 +285,7 @@ def test_transformers_gives_our_logits_for_an_export_of_random_weights(tmp_path)
     suite.check_outputs((FAMILIES["llama"], tmp_path, reference, model))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sorted({case.model_type for case in FAMILIES.values()}))
 def test_missing_keys_mean_what_they_mean_to_transformers(name):
     ours = registry.get_config(name)
     assert ours().decoder_spec() == ours(**transformers.AutoConfig.for_model(name).to_dict()).decoder_spec()

@@ -15,6 +15,7 @@ _COMMON = {"architectures", "dtype", "torch_dtype", "quantization_config", "toke
 _ROTARY = """
 type rope_type rope_theta partial_rotary_factor factor original_max_position_embeddings low_freq_factor high_freq_factor
 short_factor long_factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate mrope_section
+mrope_interleaved llama_4_scaling_beta
 """
 
 

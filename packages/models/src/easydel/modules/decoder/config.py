@@ -6,7 +6,8 @@ from easydel.infra.base_module import ModelConfig, WeightTable
 from easydel.infra.factory.hub import Json
 
 from ..layers import AttentionSpec, ExpertsSpec, MLPSpec, NormSpec, Rotary
-from .network import DecoderSpec, LayerSpec
+from .layer import LayerSpec
+from .network import DecoderSpec
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -44,14 +45,14 @@ class DecoderConfig(ModelConfig):
             if type(size := getattr(self, key)) is not int or size < 1:
                 raise ValueError(f"{key} in config.json must be a positive integer, not {size!r}")
         for key in ("use_bidirectional_attention", "add_cross_attention"):
-            if getattr(self, key, False):
+            if getattr(self, key, False) not in (None, False, "vision"):
                 raise ValueError(f"{key} in config.json is not supported")
         indices = range(self.num_hidden_layers)
         return DecoderSpec(
             vocabulary=self.vocab_size,
             width=self.hidden_size,
             layers=tuple(map(self.layer_spec, indices)),
-            windows=tuple(self.sliding_window if self.slides(index) else None for index in indices),
+            windows=tuple(map(self.window, indices)),
             rotaries=tuple(map(self.rotary_spec, indices)),
             norm=self.norm_spec(),
             padding_id=self.pad_token_id,
@@ -76,17 +77,21 @@ class DecoderConfig(ModelConfig):
             dropout=self.attention_dropout,
         )
 
+    def window(self, index: int) -> int | None:
+        """The most tokens that a layer sees."""
+        return self.sliding_window if self.slides(index) else None
+
     def slides(self, index: int) -> bool:
         """Whether a layer sees only the last `sliding_window` tokens."""
         return False
 
-    def listed_as_sliding(self, index: int, default: bool) -> bool:
+    def listed_as_sliding(self, index: int, default: bool, name: str = SLIDING) -> bool:
         """What `layer_types` says of a layer, for the families that read it."""
         if self.layer_types is None:
             return default
-        if index >= len(self.layer_types) or self.layer_types[index] not in (FULL, SLIDING):
-            raise ValueError(f"layer_types in config.json needs {FULL!r} or {SLIDING!r} for each layer")
-        return self.layer_types[index] == SLIDING
+        if index >= len(self.layer_types) or self.layer_types[index] not in (FULL, name):
+            raise ValueError(f"layer_types in config.json needs {FULL!r} or {name!r} for each layer")
+        return self.layer_types[index] == name
 
     def rotary_spec(self, index: int) -> Rotary | None:
         return Rotary.from_parameters(self.rope(), self.attention_spec().head_dim, self.max_position_embeddings)
@@ -126,3 +131,25 @@ class DecoderConfig(ModelConfig):
         elif "rope_parameters" in overrides:
             values = {**values, **cls(**values).rope_spellings(), "rope_scaling": None}
         return super().with_overrides(values, overrides)
+
+
+class TwoRopesConfig(DecoderConfig):
+    """The sliding layers have rotary settings of their own, and `rope_scaling` is only for the others."""
+
+    rope_local_base_freq: float | None = None  # None is rope_theta
+
+    def rope(self) -> dict[str, Any]:
+        given = (self.rope_parameters or {}).get(FULL) or {}
+        return self.completed_rope(given | (self.rope_scaling or {}), self.rope_theta)
+
+    def sliding_rope(self) -> dict[str, Any]:
+        given = (self.rope_parameters or {}).get(SLIDING)
+        return self.completed_rope(given, self.rope_local_base_freq or self.rope_theta)
+
+    def rotary_spec(self, index: int) -> Rotary:
+        rope = self.sliding_rope() if self.slides(index) else self.rope()
+        return Rotary.from_parameters(rope, self.attention_spec().head_dim, self.max_position_embeddings)
+
+    def rope_spellings(self) -> dict[str, Any]:
+        own = {"rope_local_base_freq": self.sliding_rope()["rope_theta"]} if self.rope_local_base_freq else {}
+        return super().rope_spellings() | own | {"rope_parameters": {FULL: self.rope(), SLIDING: self.sliding_rope()}}

@@ -1,5 +1,6 @@
 """The decoder, from token ids to final hidden states."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -10,38 +11,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from easydel.infra.base_module import Runtime
-from easydel.infra.base_module.shapes import Hidden, Ids, Mask, PerSequence, Positions, Real
+from easydel.infra.base_module.shapes import Hidden, Ids, Mask, PerSequence, Positions
 
 from ..inputs import check_aligned, check_ids, segment_starts
-from ..layers import (
-    Dropout,
-    Embed,
-    ExpertsSpec,
-    Mixer,
-    MixerSpec,
-    MLPSpec,
-    NormSpec,
-    Rotary,
-    Stack,
-    Where,
-)
-from ..layers.attention import NO_WINDOW, BaseAttention
-from ..layers.chunks import in_chunks
-from ..layers.experts import Load, MixtureOfExperts, balancing_loss
+from ..layers import Dropout, Embed, NormSpec, Rotary, Stack, Where
+from ..layers.attention import NO_WINDOW
+from ..layers.experts import balancing_loss
+from ..layers.rotary import GrowingGain
 from ..layers.state import with_room
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    attention: MixerSpec  # attention, or any other mixer
-    mlp: MLPSpec | ExpertsSpec
-    norm: NormSpec
-    norm_inputs: bool = True  # of the mixer and of the MLP
-    norm_outputs: bool = False
-    parallel: bool = False  # the MLP reads the layer's input, not the mixer's result
-    residual_scale: float = 1.0
-    dropout: float = 0.0
-    mixer_name: str = "self_attn"  # in a checkpoint
+from .layer import LayerSpec, Shared
 
 
 @dataclass(frozen=True)
@@ -54,13 +32,25 @@ class DecoderSpec:
     windows: tuple[int | None, ...]
     rotaries: tuple[Rotary | None, ...]
     norm: NormSpec
-    gains: tuple[float, ...] | None = None
+    gains: tuple[float, ...] | tuple[GrowingGain, ...] | None = None
     learned_positions: int | None = None
     padding_id: int | None = None
     embedding_scale: float = 1.0
     embedding_dropout: float = 0.0
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    float32_residual: bool = False  # the sum that passes from layer to layer is never rounded
+
+    def build(self, runtime: Runtime) -> "Decoder":
+        return Decoder(self, runtime)
+
+
+class Extras(NamedTuple):
+    """What a caller that passes embeddings may know beside them."""
+
+    ids: Ids | None = None  # of the tokens; negative where an embedding is no token's
+    added: Float[Array, "layers batch length embed"] | None = None  # to the outputs of the first layers
+    ahead: Ids | None = None  # how many later tokens each one sees too, as within an image
 
 
 class DecoderOutput(NamedTuple):
@@ -85,51 +75,6 @@ class Cache(NamedTuple):
         return self._replace(layers=layers, offset=self.offset + 1, position=self.position + 1)
 
 
-class DecoderLayer(nnx.Module):
-    def __init__(self, spec: LayerSpec, width: int, runtime: Runtime) -> None:
-        def norm(wanted: bool) -> Any:
-            return spec.norm.build(width, runtime) if wanted else None
-
-        self.spec = spec
-        self.runtime = runtime
-        self.input_layernorm = norm(spec.norm_inputs)
-        setattr(self, spec.mixer_name, spec.attention.build(width, runtime))
-        self.attention_output_norm = norm(spec.norm_outputs)
-        self.post_attention_layernorm = norm(spec.norm_inputs)
-        self.mlp = spec.mlp.build(width, runtime)
-        self.mlp_output_norm = norm(spec.norm_outputs)
-        self.dropout = Dropout(spec.dropout)
-
-    @property
-    def mixer(self) -> Mixer:
-        return getattr(self, self.spec.mixer_name)
-
-    def __call__(
-        self, x: Hidden, where: Where, tables: Any, *, state: Any, rotary: Int[Array, ""] | int, **own: Any
-    ) -> tuple[Hidden, tuple[Any, Load | None]]:
-        where = where._replace(angles=tables and (tables[0][rotary], tables[1][rotary]), **own)
-        h, state = self._mix(_normed(self.input_layernorm, x), state, where)
-        attended = self._add(x, _normed(self.attention_output_norm, h))
-        h = _normed(self.post_attention_layernorm, x if self.spec.parallel else attended)
-        h, load = in_chunks(self._feed_forward, h, where.real, self.runtime)
-        return self._add(attended, _normed(self.mlp_output_norm, h)), (state, load)
-
-    def _mix(self, x: Hidden, state: Any, where: Where) -> tuple[Hidden, Any]:
-        if not isinstance(self.mixer, Mixer):  # A plug-in's block may be any module that is called as attention is.
-            return BaseAttention.extend(self.mixer, x, state, where)
-        return self.mixer.extend(x, self.mixer.new_state(len(x), 0, self.runtime) if state is None else state, where)
-
-    def _feed_forward(self, x: Hidden, real: Real) -> tuple[Hidden, Load | None]:
-        return self.mlp(x, real) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(x), None)
-
-    def _add(self, x: Hidden, update: Hidden) -> Hidden:
-        return x + self.dropout(update) * self.spec.residual_scale
-
-
-def _normed(norm: Any, x: Hidden) -> Hidden:
-    return x if norm is None else norm(x)
-
-
 class Decoder(nnx.Module):
     def __init__(self, spec: DecoderSpec, runtime: Runtime) -> None:
         self.spec = spec
@@ -138,7 +83,7 @@ class Decoder(nnx.Module):
         if spec.learned_positions:
             self.embed_positions = Embed(spec.learned_positions, spec.width, runtime)
         self.dropout = Dropout(spec.embedding_dropout)
-        self.layers = Stack(spec.layers, lambda layer: DecoderLayer(layer, spec.width, runtime), runtime)
+        self.layers = Stack(spec.layers, lambda layer: layer.build(spec.width, runtime), runtime)
         self.norm = spec.norm.build(spec.width, runtime)
 
     def embed(self, input_ids: Ids) -> Hidden:
@@ -153,6 +98,7 @@ class Decoder(nnx.Module):
         segment_ids: Ids | None = None,
         position_ids: Positions | None = None,
         inputs_embeds: Hidden | None = None,
+        extras: Extras | None = None,
     ) -> DecoderOutput:
         """Positions restart in each of `segment_ids`; otherwise, as in transformers, they count padding too."""
         x = self._inputs(input_ids, inputs_embeds, attention_mask=attention_mask, segment_ids=segment_ids)
@@ -165,20 +111,25 @@ class Decoder(nnx.Module):
         extents = positions = within if position_ids is None else position_ids
         if position_ids is None and segment_ids is None:
             positions = index
-        hidden, _, aux_loss = self._run(x, None, Where(within, segments), positions, extents)
+        hidden, _, aux_loss = self._run(x, None, Where(within, segments), positions, extents, _with(input_ids, extras))
         return DecoderOutput(hidden, aux_loss)
 
     @property
-    def mixers(self) -> list[Mixer]:
-        """Each layer's. Those of one run are one module."""
+    def mixers(self) -> list[Any]:
+        """Each layer's, or None if it has none. Those of one run are one module."""
         return [self.layers.runs[run].mixer for run, _ in self.layers.places()]
 
     def new_state(self, batch: int, capacity: int) -> tuple[Any, ...]:
         """Each layer's state for `batch` empty sequences, which may grow to `capacity` tokens."""
-        return tuple(mixer.new_state(batch, capacity, self.runtime) for mixer in self.mixers)
+        return tuple(mixer and mixer.new_state(batch, capacity, self.runtime) for mixer in self.mixers)
 
     def extend(
-        self, tokens: Ids | Hidden, state: Sequence[Any] | None, where: Where, position_ids: Positions | None = None
+        self,
+        tokens: Ids | Hidden,
+        state: Sequence[Any] | None,
+        where: Where,
+        position_ids: Positions | None = None,
+        extras: Extras | None = None,
     ) -> tuple[Hidden, tuple[Any, ...]]:
         """Reads more ids, or embeddings, of each sequence. Returns their hidden states, and the state after them.
 
@@ -189,7 +140,8 @@ class Decoder(nnx.Module):
         given = (None, tokens) if tokens.ndim == 3 else (tokens, None)
         x = self._inputs(*given, positions=where.positions, segment_ids=where.segment_ids)
         positions = where.positions if position_ids is None else position_ids
-        return self._run(jnp.where(where.real[..., None], x, 0), state, where, positions, positions)[:2]
+        x = jnp.where(where.real[..., None], x, 0)
+        return self._run(x, state, where, positions, positions, _with(given[0], extras))[:2]
 
     def prefill(
         self,
@@ -199,11 +151,13 @@ class Decoder(nnx.Module):
         *,
         inputs_embeds: Hidden | None = None,
         position_ids: Positions | None = None,
+        extras: Extras | None = None,
     ) -> tuple[Float[Array, "batch embed"], Cache]:
         """The last hidden state of left-padded prompts, and a cache with room for `length` positions."""
         real = attention_mask.astype(jnp.int32)
         where = Where(real.cumsum(1) - real, real)
-        hidden, state = self.extend(self._inputs(input_ids, inputs_embeds), None, where, position_ids)
+        x = self._inputs(input_ids, inputs_embeds)
+        hidden, state = self.extend(x, None, where, position_ids, _with(input_ids, extras))
         last = ((where.positions if position_ids is None else position_ids) * real).reshape(-1, *real.shape).max((0, 2))
         return hidden[:, -1], Cache.of_prompt(with_room(state, length, self.runtime), real, last + 1, length)
 
@@ -212,6 +166,10 @@ class Decoder(nnx.Module):
         where = Where(held, None, cache.offset, cache.segment_ids)
         hidden, state = self.extend(token[:, None], cache.layers, where, cache.position[:, None])
         return hidden[:, 0], cache.advanced(state)
+
+    def layer_inputs(self, x: Hidden, ids: Ids | None) -> Sequence[dict[str, Any]]:
+        """More keyword arguments for each layer, which a subclass makes from the tokens and their embeddings."""
+        return [{}] * len(self.spec.layers)
 
     def _inputs(self, input_ids: Ids | None, inputs_embeds: Hidden | None, **aligned: Mask | None) -> Hidden:
         if (input_ids is None) == (inputs_embeds is None):
@@ -222,30 +180,58 @@ class Decoder(nnx.Module):
         return x
 
     def _run(
-        self, x: Hidden, state: Sequence[Any] | None, where: Where, positions: Positions, extents: Positions
+        self,
+        x: Hidden,
+        state: Sequence[Any] | None,
+        where: Where,
+        positions: Positions,
+        extents: Positions,
+        extras: Extras,
     ) -> tuple[Hidden, tuple[Any, ...], Float[Array, ""] | None]:
         """The largest of `extents` in a segment gives its length, which some rotary scalings depend on."""
         spec, where = self.spec, where._replace(positions=jnp.broadcast_to(where.positions, x.shape[:2]))
+        where = where if extras.ahead is None else where._replace(ahead=extras.ahead)
         if spec.learned_positions:
             x += self.embed_positions(jnp.where(where.real, positions, 0))
         x = self.runtime.constrain(self.dropout(x), "batch", "sequence")
         kinds = list(dict.fromkeys(spec.rotaries))
+        widest = max(len(kind.frequencies) if kind else 0 for kind in kinds)
+        gains = {gain: gain(positions) for gain in spec.gains or () if isinstance(gain, GrowingGain)}
         per_layer = [
             {
                 "window": spec.windows[index] or NO_WINDOW,
-                "rotary": kinds.index(spec.rotaries[index]),
-                "gain": spec.gains and spec.gains[index],
+                "rotary": kinds.index(rotary),
+                "pairs": len(rotary.frequencies) if rotary else widest,
+                "gain": spec.gains and gains.get(spec.gains[index], spec.gains[index]),
+                "added": 0 if extras.added is None else min(index, len(extras.added)),
                 "state": state and state[index],
+                **own,
             }
-            for index in range(len(spec.layers))
+            for index, (rotary, own) in enumerate(zip(spec.rotaries, self.layer_inputs(x, extras.ids), strict=True))
         ]
-        tables = _rotary_tables(kinds, positions, extents, where)
-        x, results = self.layers(x, where, tables, per_layer=per_layer, scan=state is None)
+        shared = Shared(_rotary_tables(kinds, widest, positions, extents, where), extras.added)
+        run = functools.partial(self.layers, per_layer=per_layer, scan=state is None)
+        x = x.astype(jnp.float32) if spec.float32_residual else x
+        if lenders := [layer.lender for layer in spec.layers if layer.lender is not None]:
+            first = len(spec.layers) - len(lenders)
+            x, results = run(x, where, shared, part=range(first))
+            shared = shared._replace(lent={index: results[index][0] for index in lenders})
+            x, later = run(x, where, shared, part=range(first, len(spec.layers)))
+            results += later
+        else:
+            x, results = run(x, where, shared)
         loads = [load for _, load in results if load is not None]
-        return self.norm(x), tuple(kept for kept, _ in results), balancing_loss(loads) if loads else None
+        x = self.norm(x).astype(self.runtime.dtype)
+        return x, tuple(kept for kept, _ in results), balancing_loss(loads) if loads else None
 
 
-def _rotary_tables(kinds: list[Rotary | None], positions: Positions, extents: Positions, where: Where) -> Any:
+def _with(ids: Ids | None, extras: Extras | None) -> Extras:
+    return (extras or Extras()) if ids is None else (extras or Extras())._replace(ids=ids)
+
+
+def _rotary_tables(
+    kinds: list[Rotary | None], pairs: int, positions: Positions, extents: Positions, where: Where
+) -> Any:
     """Cosines and sines as [kinds, batch, length, pairs]. A layer without rotary positions turns by nothing."""
     if not any(kinds):
         return None
@@ -254,6 +240,6 @@ def _rotary_tables(kinds: list[Rotary | None], positions: Positions, extents: Po
         extents = extents.max(0) if extents.ndim == 3 else extents
         extents, starts = jnp.broadcast_arrays(extents, 0 if segments is None else segment_starts(segments))
         lengths = 1 + jax.vmap(lambda row, ids: jax.ops.segment_max(row, ids, len(ids))[ids])(extents, starts)
-    still = Rotary((0.0,) * len(next(filter(None, kinds)).frequencies))
-    cosines, sines = zip(*((kind or still).angles(positions, lengths) for kind in kinds), strict=True)
-    return jnp.stack(jnp.broadcast_arrays(*cosines)), jnp.stack(jnp.broadcast_arrays(*sines))
+    tables = [(kind or Rotary((0.0,) * pairs)).angles(positions, lengths) for kind in kinds]
+    tables = jax.tree.map(lambda table: jnp.pad(table, ((0, 0), (0, 0), (0, pairs - table.shape[2]))), tables)
+    return tuple(jnp.stack(jnp.broadcast_arrays(*side)) for side in zip(*tables, strict=True))

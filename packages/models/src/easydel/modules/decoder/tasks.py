@@ -15,7 +15,7 @@ from easydel.infra.factory import TaskType, register_config, register_module
 from ..inputs import real_tokens
 from ..layers import Linear, Where
 from .config import DecoderConfig
-from .network import Cache, Decoder, DecoderOutput
+from .network import Cache, DecoderOutput
 
 _NOT_WEIGHTS = ("rotary_emb.inv_freq",)
 _HEADS = ("^lm_head", "^embed_out", "^score")
@@ -31,7 +31,7 @@ class DecoderModule(EasyDeLBaseModule):
 
     def __init__(self, config: DecoderConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
-        self.model = Decoder(config.decoder_spec(), runtime)
+        self.model = config.decoder_spec().build(runtime)
 
     def _table(self, droppable: tuple[str, ...], **changes: Any) -> WeightTable:
         table = self.config.weight_table

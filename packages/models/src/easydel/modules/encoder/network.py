@@ -31,6 +31,8 @@ class EncoderSpec:
     cross_attention: bool = False
     dropout: float = 0.0  # of the embeddings and of each branch's output
     drop_attention_output: bool = True
+    attention_output_dropout: float = 0.0  # beside `dropout`
+    first_attention_norm: bool = True  # False leaves it out of the first layer, whose input has just been normalized
 
     def __post_init__(self) -> None:
         _check_sizes(width=self.width, layers=self.depth, heads=self.attention.heads, hidden=self.mlp.hidden)
@@ -82,7 +84,7 @@ def key_mask(mask: Mask | None, shape: Sequence[int], name: str = "attention_mas
 class EncoderLayer(nnx.Module):
     def __init__(self, spec: EncoderSpec, runtime: Runtime) -> None:
         self.spec = spec
-        self.attention_norm = spec.norm.build(spec.width, runtime)
+        self.attention_norm = spec.norm.build(spec.width, runtime) if spec.first_attention_norm else None
         self.attention = spec.attention.build(spec.width, runtime)
         if spec.cross_attention:
             self.cross_norm = spec.norm.build(spec.width, runtime)
@@ -90,8 +92,12 @@ class EncoderLayer(nnx.Module):
         self.mlp_norm = spec.norm.build(spec.width, runtime)
         self.mlp = spec.mlp.build(spec.width, runtime)
         self.dropout = Dropout(spec.dropout)
+        self.attention_dropout = Dropout(spec.attention_output_dropout)
 
-    def __call__(
+    def __call__(self, x: Hidden, shared: dict[str, Any], **own: Any) -> tuple[Hidden, tuple[Hidden, LayerCache]]:
+        return self._run(x, **shared | own)
+
+    def _run(
         self,
         x: Hidden,
         scope: Scope,
@@ -100,12 +106,13 @@ class EncoderLayer(nnx.Module):
         cache: tuple[KeyValues | None, ...] = (None, None),
     ) -> tuple[Hidden, tuple[Hidden, LayerCache]]:
         def branch(x: Hidden, norm: Any, block: Callable[[Hidden], Any], drop: bool = True) -> Any:
-            update, seen = block(norm(x) if self.spec.norm_first else x)
+            update, seen = block(norm(x) if norm and self.spec.norm_first else x)
             x += self.dropout(update) if drop else update
             return x if self.spec.norm_first else norm(x), seen
 
         def attend(h: Hidden) -> Any:
-            return self.attention(h, scope, angles=angles, cache=cache[0])
+            h, seen = self.attention(h, scope, angles=angles, cache=cache[0])
+            return self.attention_dropout(h), seen
 
         def recall(h: Hidden) -> Any:
             assert memory is not None
@@ -125,7 +132,8 @@ class Encoder(nnx.Module):
         self.runtime = runtime
         self.input_norm = spec.norm.build(spec.width, runtime) if spec.input_norm else None
         self.dropout = Dropout(spec.dropout)
-        self.layers = Stack([spec] * spec.depth, lambda spec: EncoderLayer(spec, runtime), runtime)
+        specs = [spec] + [replace(spec, first_attention_norm=True)] * (spec.depth - 1)
+        self.layers = Stack(specs, lambda spec: EncoderLayer(spec, runtime), runtime)
         self.output_norm = spec.norm.build(spec.width, runtime) if spec.output_norm else None
 
     def run(
@@ -136,10 +144,13 @@ class Encoder(nnx.Module):
         angles: Angles | None = None,
         memory: Memory | None = None,
         caches: list[LayerCache] | None = None,
+        per_layer: Sequence[dict[str, Any]] | None = None,
     ) -> Encoded:
+        """`per_layer` may give each layer a `scope` or `angles` of its own."""
         x = x.astype(self.runtime.dtype)
         x = self.dropout(x if self.input_norm is None else self.input_norm(x))
         x = self.runtime.constrain(x, "batch", "sequence")
-        y, results = self.layers(x, scope, angles, memory, per_layer=[{"cache": cache} for cache in caches or ()])
+        own = per_layer or [{"cache": cache} for cache in caches or ()]
+        y, results = self.layers(x, {"scope": scope, "angles": angles, "memory": memory}, per_layer=own)
         states, seen = zip(*results, strict=True)
         return Encoded(y if self.output_norm is None else self.output_norm(y), [x, *states], list(seen))

@@ -1,5 +1,6 @@
 """The encoder over tokens with learned positions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -20,6 +21,13 @@ class TextSpec:
     token_types: int = 0
     padding_id: int | None = None
     positions_skip_padding: bool = False  # padding has position `padding_id`, and other tokens count on from there
+
+
+def text_scope(shape: Sequence[int], attention_mask: Mask | None, segment_ids: Ids | None) -> Scope:
+    mask = key_mask(attention_mask, shape)
+    if segment_ids is None:
+        return Scope(kv_segment_ids=mask)
+    return Scope(segment_ids if mask is None else segment_ids * mask)
 
 
 class TextEncoder(Encoder):
@@ -44,10 +52,7 @@ class TextEncoder(Encoder):
         check_ids(input_ids)
         if (length := input_ids.shape[1]) > self.max_positions:
             raise ValueError(f"The model has {self.max_positions} positions, too few for {length} tokens")
-        mask = key_mask(attention_mask, input_ids.shape)
-        scope = Scope(kv_segment_ids=mask)
-        if segment_ids is not None:
-            scope = Scope(segment_ids if mask is None else segment_ids * mask)
+        scope = text_scope(input_ids.shape, attention_mask, segment_ids)
         x = self.tokens(input_ids)
         if self.token_types is not None:
             x += self.token_types(jnp.zeros((1, 1), int) if token_type_ids is None else token_type_ids)

@@ -55,6 +55,11 @@ class BertConfig(EncoderConfig):
     is_decoder = add_cross_attention = False
     pad_token_id = 0
 
+    @property
+    def base_name(self) -> str:
+        """Of the encoder, in a checkpoint with a head."""
+        return self.model_type
+
     def text_spec(self) -> TextSpec:
         if self.is_decoder or self.add_cross_attention or self.position_embedding_type not in (None, "absolute"):
             raise ValueError("is_decoder, add_cross_attention and relative positions in config.json are not supported")
@@ -78,7 +83,7 @@ class TextModule(EasyDeLBaseModule):
 
     def _table(self, root: str) -> WeightTable:
         return WeightTable(
-            prefix=self.config.model_type,
+            prefix=self.config.base_name,
             rename={**self.config.names, "^model": root},
             aliases={"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"},
             droppable=_DROPPABLE,
@@ -115,7 +120,7 @@ class TextClassifier(TextModule):
 
     @property
     def weight_table(self) -> WeightTable:
-        return self._table(self.config.model_type)
+        return self._table(self.config.base_name)
 
     @compiled
     def __call__(

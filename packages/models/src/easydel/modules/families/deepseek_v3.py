@@ -1,5 +1,7 @@
 """DeepSeek-V3: latent attention, and after the first layers shared experts beside routed ones in groups."""
 
+from dataclasses import replace
+
 from easydel.infra.base_module import WeightTable
 
 from ..decoder import DecoderConfig, register_decoder
@@ -7,7 +9,50 @@ from ..layers import ExpertsSpec, LatentAttentionSpec, MLPSpec, NormSpec, Rotary
 from ..layers.rotary import yarn_gain
 
 
-class DeepseekV3Config(DecoderConfig):
+class DeepseekExpertsConfig(DecoderConfig):
+    """All but the attention, which GLM has otherwise."""
+
+    first_k_dense_replace = 3
+    moe_intermediate_size = 2048
+    n_routed_experts = 256
+    n_shared_experts = 1
+    num_experts_per_tok = 8
+    n_group = 8
+    topk_group = 4
+    norm_topk_prob = True
+    routed_scaling_factor = 2.5
+    num_nextn_predict_layers = 1
+
+    @property
+    def weight_table(self) -> WeightTable:  # type: ignore[override]
+        # The layers for multi-token prediction follow the model's own.
+        later = tuple(f"layers.{self.num_hidden_layers + n}" for n in range(self.num_nextn_predict_layers or 1))
+        return WeightTable(droppable=later, carried=later)
+
+    def has_experts(self, index: int) -> bool:
+        return index >= self.first_k_dense_replace
+
+    def router_spec(self) -> RouterSpec:
+        return RouterSpec(
+            self.n_routed_experts,
+            self.num_experts_per_tok,
+            scoring="sigmoid",
+            normalize=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+            selection_bias=True,
+            groups=self.n_group,
+            active_groups=self.topk_group,
+        )
+
+    def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
+        if not self.has_experts(index):
+            return super().mlp_spec(index)
+        expert = MLPSpec(self.moe_intermediate_size, self.hidden_act)
+        shared = replace(expert, hidden=expert.hidden * self.n_shared_experts, bias=self.mlp_bias)
+        return ExpertsSpec(self.router_spec(), expert, shared_mlp=shared)
+
+
+class DeepseekV3Config(DeepseekExpertsConfig):
     model_type = "deepseek_v3"
     vocab_size = 129280
     hidden_size = 7168
@@ -21,20 +66,6 @@ class DeepseekV3Config(DecoderConfig):
     qk_rope_head_dim = 64
     v_head_dim = 128
     rope_interleave = True
-    first_k_dense_replace = 3
-    moe_intermediate_size = 2048
-    n_routed_experts = 256
-    n_shared_experts = 1
-    num_experts_per_tok = 8
-    n_group = 8
-    topk_group = 4
-    norm_topk_prob = True
-    routed_scaling_factor = 2.5
-
-    @property
-    def weight_table(self) -> WeightTable:  # type: ignore[override]
-        # One more layer, for multi-token prediction, follows the model's own.
-        return WeightTable(droppable=(f"layers.{self.num_hidden_layers}",))
 
     def attention_spec(self) -> LatentAttentionSpec:
         head_dim, rope = self.qk_nope_head_dim + self.qk_rope_head_dim, self.rope()
@@ -58,21 +89,6 @@ class DeepseekV3Config(DecoderConfig):
 
     def rotary_spec(self, index: int) -> Rotary:
         return Rotary.from_parameters(self.rope(), self.qk_rope_head_dim, self.max_position_embeddings)
-
-    def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
-        if index < self.first_k_dense_replace:
-            return super().mlp_spec(index)
-        router = RouterSpec(
-            self.n_routed_experts,
-            self.num_experts_per_tok,
-            scoring="sigmoid",
-            normalize=self.norm_topk_prob,
-            scale=self.routed_scaling_factor,
-            selection_bias=True,
-            groups=self.n_group,
-            active_groups=self.topk_group,
-        )
-        return ExpertsSpec(router, MLPSpec(self.moe_intermediate_size, self.hidden_act), shared=self.n_shared_experts)
 
 
 DeepseekV3Model, DeepseekV3ForCausalLM, DeepseekV3ForSequenceClassification = register_decoder(DeepseekV3Config)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from easydel.infra.base_module import flops
 from easydel.infra.base_module.dropout import Dropout
+from easydel.infra.base_module.linear import Linear
 from easydel.infra.base_module.parallel.mesh import partition
 from easydel.infra.base_module.params import buffer, param
 from easydel.infra.base_module.runtime import Runtime
@@ -40,6 +41,7 @@ class RouterSpec:
     selection_bias: bool = False  # an untrained offset that affects only who is chosen
     groups: int = 1
     active_groups: int = 1
+    group_leaders: int = 2  # a group is ranked by the sum of this many of its best scores
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class ExpertsSpec:
     expert: MLPSpec
     shared: int = 0  # experts that see every token
     jitter: float = 0.0
+    shared_mlp: MLPSpec | None = None  # in place of `shared`, one of another size or kind
+    shared_gate: bool = False  # each token scales the shared expert's output by a sigmoid of its own
+    latent: int | None = None  # the routed experts work at this width, between two projections
+    weigh_inputs: bool = False  # an expert's weight multiplies what it reads, not what it gives
 
     def build(self, width: int, runtime: Runtime) -> "MixtureOfExperts":
         return MixtureOfExperts(self, width, runtime)
@@ -57,7 +63,8 @@ class Router(nnx.Module):
     """Scores in float32, since a rounding error here sends a token to another expert."""
 
     def __init__(self, spec: RouterSpec, width: int, runtime: Runtime) -> None:
-        if not 0 < spec.active <= spec.experts // spec.groups * spec.active_groups or spec.experts % spec.groups:
+        eligible = spec.experts // spec.groups * spec.active_groups
+        if spec.active not in range(1, eligible + 1) or spec.experts % spec.groups:
             raise ValueError(
                 f"config.json: can't choose {spec.active} of {spec.experts} experts in {spec.groups} groups"
             )
@@ -75,7 +82,7 @@ class Router(nnx.Module):
         merit = jax.lax.stop_gradient(scores + self.e_score_correction_bias[...] if spec.selection_bias else scores)
         if spec.groups > 1:
             grouped = merit.reshape(*merit.shape[:-1], spec.groups, -1)
-            _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), spec.active_groups)
+            _, best = jax.lax.top_k(jax.lax.top_k(grouped, spec.group_leaders)[0].sum(-1), spec.active_groups)
             allowed = jax.nn.one_hot(best, spec.groups, dtype=bool).any(-2)
             merit = jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(merit.shape)
         _, chosen = jax.lax.top_k(merit, spec.active)
@@ -98,9 +105,14 @@ class MixtureOfExperts(flops.Counted):
         self.runtime = runtime
         self.jitter = Jitter(spec.jitter)
         self.gate = Router(spec.router, width, runtime)
-        self.experts = spec.expert.build(width, runtime, groups=spec.router.experts)
-        shared = replace(spec.expert, hidden=spec.expert.hidden * spec.shared)
-        self.shared_experts: Any = shared.build(width, runtime) if spec.shared else None
+        self.experts = spec.expert.build(spec.latent or width, runtime, groups=spec.router.experts)
+        shared = spec.shared_mlp or replace(spec.expert, hidden=spec.expert.hidden * spec.shared)
+        self.shared_experts: Any = shared.build(width, runtime) if shared.hidden else None
+        if spec.shared_gate:
+            self.shared_expert_gate = Linear(width, 1, runtime)
+        if spec.latent:
+            self.fc1_latent_proj = Linear(width, spec.latent, runtime, bias=shared.bias)
+            self.fc2_latent_proj = Linear(spec.latent, width, runtime, bias=shared.bias, axes=(None, "embed"))
 
     def extra_weights(self, which: nnx.filterlib.Filter) -> int:
         router, held = self.spec.router, sum(matrix.size for matrix in flops.weights(self.experts, which, "matrix"))
@@ -109,17 +121,20 @@ class MixtureOfExperts(flops.Counted):
     def __call__(self, x: Hidden, real: Real) -> tuple[Hidden, Load]:
         x = self.jitter(x)
         chosen, weights, probabilities = self.gate(x)
-        y = self._dispatch(x, chosen, weights)
+        if self.spec.latent:
+            y = self.fc2_latent_proj(self.dispatch(self.fc1_latent_proj(x), chosen, weights))
+        else:
+            y = self.dispatch(x, chosen, weights)
         if self.shared_experts is not None:
-            y += self.shared_experts(x)
-        choices = jax.nn.one_hot(chosen, self.spec.router.experts).sum(-2)
-        load = jnp.where(real[..., None], jnp.stack([choices, probabilities]), 0).sum((1, 2))
-        return checkpoint_name(y, "moe_output"), load / jnp.maximum(real.sum(), 1)
+            shared = self.shared_experts(x)
+            y += shared * jax.nn.sigmoid(self.shared_expert_gate(x)) if self.spec.shared_gate else shared
+        return checkpoint_name(y, "moe_output"), load_of(chosen, probabilities, real)
 
-    def _dispatch(self, x: Hidden, chosen: Chosen, weights: Shares) -> Hidden:
+    def dispatch(self, x: Hidden, chosen: Chosen, weights: Shares) -> Hidden:
+        """The weighted sum of each token's chosen experts."""
         runtime, count = self.runtime, self.spec.router.experts
         if runtime.mesh is None:
-            return _run_experts(self.experts, x, chosen, weights, count, count)
+            return _run_experts(self.experts, x, chosen, weights, count, self.spec)
         # The devices along the expert axes gather one another's tokens, run their own experts on them, and each
         # gets the sum for its own tokens back. All other axes only split the tokens.
         across = _names(runtime.spec([count], ["expert"])[0])
@@ -132,13 +147,13 @@ class MixtureOfExperts(flops.Counted):
         @functools.partial(jax.shard_map, in_specs=(owned, tokens, tokens, tokens), out_specs=tokens, check_vma=False)
         def on_shard(experts: MLP, x: Hidden, chosen: Chosen, weights: Shares) -> Hidden:
             if not across:
-                return _run_experts(experts, x, chosen, weights, count, count)
+                return _run_experts(experts, x, chosen, weights, count, self.spec)
             for axis, side in gathered.items():
                 x, chosen, weights = jax.lax.all_gather((x, chosen, weights), axis, axis=side, tiled=True)
             local = count // jax.lax.axis_size(across)
             own_first = (chosen - local * jax.lax.axis_index(across)) % count
             with jax.named_scope(f"share={local / count}"):  # of the rows are these experts', for `easydel plan`
-                y = _run_experts(experts, x, own_first, weights, local, count)
+                y = _run_experts(experts, x, own_first, weights, local, self.spec)
             for axis, side in reversed(gathered.items()):
                 y = jax.lax.psum_scatter(y, axis, scatter_dimension=side, tiled=True)
             return jax.lax.psum(y, tuple(axis for axis in across if axis not in gathered))
@@ -146,18 +161,25 @@ class MixtureOfExperts(flops.Counted):
         return on_shard(self.experts, x, chosen, weights)
 
 
+def load_of(chosen: Chosen, probabilities: Float[Array, "batch length experts"], real: Real) -> Load:
+    choices = jax.nn.one_hot(chosen, probabilities.shape[-1]).sum(-2)
+    return jnp.where(real[..., None], jnp.stack([choices, probabilities]), 0).sum((1, 2)) / jnp.maximum(real.sum(), 1)
+
+
 def _names(axes: Any) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else axes or ()
 
 
-def _run_experts(experts: MLP, x: Hidden, chosen: Chosen, weights: Shares, local: int, count: int) -> Hidden:
-    """The weighted sum of each token's chosen experts, of which only the first `local` of `count` are here."""
+def _run_experts(experts: MLP, x: Hidden, chosen: Chosen, weights: Shares, local: int, spec: ExpertsSpec) -> Hidden:
+    """The weighted sum of each token's chosen experts, of which only the first `local` are here."""
     choices = chosen.ravel()
     order = jnp.argsort(choices)
     places = jnp.argsort(order).reshape(-1, chosen.shape[-1])
     factors = jnp.where(choices < local, weights.ravel(), 0).at[order].get(unique_indices=True)[:, None]
     rows = _spread(x.reshape(-1, x.shape[-1]), order, places)
-    rows = experts(rows, jnp.bincount(choices, length=count)[:local], factors)
+    if spec.weigh_inputs:
+        rows, factors = rows * factors, (choices < local)[order, None]
+    rows = experts(rows, jnp.bincount(choices, length=spec.router.experts)[:local], factors)
     return _collect(rows, order, places).reshape(x.shape).astype(x.dtype)
 
 

@@ -23,7 +23,6 @@ class LatentAttentionSpec(AttentionSpec):
     kv_rank: int
     rotary_dim: int
     value_dim: int
-    interleaved: bool
     norm: NormSpec
 
     def build(self, width: int, runtime: Runtime) -> "LatentAttention":

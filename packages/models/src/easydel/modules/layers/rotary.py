@@ -16,6 +16,7 @@ Angles = tuple[Float[Array, "#batch length pairs"], Float[Array, "#batch length 
 _NEEDS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": (),
     "dynamic": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
@@ -33,6 +34,7 @@ class Rotary:
     long_frequencies: tuple[float, ...] | None = None  # longrope
     dynamic_factor: float | None = None
     sections: tuple[int, ...] | None = None  # how many pairs follow each axis of multimodal positions
+    interleaved_sections: bool = False  # the axes take turns, and the first has the pairs that are left
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> Self:
@@ -43,14 +45,18 @@ class Rotary:
             raise ValueError(f"The rotary scaling {kind!r} in config.json is not among {', '.join(_NEEDS)}")
         if missing := [key for key in _NEEDS[kind] if key not in p]:
             raise ValueError(f"The rotary scaling {kind!r} in config.json needs {', '.join(missing)}")
-        dim = int(head_dim * p.get("partial_rotary_factor", 1.0))
+        turning = int(head_dim * p.get("partial_rotary_factor", 1.0))
+        dim = head_dim if kind == "proportional" else turning
         # Rounded as transformers rounds them: a last-bit difference grows with the position.
         base = 1 / (p["rope_theta"] ** (np.arange(0, dim, 2, dtype=np.float32) / dim).astype(float)).astype(np.float32)
         original = p.get("original_max_position_embeddings", max_positions)
         factor = p.get("factor", max_positions / original)
         options: dict[str, Any] = {"sections": tuple(p["mrope_section"]) if "mrope_section" in p else None}
+        options["interleaved_sections"] = p.get("mrope_interleaved", False)
         if kind == "linear":
             base = base / factor
+        elif kind == "proportional":  # The whole head's frequencies, of which the slowest stand still.
+            base = np.where(np.arange(len(base)) < turning // 2, base / p.get("factor", 1), 0)
         elif kind == "dynamic":
             options |= {"limit": max_positions, "dynamic_factor": factor}
         elif kind == "llama3":
@@ -84,14 +90,30 @@ class Rotary:
             if self.dynamic_factor:
                 stretch = self.dynamic_factor * (jnp.maximum(lengths / self.limit, 1) - 1) + 1
                 frequencies = frequencies * stretch ** -np.linspace(0, 1, len(self.frequencies), dtype=np.float32)
-        if positions.ndim == 3:
-            if self.sections is None:
-                raise ValueError("position_ids with three axes need a model with multimodal rotary positions")
-            positions = jnp.moveaxis(positions, 0, -1)[..., np.repeat(range(len(self.sections)), self.sections)]
-        else:
-            positions = positions[..., None]
+        positions = jnp.moveaxis(positions, 0, -1)[..., self._axes()] if positions.ndim == 3 else positions[..., None]
         phases = positions.astype(jnp.float32) * frequencies
         return jnp.cos(phases) * self.magnitude, jnp.sin(phases) * self.magnitude
+
+    def _axes(self) -> np.ndarray:
+        """The axis of multimodal positions that each pair follows."""
+        if self.sections is None:
+            raise ValueError("position_ids with three axes need a model with multimodal rotary positions")
+        if not self.interleaved_sections:
+            return np.repeat(range(len(self.sections)), self.sections)
+        turn, axis = np.divmod(np.arange(len(self.frequencies)), len(self.sections))
+        return np.where(turn < np.take(self.sections, axis), axis, 0)
+
+
+@dataclass(frozen=True)
+class GrowingGain:
+    """A factor of the attention scores that grows with the query's position, to keep the softmax sharp in long rows."""
+
+    rate: float
+    period: int
+    shift: int = 0
+
+    def __call__(self, positions: Ids) -> Float[Array, "#batch length 1 1"]:
+        return 1 + self.rate * jnp.log1p((positions[..., None, None] + self.shift) // self.period)
 
 
 def yarn_gain(factor: float, strength: float) -> float:

@@ -38,6 +38,8 @@ class WeightTable:
     """Full names of tensors that a checkpoint may hold a second time, from the copy to the original."""
     droppable: tuple[str, ...] = ()
     """Tensors that may go unused."""
+    carried: tuple[str, ...] = ()
+    """Tensors that the model doesn't use, and that its export holds unchanged."""
     heads: tuple[str, ...] = ()
     """Task heads, which start from random values if the checkpoint has none of their shape."""
 

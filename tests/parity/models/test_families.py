@@ -1,0 +1,116 @@
+"""What every family must show, whichever file holds its case: published sizes, packing, LoRA and meshes."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import torch
+import transformers
+from flax import nnx
+from transformers.core_model_loading import revert_weight_conversion
+
+from easydel.infra.base_module.hf.table import entries, matches
+from easydel.infra.factory import registry
+from easydel.modules import load_model, lora
+from tests.parity.models import suite
+from tests.parity.models.test_lora import check_saved, our_output
+
+_WITH_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSequenceClassification")
+# For each argument, the cases that it takes and those that are not slow.
+CASES = {
+    "declared": (None, ("gemma4_text", "ministral3", "llama4_text", "modernbert", "qwen3_5_text", "gemma4", "mamba2")),
+    "packed": (_WITH_TEXT, ("llama4_text", "modernbert")),
+    "trained": (None, ("gemma4_text-experts",)),
+    "sharded": (None, ()),
+}
+
+
+def pytest_generate_tests(metafunc):
+    for argument in CASES.keys() & metafunc.fixturenames:
+        autos, quick = CASES[argument]
+        cases = {name: case for name, case in suite.families().items() if autos is None or case.auto in autos}
+        metafunc.parametrize(argument, suite.sampled(cases, quick))
+
+
+def test_no_family_is_left_out():
+    classes = {name: registry.classes(name).values() for name in registry.model_types()}
+    ours = {name for name in classes if any(cls.__module__.startswith("easydel.") for cls in classes[name])}
+    assert ours == {case.model_type for case in suite.families().values()}
+
+
+def test_names_and_shapes_at_a_published_size(declared, tmp_path, caplog):
+    config = transformers.AutoConfig.for_model(declared.model_type, **declared.published)
+    with torch.device("meta"):
+        reference = getattr(transformers, declared.auto).from_config(config)
+    config.architectures = [type(reference).__name__]
+    config.save_pretrained(tmp_path)
+    model = load_model(tmp_path, abstract=True)
+    assert "Nothing reads" not in caplog.text
+
+    held = {
+        name: tensor for name, tensor in reference.state_dict().items() if name not in reference.all_tied_weights_keys
+    }
+    stored = revert_weight_conversion(reference, held)  # as `save_pretrained` would write them
+    theirs = {name: tuple(t.shape) for name, t in stored.items() if not matches(model.weight_table.carried, name)}
+    ours = {name: e.stored_shape(e.variable.get_value().shape) for e in entries(model) for _, name in e.tensors()}
+    assert ours == theirs
+
+
+def test_packed_documents_stay_apart(packed, tmp_path):
+    if packed.auto == "AutoModelForSequenceClassification":
+        packed = replace(packed, auto="AutoModel", output="last_hidden_state")
+    case, _, reference, model = suite.made(packed, tmp_path)
+    random, lengths = np.random.default_rng(0), (7, 1, 6)
+    documents = [random.integers(3, 50, (1, length)) for length in lengths]
+    segments = np.repeat([1, 2, 3, 0], (*lengths, 2))[None]
+
+    def read(*documents):
+        ids = np.hstack([*documents, [[3, 3]]])
+        return np.asarray(getattr(model(input_ids=ids, segment_ids=segments), case.output))
+
+    together = read(*documents)
+    alone = [getattr(reference(input_ids=torch.from_numpy(ids)), case.output).detach() for ids in documents]
+    np.testing.assert_allclose(together[:, :-2], np.hstack(alone), **suite.TOLERANCE)
+    changed = read(documents[0] + 1, *documents[1:])
+    assert abs(changed - together)[segments == 1].max() > 1e-2
+    np.testing.assert_allclose(changed[segments > 1], together[segments > 1], atol=1e-6, rtol=0)
+
+
+def test_it_trains_with_an_adapter_that_peft_loads(trained, tmp_path):
+    case, _, reference, model = suite.made(trained, tmp_path / "base")
+    inputs = case.inputs(reference.config)
+    lora.add_lora(model, rank=4, alpha=6)
+    graph, factors, frozen = nnx.split(model, lora.trainable_filter(model), ...)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(factors, frozen):
+        output = getattr(nnx.merge(graph, factors, frozen)(**inputs), case.output)
+        return ((output - 1) ** 2 * suite.real_positions(output, inputs)).mean()
+
+    optimizer, losses = optax.adam(3e-3), []
+    state, update = optimizer.init(factors), jax.jit(optimizer.update)
+    for _ in range(6):
+        value, gradients = loss(factors, frozen)
+        changes, state = update(gradients, state)
+        factors, losses = jax.jit(optax.apply_updates)(factors, changes), [*losses, value]
+    assert losses[-1] < losses[0]
+    nnx.update(model, factors)
+    check_saved(case, model, tmp_path, our_output(case, model, reference.config))
+
+
+def test_a_mesh_gives_the_same_outputs_and_gradients(sharded, tmp_path):
+    sharded.save(tmp_path)
+    reference = sharded.load_reference(tmp_path)
+    inputs = sharded.inputs(reference.config)
+    real = suite.real_positions(getattr(reference(**suite.tensors(inputs)), sharded.output), inputs)
+    np.savez(tmp_path / "inputs.npz", **inputs, real=real)
+    command = [sys.executable, "-m", "tests.parity.models.on_a_mesh", tmp_path, sharded.output]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    child = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
