@@ -112,7 +112,7 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
     """`dump` is given the program's text: the compiled one, unless the compiler refused it."""
     trainer, small = settings.trainer, _cut_down(settings, len(target.devices) if target else jax.device_count())
     step = compile_step(small, target)
-    program, method, batch, model, guide, lowered, _ = step
+    program, method, batch, model, _, lowered, _ = step
     check_batch(settings, dict(model.mesh.shape) if model.mesh else {})
     more_rows = trainer.total_batch_size / small.trainer.total_batch_size
     more_batches = trainer.gradient_accumulation_steps / small.trainer.gradient_accumulation_steps
@@ -120,7 +120,9 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
         judge = None
         if settings.reward_model:
             judge = cast(EasyDeLBaseModule, build_model(settings, "reward_model", **options))
-        unquantized = load_trained_model(settings.with_value("quantization.model", None), **options)
+        plain = settings.with_value("quantization.model", None)
+        unquantized = load_trained_model(plain, **options, widen=True)
+        guide = load_guide(plain, method, unquantized, **options, widen=True)
         on_gpu = kernels.current_device().backend == "gpu"
     text = (program.as_text() or "") if program else lowered.as_text()
     if dump:

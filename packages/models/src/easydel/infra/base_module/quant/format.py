@@ -4,8 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -115,24 +114,3 @@ def _encoder(format: WeightFormat, shardings: tuple[tuple[str, jax.NamedSharding
         return jax.lax.map(encode, kernel) if kernel.ndim > 2 else format.encode(kernel.astype(jnp.float32))
 
     return jax.jit(encode, out_shardings=dict(shardings))
-
-
-def find_formats(
-    settings: Mapping[str, Any] | None, quantization_config: Json | None = None
-) -> tuple[WeightFormat | None, WeightFormat | None]:
-    """The format to hold kernels in, by a config's `quantization` section, and the one to read a checkpoint in."""
-    name, size = (settings or {}).get("model"), (settings or {}).get("block_size") or 64
-    if not name and not quantization_config:
-        return None, None
-    points = entry_points(group="easydel.weight_formats")
-    # Another package's format wins over ours of the same name.
-    known = {point.name: point for point in sorted(points, key=lambda point: not point.module.startswith(__package__))}
-    method = str(quantization_config.get("quant_method")) if isinstance(quantization_config, dict) else None
-    stored = known[method].load().from_checkpoint(quantization_config) if method in known else None
-    if not name or (stored and name == method):
-        return stored if name else None, stored
-    if name not in known:
-        raise ValueError(f"quantization.model must be {' or '.join(sorted(known, reverse=True))}, not {name!r}")
-    if not isinstance(size, int) or size < 2:
-        raise ValueError(f"quantization.block_size must be at least 2, not {size!r}")
-    return known[name].load()(block_size=size), stored
