@@ -23,13 +23,14 @@ from easydel.infra.factory.hub import Json, ModelFiles
 
 from .config import ModelConfig
 from .flops import mixing_flops, weight_flops
+from .hf.carried import Carried, set_aside
 from .hf.export import export, json_bytes
-from .hf.loading import declare, fill, quantize
+from .hf.loading import declare, fill, quantize, separate_layers
 from .hf.source import Source
 from .hf.table import NamedWeights, entries
 from .lora.factors import trainable_filter
 from .lora.reading import AdapterSource, StoredAdapter
-from .quant.format import find_formats
+from .quant.choice import find_formats, take_quantization
 from .runtime import Runtime
 from .staging import write_files
 from .text import RULES
@@ -57,6 +58,7 @@ class EasyDeLBaseModule(NamedWeights):
     config: ModelConfig
     rngs: nnx.Rngs
     _text_files = _TextFiles()
+    _carried = Carried()
 
     def __init__(self, config: ModelConfig, runtime: Runtime) -> None:
         self.config = config
@@ -98,6 +100,7 @@ class EasyDeLBaseModule(NamedWeights):
         adapter: str | os.PathLike[str] | None = None,
         from_scratch: bool = False,
         abstract: bool = False,
+        widen: bool = False,
         seed: int = 0,
         warn_of_new_weights: bool = True,
         **overrides: Any,
@@ -105,20 +108,20 @@ class EasyDeLBaseModule(NamedWeights):
         """Loads a folder or a Hub model, in evaluation mode and by default in float32 on one device.
 
         `from_scratch` draws random weights and `abstract` leaves shapes and shardings in their place; neither reads
-        any weights. Other keywords override config.json. docs/models.md describes `base_config` and `sharding`.
+        any weights. A quantized checkpoint stays packed, and so frozen, unless `widen`. Other keywords override
+        config.json. docs/models.md describes `base_config` and `sharding`.
         """
         runtime = Runtime.from_settings(dtype, param_dtype, precision, base_config, sharding)
         source = Source(name_or_path, revision, token, cache_dir)
         values = source.config()
         if (found := values.get("model_type")) not in (None, cls.config_class.model_type):
             raise ValueError(f"{source} is a {found} model, which {cls.__name__} can't load; use load_model")
-        quantized = values.pop("quantization_config", None)
-        held_as, stored_as = find_formats((base_config or {}).get("quantization"), quantized)
-        if quantized and not (stored_as or from_scratch or abstract):
-            raise ValueError(f"{source} holds quantized weights; load the unquantized model and set quantization.model")
+        quantized, wanted = take_quantization(values), (base_config or {}).get("quantization")
+        held_as, stored_as = find_formats(wanted, None if from_scratch else quantized, source, widen)
         config = cls.config_class.with_overrides(values, overrides)
         config.fit_checkpoint(None if from_scratch or abstract else source)
         model = cls._declare(config, runtime, seed)
+        separate_layers(model, held_as)
         if not abstract:
             model._text_files = _read_text_files(source)
         model._read_extras(source)
@@ -127,8 +130,9 @@ class EasyDeLBaseModule(NamedWeights):
             for entry in list(entries(model)):
                 quantize(entry, held_as)
         else:
-            heads = stored.task_heads() if stored else {}
-            tensors = None if from_scratch else source.tensors() | heads
+            heads, tensors = stored.task_heads() if stored else {}, None
+            if not from_scratch:
+                tensors, model._carried = set_aside(source.tensors() | heads, model, stored_as)
             fill(model, tensors, seed, held_as, stored_as, warn_of_new_weights)
         if stored:
             stored.install()
@@ -163,6 +167,7 @@ class EasyDeLBaseModule(NamedWeights):
     ) -> None:
         """Writes a folder that transformers loads, in the parameter dtype and with any adapter merged.
 
+        Tensors of the checkpoint that the model doesn't run, such as an audio tower, are copied into it.
         With no `tokenizer`, the folder keeps its own, or else gets the one that the model was loaded with.
         `stop_ids` and `tokenizer`'s join those in the generation config. Call it in every process.
         """
@@ -181,7 +186,7 @@ class EasyDeLBaseModule(NamedWeights):
             files |= self._text_files.contents
             with contextlib.suppress(ValueError):  # A damaged tokenizer is copied, and doesn't cost the weights.
                 files = with_same_ids(files, config, RULES)
-        export(self, folder, files, max_shard_bytes)
+        export(self, self._carried, folder, files, max_shard_bytes)
         if tokenizer and jax.process_index() == 0:
             tokenizer.check_leftovers(folder)
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from easydel.inference.loading import Opened, check_writes_text, open_config
+from easydel.inference.loading import Opened, open_config, open_settings
+from easydel.infra.base_module.quant.choice import take_quantization
 from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.builders import hf_config_of
 from easydel.infra.elarge_model.values import lookup
 from easydel.infra.factory.hub import Json
 from easydel.trainers.run.folder import read_config
-from easydel.trainers.run.stored import StoredRun, locate
+from easydel.trainers.run.stored import StoredRun, is_adapted, locate
 from easydel.trainers.shipping.export_folder import export_is_current
 
 _OF_THE_WEIGHTS = ("model.adapter", "quantization.model", "quantization.block_size")
@@ -23,12 +25,11 @@ def open_run(path: Path, adapter: str | None, resolve: Callable[[Json], Settings
     saved = read_config(folder)
     engine = {"esurge": saved.get("esurge")}
     if source == folder and export_is_current(folder):
-        return open_config(resolve(engine | {"model": _exported(folder, saved) | {"adapter": adapter}}))
+        return open_settings(resolve(engine | {"model": _exported(folder, saved) | {"adapter": adapter}}))
     run = StoredRun(path, None, lambda config: resolve(config | engine))
     changed = [key for key in _OF_THE_WEIGHTS if lookup(run.settings, key) != lookup(saved, key)]
     for wanted in ["--adapter"] if adapter else changed:
         raise ValueError(f"{wanted} needs whole weights: `easydel export` the run in {path}, and name that.")
-    check_writes_text(run.settings)
     return Opened(run.settings, run.tokenizer, lambda: run.load()[0])
 
 
@@ -37,7 +38,8 @@ def open_trained(settings: Settings) -> Opened:
     folder = Path(settings.trainer.save_directory).expanduser()
     saved = read_config(folder)
     # Quantizing the merged weights would round away much of what the adapter has learnt.
-    quantized = settings.quantization.model
+    published = is_adapted(saved) and take_quantization(hf_config_of(settings, "model"))
+    quantized = settings.quantization.model or published
     model = saved["model"] | {"adapter": str(folder / "adapter")} if quantized else _exported(folder, saved)
     return open_config(settings.with_value("model", load_settings({"model": model}).model))
 

@@ -1,6 +1,7 @@
 """Writing a model as a Hugging Face folder."""
 
 import errno
+import functools
 import json
 import operator
 import os
@@ -19,16 +20,20 @@ from safetensors.numpy import save_file
 from easydel.infra.factory.hub import Json
 
 from ..staging import staged, write_files
+from .carried import Carried
 from .source import INDEX, WEIGHTS
 from .table import Entry, NamedWeights, entries
 
 Shard = dict[str, np.ndarray]
+Reader = Callable[[tuple[int, ...]], np.ndarray]
 
 
-def export(model: NamedWeights, folder: Path, files: Mapping[str, bytes], max_shard_bytes: int) -> None:
+def export(
+    model: NamedWeights, carried: Carried, folder: Path, files: Mapping[str, bytes], max_shard_bytes: int
+) -> None:
     """Writes the weights beside `files`, in place of any earlier ones."""
     stale = WEIGHTS, INDEX, "model-?????-of-?????.safetensors"
-    write_folder(folder, _shards(model, max_shard_bytes), files, WEIGHTS, stale)
+    write_folder(folder, _shards(_tensors(model, carried), max_shard_bytes), files, WEIGHTS, stale)
 
 
 def write_folder(
@@ -56,14 +61,17 @@ def json_bytes(values: Json) -> bytes:
 
 def stored_tensors(entry: Entry, weight: jax.Array) -> Iterator[tuple[str, np.ndarray]]:
     """A value of `entry` as a checkpoint names it and lays it out."""
-    read = reader(weight)
+    return _laid_out(entry, reader(weight))
+
+
+def _laid_out(entry: Entry, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
     for position, name in entry.tensors():
         tensor = read(position)
         # safetensors writes an array's memory as it lies, whatever its strides.
         yield name, np.asarray(tensor.swapaxes(-1, -2) if entry.transposed else tensor, order="C")
 
 
-def reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
+def reader(weight: Any) -> Reader:
     """Brings the part of a weight at some leading indices to the host."""
     if weight.is_fully_addressable:
         # Through a second handle, as an array keeps its host copy for as long as it lives.
@@ -74,17 +82,31 @@ def reader(weight: Any) -> Callable[[tuple[int, ...]], np.ndarray]:
     return lambda position: np.asarray(gather(weight, position))
 
 
-def _shards(model: NamedWeights, limit: int) -> Iterator[Shard]:
+def _merged(entry: Entry) -> Reader:
+    """Reads a weight with its adapter folded in. A quantized one is widened a layer at a time."""
+    if (linear := entry.linear) is None or linear.quantized is None:
+        return reader(entry.merged())
+    depth = len(linear.quantized.shape) - 2 - bool(linear.groups)
+    layer = functools.lru_cache(1)(lambda index: reader(linear.merged_at(index)))
+    return lambda position: layer(position[:depth])(position[depth:])
+
+
+def _tensors(model: NamedWeights, carried: Carried) -> Iterator[tuple[str, np.ndarray]]:
+    for entry in entries(model):
+        yield from _laid_out(entry, _merged(entry))
+    if jax.process_index() == 0:
+        yield from ((tensor.name, tensor.raw()) for tensor in carried.tensors)
+
+
+def _shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[Shard]:
     shard: Shard = {}
     size = 0
-    for entry in entries(model):
-        weight = entry.merged()
-        for name, tensor in stored_tensors(entry, weight):
-            if shard and size + tensor.nbytes > limit:
-                yield shard
-                shard, size = {}, 0
-            shard[name] = tensor
-            size += tensor.nbytes
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > limit:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
     yield shard
 
 
