@@ -17,26 +17,25 @@ from easydel.infra.factory.hub import Json
 # For one prompt. A processor scales an image's short side up, so a thin one may grow without bound.
 MAX_IMAGES, MAX_PIXELS, MAX_ASPECT = 16, 50_000_000, 200
 
-# From an image processor, an image, config.json and the image token: the arrays for that image, whose first axis
-# a row's images are joined along, and the text that replaces the token.
+# The arrays for one image, whose first axis a row's images are joined along, and the text that stands for it.
 Expansion = tuple[dict[str, np.ndarray], str]
 
 
-def _llava(processor: Any, image: Image.Image, config: Json, token: str) -> Expansion:
-    pixels = processor([image], return_tensors="np")["pixel_values"]
-    vision = config.get("vision_config") or {}
+def _llava(model: "ChatImages", image: Image.Image) -> Expansion:
+    pixels = model.processor([image], return_tensors="np")["pixel_values"]
+    vision = model.config.get("vision_config") or {}
     patch = vision.get("patch_size", 14)
     count = (pixels.shape[-2] // patch) * (pixels.shape[-1] // patch)
     count += vision.get("model_type", "clip_vision_model") == "clip_vision_model"  # its class token
-    count -= config.get("vision_feature_select_strategy", "default") == "default"
-    return {"pixel_values": pixels}, token * count
+    count -= model.config.get("vision_feature_select_strategy", "default") == "default"
+    return {"pixel_values": pixels}, model.token * count
 
 
-def _idefics3(processor: Any, image: Image.Image, config: Json, token: str) -> Expansion:
-    output = processor([[image]], return_row_col_info=True, return_tensors="np")
+def _idefics3(model: "ChatImages", image: Image.Image) -> Expansion:
+    output, config = model.processor([[image]], return_row_col_info=True, return_tensors="np"), model.config
     pixels, rows, columns = output["pixel_values"][0], int(output["rows"][0][0]), int(output["cols"][0][0])
     side = pixels.shape[-1] // config["vision_config"].get("patch_size", 32) // config.get("scale_factor", 2)
-    fence, tile = "<fake_token_around_image>", token * side**2
+    fence, tile = "<fake_token_around_image>", model.token * side**2
     grid = "".join(
         "".join(f"{fence}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns)) + "\n"
         for row in range(rows)
@@ -45,41 +44,97 @@ def _idefics3(processor: Any, image: Image.Image, config: Json, token: str) -> E
     return arrays, (grid and grid + "\n") + f"{fence}<global-img>{tile}{fence}"
 
 
-def _qwen2_vl(processor: Any, image: Image.Image, config: Json, token: str) -> Expansion:
-    output = processor([image], return_tensors="np")
+def _qwen(model: "ChatImages", image: Image.Image) -> Expansion:
+    output = model.processor([image], return_tensors="np")
     arrays = {"pixel_values": output["pixel_values"], "image_grid_thw": output["image_grid_thw"].astype(np.int32)}
-    return arrays, token * (len(output["pixel_values"]) // processor.merge_size**2)
+    return arrays, model.token * (len(output["pixel_values"]) // model.processor.merge_size**2)
 
 
-_EXPANSIONS: dict[str, Callable[..., Expansion]] = {"llava": _llava, "idefics3": _idefics3, "qwen2_vl": _qwen2_vl}
+def _gemma3(model: "ChatImages", image: Image.Image) -> Expansion:
+    """With pan and scan, crops follow the image. The words that introduce them are those it was trained with."""
+    unset = {name: value for name, value in _PAN_AND_SCAN.items() if getattr(model.processor, name) is None}
+    pixels = model.processor([image], return_tensors="np", **unset)["pixel_values"]
+    text = (
+        f"\n\n{model.mark}{model.token * model.config.get('mm_tokens_per_image', 256)}{model.named('eoi', 256000)}\n\n"
+    )
+    if crops := " ".join([text] * (len(pixels) - 1)):
+        text = f"Here is the original image {text} and here are some crops to help you see better {crops}"
+    return {"pixel_values": pixels}, text
+
+
+def _gemma4(model: "ChatImages", image: Image.Image) -> Expansion:
+    output = model.processor([image], return_tensors="np")
+    places, count = output["image_position_ids"].astype(np.int32), int(output["num_soft_tokens_per_image"][0])
+    text = model.named("boi", 255999) + model.token * count + model.named("eoi", 258882)
+    return {"pixel_values": output["pixel_values"], "image_position_ids": places}, text
+
+
+def _mistral3(model: "ChatImages", image: Image.Image) -> Expansion:
+    """As a run of patches, so that images of different shapes need no padding to one."""
+    patch = (model.config.get("vision_config") or {"patch_size": 14}).get("patch_size", 16)
+    side = patch * (merge := model.config.get("spatial_merge_size", 2))
+    pixels = model.processor([image], patch_size=side, return_tensors="np")["pixel_values"][0]
+    channels, rows, columns = len(pixels), pixels.shape[1] // side, pixels.shape[2] // side
+    squares = pixels[:, : rows * side, : columns * side].reshape(channels, rows, merge, patch, columns, merge, patch)
+    arrays = {
+        "pixel_values": squares.transpose(1, 4, 2, 5, 0, 3, 6).reshape(-1, channels * patch**2),
+        "image_sizes": np.array([[rows * side, columns * side]], np.int32),
+    }
+    return arrays, "[IMG_BREAK]".join([model.token * columns] * rows) + "[IMG_END]"
+
+
+_PAN_AND_SCAN = {
+    "pan_and_scan_min_crop_size": 256,
+    "pan_and_scan_max_num_crops": 4,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
+_EXPANSIONS: dict[str, Callable[["ChatImages", Image.Image], Expansion]] = {
+    "llava": _llava,
+    "idefics3": _idefics3,
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen),
+    "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "mistral3": _mistral3,
+}
 
 
 class ChatImages:
-    """Turns images into a model's inputs, and into the tokens that stand for them. `config` is its config.json."""
+    """Turns images into a model's inputs, and into the tokens that stand for them. `config` is its config.json.
+
+    The chat template writes `mark` for an image, and the model reads a feature at each `token`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, config: Json):
-        self._tokenizer, self._config, self._family = tokenizer, config, config.get("model_type")
+        self._tokenizer, self.config, self._family = tokenizer, config, config.get("model_type")
         if self._family not in _EXPANSIONS:
             raise ValueError(f"chats with images work for {', '.join(_EXPANSIONS)}, but not for {self._family}")
-        token_id = config.get("image_token_id", config.get("image_token_index"))
-        if token_id is None or not (token := tokenizer.backend.id_to_token(token_id)):
-            raise ValueError(f"the tokenizer lacks config.json's image_token_id, {token_id}")
-        self.token_id, self.token = int(token_id), str(token)
+        self.token = self.named("image")
+        self.token_id = int(tokenizer.backend.token_to_id(self.token))
+        self.mark = self.named("boi", 255999) if self._family == "gemma3" else self.token
+
+    def named(self, name: str, default: int | None = None) -> str:
+        """The token whose id config.json gives as `<name>_token_id`."""
+        found = self.config.get(f"{name}_token_id", self.config.get(f"{name}_token_index", default))
+        if found is None or not (token := self._tokenizer.backend.id_to_token(found)):
+            raise ValueError(f"the tokenizer lacks config.json's {name}_token_id, {found}")
+        return str(token)
 
     @cached_property
     def processor(self) -> Any:
         return load_processor(self._tokenizer)
 
     def expand(self, image: Image.Image) -> Expansion:
-        return _EXPANSIONS[str(self._family)](self.processor, image, self._config, self.token)
+        return _EXPANSIONS[str(self._family)](self, image)
 
     def fill(self, text: str, expansions: Sequence[str]) -> str:
-        """`text` with each image token replaced by its expansion."""
-        pieces = text.split(self.token)
+        """`text` with each mark replaced by its expansion."""
+        pieces = text.split(self.mark)
         if len(pieces) != len(expansions) + 1:
             raise ValueError(
-                f"the chat template writes {self.token} {len(pieces) - 1} times for {len(expansions)} images"
+                f"the chat template writes {self.mark} {len(pieces) - 1} times for {len(expansions)} images"
             )
+        if any(self.token in piece for piece in pieces):
+            raise ValueError(f"the text holds {self.token}, which only an image may stand for")
         return "".join(piece + expansion for piece, expansion in zip(pieces, [*expansions, ""], strict=True))
 
     def prompt(self, text: str, sources: Sequence[Any]) -> tuple[str, dict[str, np.ndarray]]:

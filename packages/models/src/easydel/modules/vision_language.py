@@ -10,36 +10,45 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from easydel.infra.base_config import EasyDeLBaseConfig
 from easydel.infra.base_module import Features, Runtime, WeightTable, compiled
+from easydel.infra.base_module.hf.source import Source
 from easydel.infra.base_module.shapes import Hidden, Ids, Mask, Positions, Real
 from easydel.infra.base_module.tracing import as_array
 from easydel.infra.factory import registry
 
-from .decoder import Cache, DecoderConfig, DecoderSpec
+from .decoder import Cache, DecoderConfig, DecoderSpec, Extras
 from .decoder.tasks import CausalLM, Logits
 from .encoder import CompositeConfig
-from .inputs import check_ids, real_tokens
+from .inputs import check_ids, real_tokens, segment_starts
 
 ImageFeatures = Float[Array, "groups features embed"]
 Counts = Int[Array, "groups"] | Int[np.ndarray, "groups"]
+
+_REPEAT_THE_IDS = ("mm_token_type_ids", "token_type_ids")  # outputs of processors
 
 
 class VisionLanguageConfig(CompositeConfig):
     """To the decoder's classes it looks like the config of a decoder."""
 
+    text_class: ClassVar[type[DecoderConfig] | None] = None  # None is the family that text_config names
     text_config: DecoderConfig
     image_token_id: int
     tie_word_embeddings: bool = False
 
     def read_text_config(self, values: dict[str, Any]) -> DecoderConfig:
+        if self.text_class:
+            return self.text_class(**values | {"model_type": self.text_class.model_type})
         model_type = values.get("model_type", "llama")
         config = registry.get_config(model_type) if model_type in registry.model_types() else type(None)
         if not issubclass(config, DecoderConfig) or config.weight_table.prefix != "model":
             raise ValueError(f"text_config in config.json is a {model_type} model, which {self.model_type} can't hold")
         return config(**values)
+
+    def fit_checkpoint(self, source: Source | None) -> None:
+        self.text_config.fit_checkpoint(source)
 
     def decoder_spec(self) -> DecoderSpec:
         # In transformers the head is the outer model's, and knows nothing of the decoder's scale or cap.
@@ -75,6 +84,17 @@ def spread(values: Shaped[Array, "groups features embed"], is_image: Real) -> Sh
     return jnp.where(is_image[..., None], taken, 0)
 
 
+def seen_ahead(is_image: Bool[Array, "batch length"]) -> Ids:
+    """For each token, how many of its image's follow it."""
+    backwards = is_image[:, ::-1]
+    return jnp.where(backwards, jnp.arange(is_image.shape[1]) - segment_starts(backwards), 0)[:, ::-1]
+
+
+def in_tower(path: tuple[Any, ...], variable: Any) -> bool:
+    """Selects the weights of a `VisionLanguageModel` that only images reach."""
+    return path[0] not in ("model", "lm_head")
+
+
 class VisionLanguageModel(CausalLM):
     """A subclass adds a vision tower, and implements `count_features` and `image_features`."""
 
@@ -86,6 +106,16 @@ class VisionLanguageModel(CausalLM):
         ids = {key: getattr(config.text_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         ids = {key: value for key, value in ids.items() if value is not None}
         self.generation_config = EasyDeLBaseConfig(**ids | self.generation_config.to_dict())
+
+    @property
+    def added_layers(self) -> int:
+        """How many of the first layers add a feature of their own at an image token. These follow its embedding."""
+        return 0
+
+    @property
+    def reads_images_both_ways(self) -> bool:
+        """Whether an image's tokens also see those after them."""
+        return False
 
     @property
     def vision_table(self) -> WeightTable:
@@ -113,9 +143,10 @@ class VisionLanguageModel(CausalLM):
             rename=vision.rename,
             aliases={**vision.aliases, **text.aliases},
             modules={**vision.modules, **text.modules},
-            untransposed=text.untransposed,
+            untransposed=(*text.untransposed, *vision.untransposed),
             tied={language.name("lm_head.weight"): language.name("model.embed_tokens.weight")},
             droppable=(*text.droppable, *vision.droppable, "position_ids", "rotary_emb.inv_freq"),
+            carried=(*text.carried, *vision.carried),
         )
 
     def __call__(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Logits:
@@ -131,9 +162,18 @@ class VisionLanguageModel(CausalLM):
         return input_ids, attention_mask, self._checked_images(input_ids, inputs)
 
     def prefill(self, input_ids: Ids, attention_mask: Mask, length: int, **inputs: Any) -> tuple[Features, Cache]:
-        x, positions = self._embed(input_ids, attention_mask, inputs)
-        hidden, cache = self.model.prefill(None, attention_mask, length, inputs_embeds=x, position_ids=positions)
+        x, extras, positions = self._embed(input_ids, attention_mask, inputs)
+        given: dict[str, Any] = {"inputs_embeds": x, "position_ids": positions, "extras": extras}
+        hidden, cache = self.model.prefill(None, attention_mask, length, **given)
         return self.head(hidden), cache
+
+    def with_features(
+        self, ids: Ids, is_image: Real, features: Float[Array, "batch length _"]
+    ) -> tuple[Hidden, Extras]:
+        """What the decoder reads. `features` has a row of `image_features` at each image token."""
+        first, *later = jnp.split(jnp.where(is_image[..., None], features, 0), 1 + self.added_layers, -1)
+        x = jnp.where(is_image[..., None], first, self.model.embed(jnp.where(is_image, 0, ids)))
+        return x, Extras(jnp.where(is_image, -1, ids), jnp.stack(later) if later else None)
 
     @compiled
     def read_images(self, ids: Ids, images: dict[str, Any]) -> tuple[ImageFeatures, Positions | None]:
@@ -154,30 +194,34 @@ class VisionLanguageModel(CausalLM):
         segment_ids: Ids | None,
         position_ids: Positions | None,
     ) -> Features:
-        x, positions = self._embed(ids, real_tokens(ids.shape, mask, segment_ids), images)
+        x, extras, positions = self._embed(ids, real_tokens(ids.shape, mask, segment_ids), images)
+        if positions is not None and segment_ids is not None:
+            positions -= jnp.take_along_axis(positions[0], segment_starts(segment_ids), 1)
         positions = positions if position_ids is None else position_ids
-        return self.head(*self.model(None, mask, segment_ids=segment_ids, position_ids=positions, inputs_embeds=x))
+        given: dict[str, Any] = {"inputs_embeds": x, "position_ids": positions, "extras": extras}
+        return self.head(*self.model(None, mask, segment_ids=segment_ids, **given))
 
-    def _embed(self, ids: Ids, real: Real, images: dict[str, Any]) -> tuple[Hidden, Positions | None]:
+    def _embed(self, ids: Ids, real: Real, images: dict[str, Any]) -> tuple[Hidden, Extras, Positions | None]:
         if not images:
-            return self.model.embed(ids), None
+            return self.model.embed(ids), Extras(ids), None
         is_image = (ids == self.config.image_token_id) & real
         features = self.image_features(**images)
         # Traced inputs can't raise an error, so an image token that has no feature reads NaN.
         exists = jnp.arange(features.shape[1]) < self.count_features(**images)[:, None]
         features = jnp.where(exists[..., None], features, jnp.nan)
-        x = jnp.where(is_image[..., None], spread(features, is_image), self.model.embed(jnp.where(is_image, 0, ids)))
-        return x, self.image_positions(is_image, real, images)
+        x, extras = self.with_features(ids, is_image, spread(features, is_image))
+        ahead = seen_ahead(is_image) if self.reads_images_both_ways else None
+        return x, extras._replace(ahead=ahead), self.image_positions(is_image, real, images)
 
     def _checked_images(self, input_ids: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         check_ids(input_ids)
-        # A processor's mm_token_type_ids repeat what the ids say.
-        images = {k: as_array(v) for k, v in inputs.items() if v is not None and k != "mm_token_type_ids"}
+        images = {k: as_array(v) for k, v in inputs.items() if v is not None and k not in _REPEAT_THE_IDS}
         if unknown := images.keys() - set(self.image_inputs):
             raise ValueError(f"{type(self).__name__} has no input or option {', '.join(sorted(unknown))}")
         if "pixel_values" not in images:
             return {}
-        counts = self.count_features(**images)
+        is_empty = not images["pixel_values"].size
+        counts = np.zeros(1, int) if is_empty else self.count_features(**images)
         if len(counts) not in (1, len(input_ids)):
             raise ValueError(f"pixel_values has images for {len(counts)} rows, but input_ids has {len(input_ids)}")
         if not any(isinstance(array, jax.core.Tracer) for array in (counts, input_ids)):
@@ -187,4 +231,4 @@ class VisionLanguageModel(CausalLM):
                     f"The text has {np.asarray(tokens).tolist()} image tokens, but the images give "
                     f"{np.asarray(counts).tolist()} features; make both with the model's processor, and don't truncate"
                 )
-        return images
+        return {} if is_empty else images

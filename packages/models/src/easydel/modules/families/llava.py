@@ -28,32 +28,74 @@ _DEFAULT_TOWER = {
 }
 
 
-class LlavaConfig(VisionLanguageConfig):
-    model_type = "llava"
-    image_token_index = 32000
-    projector_hidden_act = "gelu"
-    multimodal_projector_bias = True
-    vision_feature_layer: int | list[int] = -2
-    vision_feature_select_strategy = "default"
+class LlavaStyleConfig(VisionLanguageConfig):
+    """Of the families whose checkpoints are laid out as LLaVA's."""
+
+    image_token_index: int
     _tower_name = "vision_tower.vision_model"
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
         self.image_token_index = self.image_token_id = values.get("image_token_id", self.image_token_index)
-        self.tie_word_embeddings = self.tie_word_embeddings or self.text_config.tie_word_embeddings
-
-    def read_vision_config(self, values: dict[str, Any]) -> EncoderConfig:
-        if (model_type := values.get("model_type", CLIPVisionConfig.model_type)) not in _TOWERS:
-            raise ValueError(f"vision_config in config.json is a {model_type} model, not {' or '.join(_TOWERS)}")
-        return _TOWERS[model_type](**values or _DEFAULT_TOWER)
 
     def fit_checkpoint(self, source: Source | None) -> None:
+        super().fit_checkpoint(source)
         # Recent transformers leaves a level out of these names. An export is spelled as its source was.
         if source and not any("vision_model" in name for name in source.tensors()):
             self._tower_name = "vision_tower"
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if key not in ("_tower_name", "image_token_id")}
+
+
+class LlavaStyleModel(VisionLanguageModel):
+    language_names = {"^(model|lm_head)": r"language_model.\1"}  # noqa: RUF012
+
+    @property
+    def tower_names(self) -> dict[str, str]:
+        return TOWER_NAMES | {"^vision_head": "vision_tower.head", "^vision_tower": self.config._tower_name}
+
+    @property
+    def vision_table(self) -> WeightTable:
+        return WeightTable(
+            rename=self.tower_names,
+            modules={
+                "vision_model": "",
+                "^language_model.lm_head": "lm_head",
+                "^language_model.model": "language_model",
+                "^(language_model|vision_tower|multi_modal_projector)": r"model.\1",
+            },
+            aliases={
+                "vision_model": "",
+                "^model.language_model": "language_model.model",
+                "^lm_head": "language_model.lm_head",
+            },
+        )
+
+
+def count_images(pixel_values: Pixels) -> Counts:
+    """Of [images, channels, height, width], or of [batch, images, ...] padded with images of zeros."""
+    if pixel_values.ndim not in (4, 5):
+        raise ValueError(f"pixel_values must be [images, channels, height, width], not {pixel_values.shape}")
+    return np.array([len(pixel_values)]) if pixel_values.ndim == 4 else pixel_values.any((2, 3, 4)).sum(1)
+
+
+class LlavaConfig(LlavaStyleConfig):
+    model_type = "llava"
+    image_token_index = 32000
+    projector_hidden_act = "gelu"
+    multimodal_projector_bias = True
+    vision_feature_layer: int | list[int] = -2
+    vision_feature_select_strategy = "default"
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        self.tie_word_embeddings = self.tie_word_embeddings or self.text_config.tie_word_embeddings
+
+    def read_vision_config(self, values: dict[str, Any]) -> EncoderConfig:
+        if (model_type := values.get("model_type", CLIPVisionConfig.model_type)) not in _TOWERS:
+            raise ValueError(f"vision_config in config.json is a {model_type} model, not {' or '.join(_TOWERS)}")
+        return _TOWERS[model_type](**values or _DEFAULT_TOWER)
 
     def feature_layers(self) -> list[int]:
         layers, count = np.ravel(self.vision_feature_layer).tolist(), self.vision_config.num_hidden_layers + 1
@@ -69,11 +111,8 @@ class LlavaConfig(VisionLanguageConfig):
 
 
 @register(TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT)
-class LlavaForConditionalGeneration(VisionLanguageModel):
-    """`pixel_values` is [images, channels, height, width], or [batch, images, ...] padded with images of zeros."""
-
+class LlavaForConditionalGeneration(LlavaStyleModel):
     config_class = LlavaConfig
-    language_names = {"^(model|lm_head)": r"language_model.\1"}  # noqa: RUF012
 
     def __init__(self, config: LlavaConfig, runtime: Runtime) -> None:
         super().__init__(config, runtime)
@@ -86,28 +125,8 @@ class LlavaForConditionalGeneration(VisionLanguageModel):
             sizes, config.projector_hidden_act, runtime, bias=config.multimodal_projector_bias
         )
 
-    @property
-    def vision_table(self) -> WeightTable:
-        return WeightTable(
-            rename=TOWER_NAMES | {"^vision_head": "vision_tower.head", "^vision_tower": self.config._tower_name},
-            modules={
-                "vision_model": "",
-                "^language_model.lm_head": "lm_head",
-                "^language_model.model": "language_model",
-                "^(language_model|vision_tower|multi_modal_projector)": r"model.\1",
-            },
-            aliases={
-                "vision_model": "",
-                "^model.language_model": "language_model.model",
-                "^lm_head": "language_model.lm_head",
-            },
-        )
-
     def count_features(self, pixel_values: Pixels) -> Counts:
-        if pixel_values.ndim not in (4, 5):
-            raise ValueError(f"pixel_values must be [images, channels, height, width], not {pixel_values.shape}")
-        images = np.array([len(pixel_values)]) if pixel_values.ndim == 4 else pixel_values.any((2, 3, 4)).sum(1)
-        return images * (self.vision_tower.image.tokens - self.config.first_feature())
+        return count_images(pixel_values) * (self.vision_tower.image.tokens - self.config.first_feature())
 
     def image_features(self, pixel_values: Pixels) -> ImageFeatures:
         states = self.vision_tower(pixel_values.reshape(-1, *pixel_values.shape[-3:])).states
