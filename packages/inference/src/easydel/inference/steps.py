@@ -12,6 +12,7 @@ from easydel.infra.base_module import Runtime
 from easydel.infra.base_module.linear import einsum_float32
 from easydel.infra.base_module.shapes import Hidden
 from easydel.infra.base_module.tracing import on_mesh
+from easydel.modules.decoder import Extras
 from easydel.modules.layers import FixedState, InPages, PagedState, Where
 
 from . import sampling
@@ -33,7 +34,8 @@ class Batch(NamedTuple):
     tables: Int[Array, "pools rows pages"]
     positions: Int[Array, "3 rows length"] | None = None  # for a model whose images have rows and columns
     is_image: Bool[Array, "rows length"] | None = None
-    features: Hidden | None = None
+    features: Float[Array, "rows length _"] | None = None
+    ahead: Int[Array, "rows length"] | None = None  # for images that are read both ways, which a row holds whole
 
 
 @functools.partial(jax.jit, static_argnames="plan", donate_argnames="cache")
@@ -99,9 +101,9 @@ def _extend(model: Any, cache: Any, batch: Batch, plan: Plan) -> tuple[Hidden, A
     held, counts, spans, slots = batch.places
     where = Where.after(held, counts, batch.tokens.shape[1])
     where = where._replace(lengths=jnp.maximum(spans[:, None], where.positions + 1))
-    x = model.model.embed(batch.tokens)
+    x, extras = batch.tokens, Extras()
     if batch.features is not None:
-        x = jnp.where(batch.is_image[..., None], batch.features, x)  # type: ignore[index]
+        x, extras = model.with_features(batch.tokens, batch.is_image, batch.features)
 
     def lent(declared: PagedState | FixedState, part: Any, pool: int | None) -> Any:
         if isinstance(declared, PagedState):
@@ -114,5 +116,5 @@ def _extend(model: Any, cache: Any, batch: Batch, plan: Plan) -> tuple[Hidden, A
 
     layers = zip(plan.states, cache, plan.pools, strict=True)
     state = [jax.tree.map(functools.partial(lent, pool=pool), declared, own) for declared, own, pool in layers]
-    hidden, state = model.model.extend(x, state, where, batch.positions)
+    hidden, state = model.model.extend(x, state, where, batch.positions, extras._replace(ahead=batch.ahead))
     return hidden, _placed(jax.tree.map(kept, plan.states, cache, state), plan, model.runtime)
