@@ -43,6 +43,7 @@ _KINDS = {
     "image_text": "tasks:ImageText",
     "vision_chat": "vision_chat:VisionChat",
 }
+_STREAMED_KINDS = _KINDS | {"vision_chat": "vision_chat:StreamedChat"}
 _TASK_KINDS = {
     TaskType.SEQUENCE_CLASSIFICATION: "labelled",
     TaskType.IMAGE_CLASSIFICATION: "labelled",
@@ -67,6 +68,12 @@ class Data:
     """For each of `fingerprint["content"]`: its name and, unless it is a stream, its rows, kept rows and examples."""
     stores: Sequence[Store] = field(default=(), repr=False, compare=False)
     """The examples of each training source, held-out ones included. A stream has none."""
+    text_only: bool = False
+    """Whether no training batch has an image, so that a model's tower is left as it is."""
+    problem_type: str | None = None
+    """Of a classifier, as transformers names it."""
+    held_out: Sequence[tuple[Source, np.ndarray]] = field(default=(), repr=False, compare=False)
+    """The rows of `eval`: each source, with their numbers in it."""
 
     def summary(self) -> str:
         """How many rows were kept, truncated, dropped and skipped."""
@@ -76,7 +83,12 @@ class Data:
 def data_kind(cfg: Settings | Json, task: TaskType | str) -> str:
     """The kind of batch that the config's method needs for a model of `task`."""
     settings = cfg if isinstance(cfg, Settings) else inspect_config(cfg).settings  # A mapping may be partial.
-    return settings.trainer.method_traits.kind or _TASK_KINDS.get(TaskType(task), "tokens")
+    return settings.trainer.method_traits.kind or task_kind(TaskType(task))
+
+
+def task_kind(task: TaskType) -> str:
+    """The kind of batch for supervised training."""
+    return _TASK_KINDS.get(task, "tokens")
 
 
 def check_sources(cfg: Settings | Json) -> None:
@@ -93,7 +105,8 @@ def make_kind(settings: Settings, tokenizer: Tokenizer, name: str, hf_config: Js
     lengths = trainer.max_length, trainer.max_prompt_length, trainer.max_completion_length
     rules = settings.mixture.rules or RULES
     limits = Limits(*lengths, trainer.assistant_only_loss, rules, trainer.method_traits.scores and rules > 1)
-    return pkgutil.resolve_name(f"{__package__}.kinds.{_KINDS[name]}")(tokenizer, limits, hf_config)
+    place = (_STREAMED_KINDS if settings.mixture.streaming else _KINDS)[name]
+    return pkgutil.resolve_name(f"{__package__}.kinds.{place}")(tokenizer, limits, hf_config)
 
 
 @cache
@@ -166,10 +179,9 @@ def _report(training: Sequence[Store], evaluation: Sequence[Store], held_out: in
 def _layout(settings: Settings, kind: Kind) -> Layout:
     mixture, trainer = settings.mixture, settings.trainer
     if mixture.pack_tokens and not kind.packs:
-        raise ValueError("mixture.pack_tokens: only text for sft, base and distillation can be packed; leave it unset")
-    if mixture.streaming and not kind.streams:
-        raise ValueError("mixture.streaming: chats with images take their shapes from the whole data; leave it unset")
-    pack = kind.packs and mixture.pack_tokens is not False
+        raise ValueError("mixture.pack_tokens: only the rows of sft, base and distillation are packed; leave it unset")
+    by_default = kind.packs and (kind.limits.rules > 2 or not kind.reads_files)
+    kind.packed = pack = by_default if mixture.pack_tokens is None else mixture.pack_tokens
     return Layout(kind, pack, trainer.seed if trainer.shuffle_train_dataset else None)
 
 
@@ -187,7 +199,8 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
     given = [source.inform.weight for source in sources]
     weights = [float(weight or 1) for weight in given] if len(given) > 1 and any(given) else None
     training = [] if streaming else [load_store(settings, layout.kind, source) for source in sources]
-    evaluation = [load_store(settings, layout.kind, source) for source in open_sources(settings, evaluation=True)]
+    apart = open_sources(settings, evaluation=True)
+    evaluation = [load_store(settings, layout.kind, source) for source in apart]
     layout.kind.survey({} if streaming else _notes(training + evaluation))
 
     corpus = Corpus(training + evaluation, layout.kind)
@@ -218,6 +231,7 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
     }
     if mixture.eval_fraction and rules > 1:  # Rows that are spelt otherwise may give the same examples.
         fingerprint["held_out"] = hashlib.sha256(held[: starts[-1]].data).hexdigest()[:32]
+    stored = zip([*sources[: len(training)], *apart], training + evaluation, pairwise(corpus.starts), strict=True)
     return Data(
         train,
         StoredSplit(replace(layout, seed=None), corpus, held) if held.any() else None,
@@ -226,4 +240,7 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         _report(training, evaluation, int(held[: starts[-1]].sum())),
         [{"name": source.name} | ({} if streaming else counts[index]) for index, source in enumerate(sources)],
         training,
+        problem_type=layout.kind.problem_type,
+        held_out=[(source, store.numbers[held[start:stop][store.opens]]) for source, store, (start, stop) in stored],
+        text_only=rules > 2 and "pixel_values" not in _notes(training),
     )

@@ -16,7 +16,7 @@ from .replies import Replies, Span
 
 __all__ = ["RULES", "ChatTemplate", "Message", "Span", "TemplateOptions", "as_parts", "is_untrained", "shared_length"]
 
-RULES = 2
+RULES = 3
 """The newest edition of the rules by which rows become ids. A run keeps the edition that it began with."""
 
 _TWO_THOUGHTS = re.compile(r"</think>\s*<think>")

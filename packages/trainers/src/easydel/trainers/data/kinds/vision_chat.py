@@ -1,5 +1,6 @@
 """Chats with images."""
 
+import math
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
@@ -19,7 +20,7 @@ from easydel.trainers.data.sources.columns import IMAGE, TEXT, Columns, as_text,
 from easydel.trainers.data.sources.readers import Row
 
 
-def _with_image_parts(messages: list[Message], listed: list[Any]) -> tuple[list[Message], list[Any]]:
+def with_image_parts(messages: list[Message], listed: list[Any]) -> tuple[list[Message], list[Any]]:
     """Give every message a list of parts, and gather the images in the order of their places.
 
     A place is an image part or "<image>" in a text. One with no image of its own takes the next of `listed`.
@@ -53,9 +54,9 @@ def _with_image_parts(messages: list[Message], listed: list[Any]) -> tuple[list[
 
 
 class VisionChat(Tokens):
-    packs = False
+    """A row has fixed slots for its images' arrays, which follow one another as their tokens do."""
+
     bucketed = False
-    streams = False
     dropped_because = (
         "none has all its images and a reply within {} tokens; raise trainer.max_length, or shrink the images with "
         "model.processor_kwargs"
@@ -77,11 +78,14 @@ class VisionChat(Tokens):
             answer = as_text(columns[caption], caption)
             turns = [{"role": "user", "content": ""}, {"role": "assistant", "content": answer}]
             chat = Chat(turns, kwargs=columns.get("chat_template_kwargs"))
+        is_text = not chat or not is_blank(columns.get("input_ids"))
+        if self.limits.rules > 2 and not listed and (is_text or self._rendered_exchange(columns)):
+            return self._text_draft(columns, row)
         if not chat:
             raise unknown_columns(columns, "messages, conversations, question and answer, or caption, with images")
         if self.limits.rules > 1:
             check_messages(chat.messages)
-        messages, images = _with_image_parts(chat.messages, listed)
+        messages, images = with_image_parts(chat.messages, listed)
         media = [read_media(image, row.folder) for image in images]
         expansions = [self._images.expand(decode_image(item.data)) for item in media]
 
@@ -95,8 +99,14 @@ class VisionChat(Tokens):
             [path for item in media for path in item.files],
         )
 
+    def _text_draft(self, columns: Columns, row: Row) -> Draft:
+        draft, token = super().draft(columns, row), self._images.token
+        if self._images.token_id in ids_of(draft.example.first) or any(token in one.text for one in draft.passages):
+            raise ValueError(f"the row holds {token}, but no image")
+        return draft
+
     def _with_image_tokens(self, passage: Passage, expansions: list[str]) -> Passage:
-        text, token = self._images.fill(passage.text, expansions), self._images.token
+        text, token = self._images.fill(passage.text, expansions), self._images.mark
         ends = list(accumulate(len(piece) + len(token) for piece in passage.text.split(token)[:-1]))
 
         def moved(position: int) -> int:
@@ -108,21 +118,45 @@ class VisionChat(Tokens):
         return Passage(text, spans, before=self.tokenizer.affixes[0])
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
+        if not draft.example.media:
+            return super().fit(draft, tokens)
         is_image = ids_of(tokens[0]) == self._images.token_id
         if is_image[self.max_length :].any():  # An image is seen whole or not at all.
             return []
         examples = super().fit(draft, [np.where(is_image, np.uint32(self._images.token_id), tokens[0])])
+        length = min(len(tokens[0]), self.max_length)
+        draft.notes = {name: (size, length) for name, size in draft.notes.items()}
         return [example._replace(media=draft.example.media) for example in examples]
 
     def survey(self, notes: Mapping[str, set[Any]]) -> None:
-        sample = self._images.expand(Image.new("RGB", (64, 64)))[0] if notes else {}
-        self._slots = {name: ((max(notes[name]), *array.shape[1:]), array.dtype) for name, array in sample.items()}
+        """An array's notes are each example's size along its first axis, and that example's length."""
+        sample = self._images.expand(Image.new("RGB", (64, 64)))[0] if "pixel_values" in notes else {}
+        self._arrays = {name: (notes[name], array.shape[1:], array.dtype) for name, array in sample.items()}
+
+    def _slots(self, needs: set[tuple[int, int]], width: int) -> int:
+        """Enough for any row. A packed one has no more for each token than the densest example has."""
+        if not self.packed:
+            return max(size for size, _ in needs)
+        unit = math.gcd(*(size for size, _ in needs))
+        return unit * max((size * width // length // unit for size, length in needs if length <= width), default=1)
 
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
-        images = {name: np.zeros((len(rows), *shape), dtype) for name, (shape, dtype) in self._slots.items()}
+        images = {
+            name: np.zeros((len(rows), self._slots(needs, width), *shape), dtype)
+            for name, (needs, shape, dtype) in self._arrays.items()
+        }
         for index, row in enumerate(rows):
             expansions = [self._images.expand(decode_image(data))[0] for example in row for data in example.media]
             for name in images if expansions else ():
                 array = np.concatenate([arrays[name] for arrays in expansions])
                 images[name][index, : len(array)] = array
         return super().collate(rows, width) | images
+
+
+class StreamedChat(VisionChat):
+    """Text for a model with images."""
+
+    def draft(self, columns: Columns, row: Row) -> Draft:
+        if (draft := super().draft(columns, row)).example.media:
+            raise ValueError("chats with images take their shapes from the whole data; leave mixture.streaming unset")
+        return draft
