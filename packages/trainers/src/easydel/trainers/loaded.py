@@ -67,7 +67,9 @@ def adapt_settings(settings: Settings, model: EasyDeLBaseModule, given: Collecti
     if settings.quantization.model and not packed:
         raise _disagreement("quantization.model", settings.quantization.model, "plain weights")
     if packed and not (settings.trainer.lora or lora.has_adapter(model)):
-        raise ValueError("The model's weights are quantized, and so frozen: add trainer.lora, or load plain ones.")
+        raise ValueError(
+            "The model's weights are quantized, and so frozen: add trainer.lora, or load plain ones (widen=True)."
+        )
     if settings.trainer.lora and lora.has_adapter(model):
         raise ValueError("The model has an adapter, which is trained further as it is: leave trainer.lora out.")
     _compare_runtimes(settings, runtime)

@@ -19,6 +19,7 @@ from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model.schema import MethodSettings, TrainerSettings
 from easydel.kernels import current_device
 from easydel.modules import lora
+from easydel.modules.vision_language import VisionLanguageModel, in_tower
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term, Terms
@@ -41,7 +42,7 @@ def assemble(job: Job[Method], resumes: bool = False) -> HyperGraph:
         add_data(graph, job.data.eval, "eval", trainer)
     source = method.add_host_nodes(graph, job)
     guide = load_guide(settings, method, model, job.loaded)
-    add_objective(graph, trainer, method, model, guide, source, job.total_steps)
+    add_objective(graph, trainer, method, model, guide, source, job.total_steps, job.data.text_only)
     return graph
 
 
@@ -72,6 +73,7 @@ def add_objective(
     guide: EasyDeLBaseModule | None,
     source: str,
     steps: int,
+    text_only: bool = False,
 ) -> None:
     """Adds all that is traced. `source` names the node that gives the batch."""
     if guide is not None:
@@ -93,6 +95,9 @@ def add_objective(
         return values
 
     trainable, schedule = lora.trainable_filter(model), build_schedule(trainer, steps)
+    # Weight decay would shrink a tower that never runs.
+    if idle := text_only and isinstance(model, VisionLanguageModel):
+        trainable = nnx.All(trainable, nnx.Not(in_tower))
     node = ModuleNode(
         model,
         forward,
@@ -102,7 +107,7 @@ def add_objective(
         clip_grad=trainer.clip_grad,
         dropout=method.dropout,
         stochastic_rounding=trainer.optimizer == "adamw_8bit",
-        save_frozen=False,
+        save_frozen=idle and not lora.has_adapter(model),  # A full run's checkpoint stays whole.
     )
     graph.add("model", node)
 

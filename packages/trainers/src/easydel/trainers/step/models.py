@@ -66,6 +66,8 @@ def check_model(settings: Settings, model: EasyDeLBaseModule) -> None:
 
 def load_trained_model(settings: Settings, **options: object) -> EasyDeLBaseModule:
     """The model as training starts. An adapter given in `model.adapter` is trained further."""
+    if not (settings.trainer.lora or settings.model.adapter):  # A checkpoint's packed weights can't be trained.
+        options["widen"] = True
     return _with_new_adapter(cast(EasyDeLBaseModule, build_model(settings, "model", **options)), settings)
 
 
