@@ -217,7 +217,7 @@ def test_a_run_keeps_and_pins_a_model_that_no_files_hold(tmp_path, llama, adapte
     assert weights(export(first.folder, tmp_path / "out")) == weights(whole.folder / "export")
 
 
-@heavy
+@pytest.mark.slow
 def test_a_loaded_classifier_takes_the_datas_classes(tmp_path, llama):
     rows = pd.DataFrame({"text": list("abcdef"), "label": pd.Categorical(["x", "y", "z"] * 2)})
     config = tiny.config(tmp_path, llama, trainer={"max_training_steps": 1})

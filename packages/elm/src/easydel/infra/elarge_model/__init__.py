@@ -2,6 +2,7 @@
 
 from .builders import build_model, find_model
 from .defaults import DEFAULTS
+from .elarge_model import eLargeModel
 from .files.writing import to_jsonable
 from .normalizer import materialize_base_config, normalize, resolve_task, validate
 from .problems import ConfigError
@@ -31,6 +32,7 @@ __all__ = [
     "coerce_dtype",
     "coerce_precision",
     "deep_merge",
+    "eLargeModel",
     "find_model",
     "infer_task_from_hf_config",
     "load_elm_config",
