@@ -1,0 +1,1 @@
+"""`easydel compare`: runs and scores, side by side. Nothing here imports JAX."""
