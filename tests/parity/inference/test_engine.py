@@ -11,7 +11,7 @@ from easydel.inference import Prompt, SamplingParams, eSurge
 from easydel.infra.factory import registry
 from easydel.modules import load_model
 from easydel.modules.layers import FixedState
-from tests.parity.models import suite, test_decoders, test_encoder_decoders, test_rotary, test_vision_language
+from tests.parity.models import suite, test_decoders, test_encoder_decoders, test_rotary
 from tests.parity.models.tiny import noise
 
 NEW = 14
@@ -19,7 +19,6 @@ NEW = 14
 GREEDY = SamplingParams(max_tokens=NEW, temperature=0, repetition_penalty=1.5, logprobs=0)
 # Four such sequences need more than twice these pages, and a prompt takes several steps.
 SMALL = {"max_model_len": 40, "max_num_seqs": 4, "page_size": 4, "num_pages": 14, "max_num_batched_tokens": 8}
-IMAGE = test_vision_language.IMAGE
 decoder = suite.each(
     test_decoders.FAMILIES | test_rotary.BY_LENGTH, slow=(*test_decoders.RECOMBINED, "gemma4_text-experts")
 )
@@ -29,7 +28,7 @@ QUICK_WITH_IMAGES = ("llava", "idefics3", "qwen2_vl", "gemma4", "qwen3_vl")
 
 def pytest_generate_tests(metafunc):
     if "seeing" in metafunc.fixturenames:
-        cases = {name: case for name, case in suite.families().items() if case.picture or name in QUICK_WITH_IMAGES[:3]}
+        cases = {name: case for name, case in suite.families().items() if case.picture}
         metafunc.parametrize("seeing", suite.sampled(cases, QUICK_WITH_IMAGES))
 
 
@@ -79,22 +78,13 @@ def test_text(decoder):
     check_every_way(eSurge(model, **SMALL | {"num_pages": pages}), prompts, expected)
 
 
-def picture(model_type, seed):
-    """The ids that stand for an image, and a processor's output for it."""
-    if model_type == "llava":
-        return [IMAGE] * 4, {"pixel_values": noise(4, 3, 8, 8)[seed][None]}
-    if model_type == "idefics3":
-        return [IMAGE] * 4, {"pixel_values": noise(4, 3, 16, 16)[seed][None, None]}
-    return [IMAGE] * 6, {"pixel_values": noise(4, 24, 24)[seed], "image_grid_thw": np.array([[1, 4, 6]])}
-
-
 def test_with_images(seeing, tmp_path):
     case, _, reference, model = suite.made(seeing, tmp_path)
     marks = inspect.signature(reference.forward).parameters.keys() & {"mm_token_type_ids", "token_type_ids"}
     prompts, expected = [], []
     # The first two differ only in their images. Qwen's images are always closed by a token of text.
     for seed, after in enumerate((3, 3, int(case.model_type.startswith("qwen")), 9)):
-        tokens, images = case.picture(seed) if case.picture else picture(case.model_type, seed)
+        tokens, images = case.picture(seed)
         prompts.append(Prompt([5, 9, 8, *tokens, *ids(0, after)], images))
         row = np.array([prompts[-1].ids])
         kinds = dict.fromkeys(marks, (row == model.config.image_token_id).astype(int))

@@ -9,15 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
 import transformers
-from flax import nnx
 from safetensors.numpy import load_file
 
 from easydel.modules import load_model
+from tests.parity.models import gradients
 
 TOLERANCE = {"atol": 1e-4, "rtol": 0}
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}  # torch's grouped product refuses odd sizes
@@ -124,7 +123,7 @@ def check_outputs(pair):
     np.testing.assert_allclose(np.asarray(getattr(model(**inputs), case.output)) * real, expected * real, **TOLERANCE)
 
 
-def check_outputs_and_gradients(pair, scratch):
+def check_outputs_and_gradients(pair, scratch, differentiate=gradients.differentiate):
     case, _, reference, model = pair
     inputs = case.inputs(reference.config)
     expected = getattr(reference(**tensors(inputs)), case.output)
@@ -132,17 +131,8 @@ def check_outputs_and_gradients(pair, scratch):
     direction = np.random.default_rng(1).standard_normal(expected.shape, np.float32) * real / expected.numel() ** 0.5
     reference.zero_grad()
     (expected * torch.from_numpy(direction)).sum().backward()
-
-    graph, weights, rest = nnx.split(model, nnx.Param, ...)
-
-    def loss(weights, inputs):
-        output = getattr(nnx.merge(graph, weights, rest)(**inputs), case.output)
-        return (output * direction).sum(), output
-
-    gradients, output = jax.jit(jax.grad(loss, has_aux=True))(weights, inputs)
-    np.testing.assert_allclose(np.asarray(output) * real, expected.detach().numpy() * real, **TOLERANCE)
-    # Exported as if they were weights, our gradients reach transformers' names and layouts.
-    nnx.merge(graph, gradients, rest).save_pretrained(scratch)
+    output = differentiate(model, inputs, case.output, direction, scratch)
+    np.testing.assert_allclose(output * real, expected.detach().numpy() * real, **TOLERANCE)
     ours = dict(case.load_reference(scratch).named_parameters())
     for name, parameter in reference.named_parameters():
         if parameter.requires_grad:

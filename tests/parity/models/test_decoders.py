@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from flax import nnx
+from safetensors.numpy import load_file, save_file
 
 from easydel.infra.factory import registry
 from easydel.modules import load_model
@@ -273,6 +274,41 @@ def test_balancing_loss(name, tmp_path):
     model = load_model(tmp_path)
     np.testing.assert_allclose(model.features(**inputs).aux_loss, expected, atol=1e-5)
     assert model.aux_loss_coef == reference.config.router_aux_loss_coef
+
+
+def test_gemma_4_keeps_the_key_weights_that_its_releases_hold_and_never_use(tmp_path):
+    FAMILIES["gemma4_text"].save(tmp_path)
+    tensors, lender = load_file(tmp_path / "model.safetensors"), "layers.3.self_attn."
+    tensors |= {n.replace(".3.", ".6."): t for n, t in tensors.items() if lender + "k" in n or lender + "v" in n}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    load_model(tmp_path).save_pretrained(tmp_path / "export")
+    np.testing.assert_equal(load_file(tmp_path / "export" / "model.safetensors"), tensors)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma4_text", "olmo3"])
+def test_a_new_rotary_base_is_the_full_layers_alone(name):
+    before = transformers.AutoConfig.for_model(name)
+    exported = registry.get_config(name).with_overrides(before.to_dict(), {"rope_theta": 123.0}).exported()
+    after, expected = type(before).from_dict(exported).rope_parameters, before.rope_parameters
+    assert after == {SLIDING: expected[SLIDING], FULL: expected[FULL] | {"rope_theta": 123.0}}
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "named"),
+    [
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 27}, "num_kv_shared_layers"),
+        ("gemma4_text", {"per_layer_config": {"05": {"sliding_window": 9}}}, "can't set sliding_window"),
+        ("gemma4_text", {"enable_moe_block": True}, "top_k_experts"),
+        ("llama4_text", {"layer_types": [SLIDING] * 48}, "chunked_attention"),
+        ("llama4_text", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused_by_name(name, values, named):
+    with pytest.raises(ValueError, match=named):
+        registry.get_config(name)(**values).decoder_spec()
 
 
 def test_transformers_gives_our_logits_for_an_export_of_random_weights(tmp_path):

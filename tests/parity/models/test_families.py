@@ -43,6 +43,13 @@ def test_no_family_is_left_out():
     assert ours == {case.model_type for case in suite.families().values()}
 
 
+def as_released(model_type, name, shape):
+    """transformers reads two layouts of these, and writes the new one. With no weights to go by, we take the other."""
+    if model_type in ("llava", "gemma3"):
+        return name.replace("vision_tower.", "vision_tower.vision_model."), shape
+    return name, (shape[0], shape[2], shape[1]) if model_type == "qwen3_vl_moe" and ".experts." in name else shape
+
+
 def test_names_and_shapes_at_a_published_size(declared, tmp_path, caplog):
     config = transformers.AutoConfig.for_model(declared.model_type, **declared.published)
     with torch.device("meta"):
@@ -58,7 +65,7 @@ def test_names_and_shapes_at_a_published_size(declared, tmp_path, caplog):
     stored = revert_weight_conversion(reference, held)  # as `save_pretrained` would write them
     theirs = {name: tuple(t.shape) for name, t in stored.items() if not matches(model.weight_table.carried, name)}
     ours = {name: e.stored_shape(e.variable.get_value().shape) for e in entries(model) for _, name in e.tensors()}
-    assert ours == theirs
+    assert ours == dict(as_released(declared.model_type, *tensor) for tensor in theirs.items())
 
 
 def test_packed_documents_stay_apart(packed, tmp_path):
@@ -104,13 +111,14 @@ def test_it_trains_with_an_adapter_that_peft_loads(trained, tmp_path):
     check_saved(case, model, tmp_path, our_output(case, model, reference.config))
 
 
-def test_a_mesh_gives_the_same_outputs_and_gradients(sharded, tmp_path):
-    sharded.save(tmp_path)
-    reference = sharded.load_reference(tmp_path)
-    inputs = sharded.inputs(reference.config)
-    real = suite.real_positions(getattr(reference(**suite.tensors(inputs)), sharded.output), inputs)
-    np.savez(tmp_path / "inputs.npz", **inputs, real=real)
-    command = [sys.executable, "-m", "tests.parity.models.on_a_mesh", tmp_path, sharded.output]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    child = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
+def test_outputs_and_gradients_on_a_mesh(sharded, tmp_path):
+    def in_a_child(model, inputs, name, direction, scratch):
+        np.savez(scratch / "inputs.npz", **inputs)
+        np.save(scratch / "direction.npy", direction)
+        command = [sys.executable, "-m", "tests.parity.models.gradients", tmp_path / "model", name, scratch]
+        environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+        child = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
+        assert child.returncode == 0, child.stderr
+        return np.load(scratch / "output.npy")
+
+    suite.check_outputs_and_gradients(suite.made(sharded, tmp_path / "model"), tmp_path, in_a_child)

@@ -151,5 +151,7 @@ class TwoRopesConfig(DecoderConfig):
         return Rotary.from_parameters(rope, self.attention_spec().head_dim, self.max_position_embeddings)
 
     def rope_spellings(self) -> dict[str, Any]:
-        own = {"rope_local_base_freq": self.sliding_rope()["rope_theta"]} if self.rope_local_base_freq else {}
-        return super().rope_spellings() | own | {"rope_parameters": {FULL: self.rope(), SLIDING: self.sliding_rope()}}
+        return super().rope_spellings() | {
+            "rope_local_base_freq": self.sliding_rope()["rope_theta"],
+            "rope_parameters": {FULL: self.rope(), SLIDING: self.sliding_rope()},
+        }

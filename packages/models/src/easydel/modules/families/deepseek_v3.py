@@ -27,7 +27,7 @@ class DeepseekExpertsConfig(DecoderConfig):
     def weight_table(self) -> WeightTable:  # type: ignore[override]
         # The layers for multi-token prediction follow the model's own.
         later = tuple(f"layers.{self.num_hidden_layers + n}" for n in range(self.num_nextn_predict_layers or 1))
-        return WeightTable(droppable=later, carried=later)
+        return WeightTable(carried=later)
 
     def has_experts(self, index: int) -> bool:
         return index >= self.first_k_dense_replace

@@ -167,7 +167,7 @@ class Gemma4TextConfig(TwoRopesConfig):
         # Releases hold key and value weights even for the layers that borrow theirs.
         borrowers = (index for index in range(self.num_hidden_layers) if self.lender(index) is not None)
         unused = tuple(f"layers.{index}.self_attn.[kv]_(proj|norm)" for index in borrowers)
-        return WeightTable(rename=_NAMES, droppable=unused, carried=unused)
+        return WeightTable(rename=_NAMES, carried=unused)
 
     def slides(self, index: int) -> bool:
         return self.listed_as_sliding(index, (index + 1) % 6 != 0) and index < self.num_hidden_layers - 1
