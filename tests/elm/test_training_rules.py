@@ -52,7 +52,6 @@ def check(write, easydel):
         ("model.task=zero-shot-image-classification trainer.total_batch_size=1", "must be at least 2"),
         ("trainer.trainer_type=reward trainer.sample_prompts=Hi", "doesn't generate text"),
         ("model.task=seq2seq mixture.pack_tokens=true", "can't be packed"),
-        ("model.task=image-text-to-text mixture.streaming=true trainer.max_steps=1", "chats with images"),
         ("mixture.streaming=true trainer.max_steps=1 trainer.num_train_epochs=1", "a stream has no length"),
         ("trainer.lora.target_modules=[]", "target_modules: is empty"),
         ("trainer.lora.target_modules=*_proj", "is not a regular expression"),

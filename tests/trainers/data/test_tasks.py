@@ -106,7 +106,7 @@ def test_labels_keep_the_model_s_classes_where_they_fit(bench, labels, config, n
 @pytest.mark.parametrize(
     ("labels", "settings", "cause"),
     [
-        ([0.5], {}, "row 1: 'label' must be one class"),
+        ([0.5], {"mixture": {"rules": 2}}, "row 1: 'label' must be one class"),
         ([None], {}, "row 1: 'label' is empty"),
         (["a"], {}, "only class"),
         ([0, 2], {"hf_config": {"num_labels": 2}}, "3 classes"),
@@ -234,6 +234,42 @@ class TestChatsWithImages:
             seeing.prepare(
                 [{"image": png("red"), "question": "<image><image>", "answer": "A"}], "vision_chat", hf_config=LLAVA
             )
+
+    def test_packed_rows_hold_their_images_in_order(self, seeing):
+        """An exchange with an image has 23 tokens, so a row of 50 has slots for two images."""
+        names = "red", "lime", "blue"
+        rows = [{"image": png(name), "question": "Q", "answer": name[0]} for name in names] + [{"text": "Plain"}]
+        batch = seeing.batch(rows, "vision_chat", 2, hf_config=LLAVA, max_length=50, mixture={"pack_tokens": None})
+        batch["input_ids"][batch["input_ids"] == 260] = ord("#")
+        exchanges = [f"user:####Q<|im_end|>assistant:«{name[0]}<|im_end|>»" for name in names]
+        assert documents([batch]) == [*exchanges, "P«lain<|im_end|>»"]
+        assert colours(batch["pixel_values"]) == [[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [0, 0, 0]]]
+
+    def test_edition_2_packs_only_if_asked(self, seeing):
+        rows = [{"image": png("red"), "question": "Q", "answer": "A"}] * 2
+        for asked, most in (None, 1), (True, 2):
+            batch = seeing.batch(rows, "vision_chat", 1, hf_config=LLAVA, mixture={"pack_tokens": asked, "rules": 2})
+            assert batch["segment_ids"].max() == most
+
+    @pytest.mark.parametrize("streaming", [False, True])
+    def test_text_alone_has_no_image_arrays(self, seeing, streaming):
+        name = seeing.write("text.jsonl", [{"text": "Plain"}, {"question": "Q", "answer": "A"}])
+        data = seeing.prepare(name, "vision_chat", hf_config=LLAVA, mixture={"streaming": streaming})
+        batch = next(iter(data.train.batches(0, 2)))
+        assert data.text_only and batch.keys() == {"input_ids", "segment_ids", "targets"}
+        assert documents([batch]) == ["P«lain<|im_end|>»", "user:Q<|im_end|>assistant:«A<|im_end|>»"]
+
+    def test_a_stream_refuses_an_image(self, seeing):
+        (seeing.folder / "red.png").write_bytes(png("red"))
+        name = seeing.write("chats.jsonl", [{"image": "red.png", "question": "Q", "answer": "A"}])
+        with pytest.raises(ValueError, match=r"line 1.*leave mixture.streaming unset"):
+            data = seeing.prepare(name, "vision_chat", hf_config=LLAVA, mixture={"streaming": True})
+            next(iter(data.train.batches(0, 1)))
+
+    @pytest.mark.parametrize("row", [{"text": "An <image> tag"}, {"input_ids": [65, 260, 66]}])
+    def test_text_may_not_take_a_neighbour_s_image(self, seeing, row):
+        with pytest.raises(ValueError, match="holds <image>, but no image"):
+            seeing.prepare([row], "vision_chat", hf_config=LLAVA)
 
     def test_an_image_is_never_cut(self, seeing):
         rows = [

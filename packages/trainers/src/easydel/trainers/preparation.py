@@ -11,6 +11,7 @@ from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data import check_sources, load_tokenizer, prepare_data
+from easydel.trainers.data.kinds.labels import SINGLE
 from easydel.trainers.data.length import run_length
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method, find_method
@@ -48,6 +49,8 @@ def prepare(
     if data.label_names:
         head["id2label"] = {str(index): name for index, name in enumerate(data.label_names)}
         head["label2id"] = {name: index for index, name in enumerate(data.label_names)}
+    if data.problem_type not in (None, SINGLE):  # transformers assumes that one, and earlier runs didn't record it.
+        head["problem_type"] = data.problem_type
     if task is TaskType.SEQUENCE_CLASSIFICATION and hf_config.get("pad_token_id") is None:
         head["pad_token_id"] = tokenizer.pad_id  # transformers finds a row's last token by it
     labelled = settings.with_value("model.extra_kwargs", settings.model.extra_kwargs | head)

@@ -1,6 +1,6 @@
 """What models say of whole batches. Log-probabilities come from the chunked kernels, which never form logits."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ class Scores(NamedTuple):
 
 
 class Classifier(Protocol):
+    config: Any
+
     def __call__(self, *args: jax.Array | np.ndarray, **inputs: jax.Array | np.ndarray) -> Logits: ...
 
 

@@ -12,6 +12,7 @@ from easydel.infra.elarge_model.methods.supervised import SupervisedSettings
 from easydel.kernels import linear_cross_entropy
 from easydel.modules.dual_encoder import DualEncoder
 from easydel.modules.encoder_decoder import EncoderDecoder
+from easydel.trainers.data.kinds.labels import REGRESSION
 from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
 from easydel.trainers.methods.scoring import Classifier
 
@@ -42,14 +43,22 @@ def _next_token(model: GenerativeModule, batch: Batch, inputs: Batch) -> Terms:
 
 
 def _classification(model: Classifier, batch: Batch, inputs: Batch) -> Terms:
-    """Cross-entropy on one label per text, image or sound."""
     output = model(**inputs)
-    logits, labels, valid = output.logits.astype(jnp.float32), batch["labels"].clip(min=0), batch["valid"]
-    values = {
-        "objective": over_rows(optax.softmax_cross_entropy_with_integer_labels(logits, labels), valid),
-        "accuracy": over_rows(logits.argmax(-1) == labels, valid),
-    }
-    return Terms(values, getattr(output, "aux_loss", None))
+    losses, correct = judge_logits(output.logits, batch["labels"], model.config.problem_type)
+    valid = batch["valid"]
+    accuracy = (jnp.zeros(()), jnp.zeros(())) if correct is None else over_rows(correct, valid)
+    return Terms({"objective": over_rows(losses, valid), "accuracy": accuracy}, getattr(output, "aux_loss", None))
+
+
+def judge_logits(logits: jax.Array, labels: jax.Array, problem: str | None) -> tuple[jax.Array, jax.Array | None]:
+    """Each row's loss, as transformers has it for this `problem_type`, and whether all of its classes are right."""
+    logits = logits.astype(jnp.float32)
+    if labels.ndim == 1:
+        labels = labels.clip(min=0)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels), logits.argmax(-1) == labels
+    if problem == REGRESSION:
+        return optax.squared_error(logits, labels).mean(-1), None
+    return optax.sigmoid_binary_cross_entropy(logits, labels).mean(-1), ((logits > 0) == (labels > 0.5)).all(-1)
 
 
 def _contrastive(model: DualEncoder, batch: Batch, inputs: Batch) -> Terms:

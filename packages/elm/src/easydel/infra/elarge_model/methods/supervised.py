@@ -17,10 +17,11 @@ class SupervisedSettings(MethodSettings):
 
     def check_task(self, settings: Settings, task: TaskType, found: Findings) -> None:
         check_watched(settings, ["perplexity" if task in WRITES_TEXT else "accuracy"], found)
-        if settings.mixture.pack_tokens and task is not TaskType.CAUSAL_LM:
+        if settings.mixture.pack_tokens and task not in (
+            TaskType.CAUSAL_LM,
+            TaskType.VISION_LM,
+            TaskType.IMAGE_TEXT_TO_TEXT,
+        ):
             found.obstacle("mixture.pack_tokens", f"the rows of {task.value} can't be packed; leave it unset")
-        if settings.mixture.streaming and task in (TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT):
-            why = "chats with images take their shapes from the whole data; leave it unset"
-            found.obstacle("mixture.streaming", why)
         if task is TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION:
             check_rows_to_compare(settings, "an image is matched with its text among those of a micro-batch", found)

@@ -120,6 +120,7 @@ class ServeSettings(Section):
 class EvalSettings(Section):
     metrics: list[str] = key("Reported beside the held-out loss: names, or `package.module:function`.", [])
     pattern: str | None = key("A regular expression. `exact_match` compares what it last captures in each text.")
+    labels: list[str] = key("The classes that a model such as CLIP chooses among. Unset: those in the data.", [])
     limit: int | float | None = key("Score only this many rows, of each task; below 1, that share of them.", gt=0)
     max_new_tokens: int | None = key("Tokens of a reply. Unset: the task's own limit, or 256.", ge=1, le=2**24)
     temperature: float | None = key("0 is greedy. Unset: the task's own, or greedy.", ge=0, le=10**6)
@@ -171,7 +172,7 @@ class MixtureSettings(Section):
     streaming: bool = key("Read rows as needed, with no cache. Needs `max_training_steps`.", False)
     skip_broken_rows: bool = key("Skip and count rows that can't be read, rather than stop.", False)
     cache_dir: str | None = key("Where tokenized data is kept. Unset: your cache folder.")
-    rules: int | None = key("The edition of the data rules. Unset: 2, or that of the run being resumed.", ge=1, le=2)
+    rules: int | None = key("The edition of the data rules. Unset: 3, or that of the run being resumed.", ge=1, le=3)
     batch_size: int | None = key(ge=1, read_as="trainer.total_batch_size")
     seed: int | None = key(ge=0, lt=2**32, read_as="trainer.seed")
     tokenization: TokenizationSettings = key("EasyDeL's place for the row length.")

@@ -70,14 +70,15 @@ class Kind(ABC):
 
     packs: ClassVar[bool] = False
     bucketed: ClassVar[bool] = True  # if not, every batch has one width
-    streams: ClassVar[bool] = True
     keeps_columns: ClassVar[bool] = False  # whether examples carry every column
     dropped_because = "none has a target within {} tokens; raise trainer.max_length, and check that they have replies"
     reads_files = False  # whether rows may name images or audio by relative paths
 
     def __post_init__(self) -> None:
         self.max_length = self.limits.max_length
+        self.packed = False  # whether a row may hold several examples
         self.label_names: list[str] | None = None
+        self.problem_type: str | None = None  # of a classifier, as transformers names it
 
     @cached_property
     def vocabulary(self) -> int:

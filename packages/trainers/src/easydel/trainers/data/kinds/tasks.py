@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,16 @@ from easydel.trainers.data.chat.passages import Passage, as_text_chat, joined, t
 from easydel.trainers.data.kinds.arrays import pad, padded_text, round_up, validity
 from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, Batch, Draft, Example, Kind, ids_of
 from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, filled_text, media_input
+from easydel.trainers.data.kinds.labels import LABELS, SINGLE, Head, declared_problem, notes_of, read_class, read_label
+from easydel.trainers.data.kinds.text_pairs import PairFrame, pair_columns
 from easydel.trainers.data.kinds.usage import needed
 from easydel.trainers.data.sources.columns import LABEL, PROMPT, REPLY, TEXT, Columns, as_text, find, unknown_columns
 from easydel.trainers.data.sources.readers import Row
 
-# Integer labels are class numbers unless they are too large for that, like years or postcodes.
-_MOST_NUMBERED_CLASSES = 1000
+SOURCES = ("source", "document", "article")
 
 
-class _Encoded(Kind):
+class Encoded(Kind):
     """A kind whose input is text or media, as the model's config tells."""
 
     media: MediaInput | None
@@ -62,35 +64,38 @@ class _Encoded(Kind):
         kept = np.delete(tokens, slice(self.max_length - suffix, len(tokens) - suffix)) if truncated else tokens
         return example._replace(first=kept, truncated=truncated)
 
-    def _inputs(self, rows: list[list[Example]], width: int) -> Batch:
+    def inputs(self, rows: list[list[Example]], width: int) -> Batch:
         return self.media.collate(rows) if self.media else padded_text(rows, width, self.tokenizer.pad_id)
 
 
-def _label(columns: Columns, name: str, row: Row) -> str:
-    label = filled_text(columns, name).strip()
-    if isinstance(columns[name], list) or re.fullmatch(r"-?\d*\.\d*[1-9]\d*", label):
-        raise ValueError(f"{name!r} must be one class, by name or number, not {columns[name]!r}")
-    if not (number := re.fullmatch(r"(-?\d+)(\.0*)?", label)):
-        return label
-    if row.classes and not 0 <= int(number[1]) < len(row.classes):
-        raise ValueError(f"the label {label} is none of the data set's {len(row.classes)} classes")
-    return row.classes[int(number[1])] if row.classes else number[1]
+class Labelled(Encoded):
+    """A text, two texts, an image or a recording, with its label. Editions 1 and 2 know only one text and one class."""
 
+    head: Head | None = None
 
-class Labelled(_Encoded):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._problem = declared_problem(self.hf_config) if self.limits.rules > 2 else SINGLE
+        self._has_types = self.limits.rules > 2 and (self.hf_config.get("type_vocab_size") or 0) > 1
+
     def draft(self, columns: Columns, row: Row) -> Draft:
-        name = find(columns, LABEL)
-        draft = self.media.draft(columns, row) if self.media else self._text(columns)
-        if not name or not draft:
+        if not (draft := self.draft_input(columns, row)) or not find(columns, LABELS):
             raise unknown_columns(columns, f"{self.media.columns[0] if self.media else 'text'} and label")
-        label = _label(columns, name, row)
-        if self.label_names:
-            self._index(label)
-        example = draft.example._replace(extra={"label": label})
-        used = {name, *(draft.used or ())}
-        return replace(draft, example=example, notes={"label": label, "classes": row.classes}, used=used)
+        return self.with_label(draft, columns, row)
 
-    def _text(self, columns: Columns) -> Draft | None:
+    def with_label(self, draft: Draft, columns: Columns, row: Row) -> Draft:
+        name = str(find(columns, LABELS))
+        label = read_label(columns, name, row, self.head.problem if self.head else self._problem)
+        if self.head:
+            self.head.encode(label)
+        example, notes = draft.example._replace(extra={"label": label}), notes_of(label) | {"classes": row.classes}
+        return replace(draft, example=example, notes=notes, used={name, *(draft.used or ())})
+
+    def draft_input(self, columns: Columns, row: Row) -> Draft | None:
+        if self.media:
+            return self.media.draft(columns, row)
+        if self.limits.rules > 2 and (pair := pair_columns(columns)):
+            return Draft([Passage(filled_text(columns, name)) for name in pair], used=pair)
         name = find(columns, TEXT)
         if not name and (chat := chat_of(columns)):
             if self.tokenizer.has_template:
@@ -102,50 +107,37 @@ class Labelled(_Encoded):
         name = name or find(columns, PROMPT)
         return Draft([text_passage(self.tokenizer, filled_text(columns, name))], used=[name]) if name else None
 
+    @cached_property
+    def _frame(self) -> PairFrame:
+        return PairFrame.of(self.tokenizer)
+
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
-        return [self._with_text(draft.example, tokens[0]) if tokens else draft.example]
+        if len(tokens) < 2:
+            return [self._with_text(draft.example, tokens[0]) if tokens else draft.example]
+        ids, boundary, truncated = self._frame.join(tokens[0], tokens[1], self.max_length)
+        return [Example(ids, extra={**draft.example.extra, "boundary": boundary}, truncated=truncated)]
 
     def survey(self, notes: Mapping[str, set[Any]]) -> None:
-        """Keep the model's classes where the labels fit them, so that its head stays of use."""
         super().survey(notes)
-        id2label = self.hf_config.get("id2label") or {}
-        own = [str(id2label[key]) for key in sorted(id2label, key=int)]
-        count = self.hf_config.get("num_labels") or len(own)
-        own = own if len(own) == count else [str(index) for index in range(count)]
+        self.head = (self.head or Head.fitting(notes, self.hf_config, self._problem)).reading(notes)
+        self.label_names, self.problem_type = self.head.names, self.head.problem
 
-        labels = {label.casefold(): label for label in sorted(notes.get("label", ()), reverse=True)}
-        numbers = [int(label) for label in labels] if all(map(str.isdecimal, labels)) else []
-        highest = max(numbers, default=_MOST_NUMBERED_CLASSES + count)
-        named = [list(names) for names in (own, *sorted(notes.get("classes", ()))) if names]
-        if fitting := [names for names in named if labels.keys() <= set(map(str.casefold, names))]:
-            self.label_names = fitting[0]
-        elif highest < count:
-            self.label_names = own
-        elif highest < _MOST_NUMBERED_CLASSES:
-            self.label_names = [str(index) for index in range(max(highest + 1, 2))]
-        else:
-            self.label_names = [labels[key] for key in sorted(labels)]
+    def inputs(self, rows: list[list[Example]], width: int) -> Batch:
+        batch = super().inputs(rows, width)
+        if self._has_types:
+            boundaries = np.array([(row[0].extra.get("boundary") if row else None) or width for row in rows])
+            batch["token_type_ids"] = batch["attention_mask"] * (np.arange(width) >= boundaries[:, None])
+        return batch
 
-        if not self.label_names:
-            raise ValueError("a stream can't be searched for its labels; set model.extra_kwargs.id2label")
-        if len(self.label_names) < 2:
-            raise ValueError(f"the only class is {self.label_names[0]!r}, but a classifier needs two or more")
-        if self.hf_config.get("num_labels") not in (None, len(self.label_names)):
-            raise ValueError(f"the data has {len(self.label_names)} classes, but num_labels is {count}; remove it")
-        self._indices = {str(index): index for index in range(len(self.label_names))}
-        self._indices |= {name.casefold(): index for index, name in enumerate(self.label_names)}
-
-    def _index(self, label: str) -> int:
-        if label.casefold() not in self._indices:
-            raise ValueError(f"the label {label!r} is none of the model's; set model.extra_kwargs.id2label")
-        return self._indices[label.casefold()]
+    def labels(self, rows: list[list[Example]]) -> np.ndarray:
+        assert self.head is not None
+        return np.stack([self.head.encode(row[0].extra["label"]) if row else self.head.blank for row in rows])
 
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
-        labels = [self._index(row[0].extra["label"]) if row else 0 for row in rows]
-        return self._inputs(rows, width) | {"labels": np.array(labels, np.int32), "valid": validity(rows)}
+        return self.inputs(rows, width) | {"labels": self.labels(rows), "valid": validity(rows)}
 
 
-class Seq2Seq(_Encoded):
+class Seq2Seq(Encoded):
     """Text or speech in (first, or media), text out (second)."""
 
     dropped_because = "every recording is longer than the model can hear; cut them into pieces"
@@ -174,7 +166,7 @@ class Seq2Seq(_Encoded):
             source, target = joined(chat._replace(messages=chat.messages[:-1])), chat.messages[-1]["content"] or ""
             used = needed(chat_of, columns)
         else:
-            names = find(columns, (*TEXT, "source", "document", "article")), find(columns, REPLY)
+            names = find(columns, (*TEXT, *SOURCES)), find(columns, REPLY)
             if not names[0] or not names[1]:
                 raise unknown_columns(columns, "prompt and completion, question and answer, or source and target")
             source, target = filled_text(columns, names[0]), filled_text(columns, names[1])
@@ -221,10 +213,14 @@ class Seq2Seq(_Encoded):
 
     def collate(self, rows: list[list[Example]], width: int) -> Batch:
         labels = [ids_of(row[0].second if row else NO_TOKENS) for row in rows]
-        return self._inputs(rows, width) | {"labels": pad(labels, self._label_width, IGNORED)}
+        return self.inputs(rows, width) | {"labels": pad(labels, self._label_width, IGNORED)}
 
 
-class ImageText(_Encoded):
+def caption_for(label: str) -> str:
+    return f"a photo of a {label}."
+
+
+class ImageText(Encoded):
     """An image and its caption. A label stands in for a missing caption."""
 
     bucketed = False
@@ -242,14 +238,17 @@ class ImageText(_Encoded):
         name, draft = find(columns, (*TEXT, *LABEL)), self.media.draft(columns, row)
         if not name or not draft:
             raise unknown_columns(columns, "image, and text or label")
-        text = f"a photo of a {_label(columns, name, row)}." if name in LABEL else filled_text(columns, name)
+        text = caption_for(read_class(columns, name, row)) if name in LABEL else filled_text(columns, name)
         return replace(draft, passages=[text_passage(self.tokenizer, text)], used=[name])
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         return [self._with_text(draft.example, tokens[0])]
 
-    def collate(self, rows: list[list[Example]], width: int) -> Batch:
+    def text_inputs(self, rows: list[list[Example]], width: int) -> Batch:
         text = padded_text(rows, self.max_length if self._fixed else width, self.tokenizer.pad_id)
         if self._fixed:
             text["attention_mask"][:] = 1
-        return text | self.media.collate(rows) | {"valid": validity(rows)}
+        return text
+
+    def collate(self, rows: list[list[Example]], width: int) -> Batch:
+        return self.text_inputs(rows, width) | self.media.collate(rows) | {"valid": validity(rows)}
