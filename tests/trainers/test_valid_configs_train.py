@@ -138,7 +138,7 @@ def start(settings):
     """All that `train` does before it loads weights."""
     check_training(settings)
     job = prepare(settings)
-    Evaluations(settings.trainer, job.method, job.data.eval is not None, Path(settings.trainer.save_directory))
+    Evaluations(job, Path(settings.trainer.save_directory))
     return job
 
 

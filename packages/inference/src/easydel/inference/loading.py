@@ -26,7 +26,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 @dataclass(frozen=True)
 class Opened:
-    """A model that writes text. Nothing has read its weights until `load` is called."""
+    """A model of which nothing has read the weights until `load` is called."""
 
     settings: Settings
     tokenizer: Tokenizer
@@ -34,6 +34,15 @@ class Opened:
 
 
 def open_model(
+    name: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()
+) -> Opened:
+    """What `open_any` gives, for a model that writes text."""
+    opened = open_any(name, adapter=adapter, overrides=overrides)
+    check_writes_text(opened.settings)
+    return opened
+
+
+def open_any(
     name: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()
 ) -> Opened:
     """`name` is a Hub id, a model's or an adapter's folder, or a run folder, which means its newest checkpoint.
@@ -45,21 +54,25 @@ def open_model(
     asked = _inspect(config, overrides).settings
     resolve = partial(_resolve, overrides=overrides)
     files = ModelFiles(name, asked.model.revision, asked.loader.token, asked.loader.cache_dir)
-    if files.folder and _is_of_a_run(files.folder):
+    if files.folder and is_of_a_run(files.folder):
         for point in entry_points(group="easydel.run_folders"):
             return point.load()(files.folder, adapter, resolve)
         raise ImportError(f"{name} is a run folder, which needs easydel-trainers: install that, or name an export")
     if files.find("config.json") or not files.find(_ADAPTER_CONFIG):
         files.config()  # A wrong name doesn't wait for JAX.
-        return open_config(resolve(config))
+        return open_settings(resolve(config))
     if asked.model.adapter:
         raise ValueError(f"{name} is an adapter already, and a model takes only one")
-    return open_config(resolve({"model": _adapted(files)}))
+    return open_settings(resolve({"model": _adapted(files)}))
 
 
 def open_config(settings: Settings) -> Opened:
-    """The model of a whole config, as its sections describe it."""
+    """The model of a whole config, as its sections describe it. It must write text."""
     check_writes_text(settings)
+    return open_settings(settings)
+
+
+def open_settings(settings: Settings) -> Opened:
     return Opened(settings, load_tokenizer(settings.model, settings.loader), partial(build_model, settings))
 
 
@@ -83,7 +96,7 @@ def default_sampling(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _inspect(config: Json, overrides: Sequence[str]) -> Inspection:
-    inspection = inspect_config(config | {"actions": ["serve"]}, overrides)
+    inspection = inspect_config(config | {"actions": ["serve"]}, overrides).for_scoring()
     if errors := inspection.errors():
         raise ConfigError(errors)
     return inspection
@@ -111,7 +124,7 @@ def _resolve(config: Json, overrides: Sequence[str]) -> Settings:
     return settings
 
 
-def _is_of_a_run(folder: Path) -> bool:
+def is_of_a_run(folder: Path) -> bool:
     """A run folder, or one of its checkpoints. Its `export` and `adapter` stand on their own."""
     own = any((folder / name).is_file() for name in ("config.json", _ADAPTER_CONFIG))
     for place in [folder] if own else folder.resolve().parents[:2]:

@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from easydel.trainers.evaluation import evaluate
+    from easydel.trainers.evaluation import evaluate, score
     from easydel.trainers.methods import Method, Terms
+    from easydel.trainers.prediction import predict
     from easydel.trainers.result import TrainResult
     from easydel.trainers.run.callbacks import Callback
     from easydel.trainers.shipping.exporting import export
     from easydel.trainers.training import train
 
-__all__ = ["Callback", "Method", "Terms", "TrainResult", "evaluate", "export", "train"]
+__all__ = ["Callback", "Method", "Terms", "TrainResult", "evaluate", "export", "predict", "score", "train"]
 
 _HOMES = {
     "Callback": "run.callbacks",
@@ -20,6 +21,8 @@ _HOMES = {
     "TrainResult": "result",
     "evaluate": "evaluation",
     "export": "shipping.exporting",
+    "predict": "prediction",
+    "score": "evaluation",
     "train": "training",
 }
 

@@ -55,7 +55,7 @@ def train(
     job = prepare(settings, method=method, loaded=model)
     if model is None:  # The bound is for a model that is laid out as the config says.
         check_memory(job)
-    evaluations = Evaluations(settings.trainer, job.method, job.data.eval is not None, folder)
+    evaluations = Evaluations(job, folder)
     export = folder / "export"
     with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
         resumption = Resumption(job, folder)

@@ -386,6 +386,7 @@ class Runner:
             if isinstance(node, MetricNode):
                 node.result = means.get(name)
         task.results = {"step": self.step, **{k if task.train else f"eval_{k}": v for k, v in means.items()}}
+        task.results |= task.measured
         if means and not task.train:
             self._record(dict(task.results))
 

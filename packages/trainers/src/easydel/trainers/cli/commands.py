@@ -1,15 +1,11 @@
 """The commands of `easydel` that need JAX. Each reads its arguments before it imports anything heavy."""
 
 import argparse
-import gc
-import json
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from easydel import trainers
-from easydel.inference.cli import add_model_arguments, add_reply_arguments, check_can_serve, serve_opened
-from easydel.infra.elarge_model import Settings
+from easydel.inference.cli import add_model_arguments, add_reply_arguments
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
 from easydel.infra.etils.terminal import Parser, say
 
@@ -41,38 +37,7 @@ def train(argv: list[str]) -> int:
             check_sources(settings)  # No restart would mend this.
             command = [sys.executable, "-m", "easydel.infra.elarge_model", "train", *argv]
             return launcher.launch(command, settings.trainer.save_directory)
-    return _status(trainers.train(settings, profile=args.profile))
-
-
-def evaluate(argv: list[str]) -> None:
-    """Prints held-out figures as JSON, for the run's newest checkpoint or, with none, for the model itself."""
-    parser = _parser("eval", evaluate)
-    add_config_arguments(parser)
-    settings = settings_from_arguments(parser.parse_intermixed_args(argv))
-    say(json.dumps(trainers.evaluate(settings)))
-
-
-def run(argv: list[str]) -> int:
-    """Carries out the config's actions in order."""
-    parser = _parser("run", run)
-    add_config_arguments(parser)
-    args = parser.parse_intermixed_args(argv)
-    settings = settings_from_arguments(args)
-    folder = Path(settings.trainer.save_directory)
-    if "serve" in settings.actions:
-        check_can_serve(settings.serve)
-    for action in settings.actions:
-        if action == "validate":
-            say(f"{args.config}: ok")
-        elif action == "eval":
-            say(json.dumps(trainers.evaluate(settings)))
-        elif action == "export":
-            say(f"The model is in {trainers.export(folder, folder / 'export')}")
-        elif action == "serve":
-            return _serve(settings)
-        elif status := _status(trainers.train(settings)):
-            return status
-    return 0
+    return trainers.train(settings, profile=args.profile).exit_status
 
 
 def export(argv: list[str]) -> None:
@@ -108,23 +73,5 @@ def generate(argv: list[str]) -> None:
     say()
 
 
-def _serve(settings: Settings) -> int:
-    """What the config has trained, or else its model."""
-    from easydel.inference.host.process import tune_process
-    from easydel.inference.loading import open_config
-    from easydel.trainers.shipping.opening import open_trained
-
-    if "train" not in settings.actions:
-        tune_process()
-        return serve_opened(open_config(settings), settings.model.name_or_path)
-    gc.collect()  # The engine sizes its cache by the memory that is free.
-    return serve_opened(open_trained(settings), settings.trainer.save_directory)
-
-
 def _parser(name: str, command: Callable[[list[str]], object]) -> argparse.ArgumentParser:
     return Parser(f"easydel {name}", description=command.__doc__)
-
-
-def _status(result: "trainers.TrainResult") -> int:
-    """A shell's status for a process that a signal ended, so that no script takes a stopped run for a finished one."""
-    return 128 + int(result.interrupted) if result.interrupted else 0

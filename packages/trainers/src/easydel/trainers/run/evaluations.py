@@ -1,50 +1,81 @@
 """Evaluation during a run, where it also picks the best checkpoint and stops a stalled run."""
 
-from collections.abc import Mapping
+import gc
+import math
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from easydel.core.hypergraph import HyperGraph, Node, Task
-from easydel.infra.elarge_model.schema import TrainerSettings
+from easydel.infra.elarge_model import find_model
+from easydel.infra.elarge_model.schema.metrics import ERRORS, figure_of, with_watched
+from easydel.trainers.data.kinds.labels import REGRESSION
+from easydel.trainers.data.sources.informs import open_sources
+from easydel.trainers.job import Job
 from easydel.trainers.methods import Method
 from easydel.trainers.process import tell
+from easydel.trainers.scoring.predictor import Subject
+from easydel.trainers.scoring.rows import Selection
+from easydel.trainers.scoring.scorer import Scorer
 
 HOLD_OUT = "set mixture.eval_fraction, or give a source eval_files or eval_split."
-_GREATER_IS_BETTER = ("accuracy", "margin", "reward")
+_GREATER_IS_BETTER = ("accuracy", "margin", "reward")  # of a method's own figures
+_LESS_IS_BETTER = re.compile(rf"(^|_)({'|'.join(ERRORS)}|loss|error|distance)(_|$)")  # of the metrics
+
+
+def held_out_scorer(job: Job[Method], metrics: Sequence[str]) -> Scorer | None:
+    """For the metrics that the method doesn't report itself. With no rows held out, it scores the training rows."""
+    if not (metrics := [metric for metric in metrics if metric not in job.method.metrics]):
+        return None
+    settings = job.resolved
+    rows = Selection(job.data.held_out) if job.data.eval else Selection.whole(open_sources(settings))
+    subject = Subject(settings, job.tokenizer, find_model(settings)[0], job.hf_config)
+    return Scorer(subject, rows.limited(settings.eval.limit), metrics)
 
 
 class Evaluations(Node):
     """A run's evaluations. It is a node, though in no task, so that checkpoints hold what it has seen."""
 
-    def __init__(self, trainer: TrainerSettings, method: Method, enabled: bool, folder: Path) -> None:
+    def __init__(self, job: Job[Method], folder: Path) -> None:
         super().__init__()
-        self.enabled, self.folder, self.trainer = enabled, folder, trainer
-        self.watched = "eval_" + trainer.metric_for_best_model.removeprefix("eval_")
-        greater = trainer.greater_is_better
-        self.sign = 1 if (self.watched.endswith(_GREATER_IS_BETTER) if greater is None else greater) else -1
+        trainer, method = job.resolved.trainer, job.method
+        self.enabled, self.folder, self.trainer = job.data.eval is not None, folder, trainer
         self.evaluation = Task(train=False, epochs=1, tags="eval", name="evaluation", print_results=False)
         self.latest: dict[str, float] = {}
         self.best: float | None = None
         self.misses = 0
 
-        # Validation knows the metrics of the built-in methods alone.
-        losses = list(method.weights) if len(method.weights) > 1 else []
-        known = [f"eval_{name}" for name in ("loss", *losses, *method.metrics)]
+        # Validation knows the figures of the built-in methods alone, and nothing of the labels.
+        own = ["loss", *(method.weights if len(method.weights) > 1 else ()), *method.metrics]
+        if job.data.problem_type == REGRESSION:
+            own = [name for name in own if name != "accuracy"]
+        metrics = with_watched(job.resolved.eval.metrics, trainer.metric_for_best_model, own)
+        self.watched = f"eval_{figure_of(trainer.metric_for_best_model.removeprefix('eval_'))}"
+        known = [f"eval_{name}" for name in (*own, *(figure_of(one) for one in metrics if one not in method.metrics))]
         if self.watched not in known:
             raise ValueError(f"trainer.metric_for_best_model is {self.watched}; this method has {', '.join(known)}.")
+        if (greater := trainer.greater_is_better) is None:
+            name = self.watched.removeprefix("eval_")
+            greater = name.endswith(_GREATER_IS_BETTER) if name in own else not _LESS_IS_BETTER.search(name)
+        self.sign = 1 if greater else -1
+        self._scorer = held_out_scorer(job, metrics) if self.enabled else None
 
     def evaluate(self, graph: HyperGraph) -> None:
         """Evaluates the current weights, unless that has been done."""
         step = graph.global_counters.steps["train"]
         if not self.enabled or self.latest.get("step") == step:
             return
+        if self._scorer:
+            self.evaluation.measured = self._scorer(graph["*/model"].module, quiet=True).figures
+            gc.collect()  # The engine's cache makes room for the next step.
         graph.exec_tasks([self.evaluation])
         self.latest = dict(self.evaluation.results)
         figures = (f"{key.removeprefix('eval_')} {value:.4f}" for key, value in self.latest.items() if key != "step")
         tell(f"Held-out {'after step ' + str(step) if step else 'before training'}: {', '.join(figures)}")
 
         score = self.sign * self.latest[self.watched]
-        if self.best is None or score > self.best:
+        if not math.isnan(score) and (self.best is None or score > self.best):
             self.best, self.misses = score, 0
             if self.trainer.keep_best:
                 graph.save_checkpoint(self.folder / "best")

@@ -48,6 +48,13 @@ def figure_of(metric: str) -> str:
     return re.split("[:.]", metric)[-1]
 
 
+def with_watched(metrics: Sequence[str], watched: str, own: Collection[str]) -> list[str]:
+    """With the metric that `metric_for_best_model` names, unless it is among the method's `own` figures."""
+    name = watched.removeprefix("eval_")
+    implied = name not in own and (name in NAMES or IMPORT_PATH.fullmatch(name))
+    return list(dict.fromkeys([*metrics, name] if implied else metrics))
+
+
 def names_for(outputs: Iterable[Output]) -> list[str]:
     return list(dict.fromkeys(name for output in outputs for name in METRICS[output]))
 

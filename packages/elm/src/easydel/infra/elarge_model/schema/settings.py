@@ -5,11 +5,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from easydel.infra.factory import TaskType
 
-from ..functions import IMPORT_PATH
 from ..problems import Findings
 from . import sections
 from .keys import Section, declared, key
-from .metrics import NAMES
+from .metrics import with_watched
 
 MODEL_SECTIONS = ("model", "reference_model", "teacher_model", "reward_model")
 PROMPT_LIMITS = ("trainer.max_prompt_length", "trainer.max_completion_length")
@@ -97,6 +96,9 @@ class Settings(Section):
     @property
     def metrics(self) -> list[str]:
         """Those of `eval.metrics`, and the one that chooses the best checkpoint, unless the method reports that."""
-        watched, own = self.trainer.metric_for_best_model.removeprefix("eval_"), self.trainer.method_traits.figures
-        implied = own is not None and watched not in own and (watched in NAMES or IMPORT_PATH.fullmatch(watched))
-        return list(dict.fromkeys([*self.eval.metrics, *([watched] if implied else [])]))
+        own = self.trainer.method_traits.figures  # If only the method itself knows them, `train` decides.
+        return (
+            self.eval.metrics
+            if own is None
+            else with_watched(self.eval.metrics, self.trainer.metric_for_best_model, own)
+        )

@@ -76,7 +76,8 @@ class Task(_Runnable):
         every: Pairs `(n, tasks)`: those tasks and callables run after every n-th step, before its checkpoint.
         print_results: False keeps an evaluation's results off the console, for a caller that prints its own.
 
-    `results` holds the mean loss and metrics once the task has ended.
+    `results` holds the mean loss and metrics once the task has ended. They are logged with any figures that the
+    caller has put in `measured`.
     """
 
     def __init__(
@@ -104,6 +105,7 @@ class Task(_Runnable):
         self.every = [(whole_number("the interval in every", n), Repeat(tasks, 1)) for n, tasks in every]
         self.epoch_size: int | None = None
         self.results: dict[str, float] = {}
+        self.measured: dict[str, float] = {}
         self.rewind()
 
     def __repr__(self) -> str:

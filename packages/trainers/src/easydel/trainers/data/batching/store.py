@@ -27,6 +27,7 @@ _COLUMNS = {
     "starts": "<i8",  # [examples + 1, 2]: in tokens and in blobs
     "opens": "?",  # [examples]: whether this is the first example of its row
     "keys": "<u8",  # [kept rows]: from what each says
+    "numbers": "<i8",  # [kept rows]: of each in its source
 }
 _PROBLEMS_KEPT = 3
 
@@ -53,6 +54,7 @@ def write_store(folder: Path, source: str, outcomes: Iterable[Outcome]) -> None:
             remarks.add(outcome.where, outcome.remarks)
             if outcome.examples:
                 files["keys"].write(struct.pack("<Q", outcome.key))
+                files["numbers"].write(struct.pack("<q", counts["rows"] - 1))
             if outcome.problem and len(problems) < _PROBLEMS_KEPT:
                 problems.append(outcome.problem)
             for path in outcome.draft.files:
@@ -147,6 +149,10 @@ class Store:
     @property
     def keys(self) -> np.ndarray:
         return self._columns["keys"]
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return self._columns["numbers"]
 
     def __getitem__(self, index: int) -> Example:
         if not 0 <= index < len(self):

@@ -1,0 +1,151 @@
+"""From the MODEL and the data that `eval` and `predict` are given to what they work on, with no config."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from easydel.core.hypergraph import find_checkpoint
+from easydel.inference.loading import is_of_a_run, open_any
+from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.elarge_model import Settings, find_model, load_settings
+from easydel.infra.elarge_model.problems import did_you_mean
+from easydel.infra.elarge_model.schema import EvalSettings
+from easydel.infra.elarge_model.schema.keys import declared
+from easydel.infra.elarge_model.schema.metrics import WRITES_TEXT
+from easydel.infra.elarge_model.validation import inspect_config
+from easydel.infra.factory import TaskType
+from easydel.infra.factory.hub import Json, ModelFiles
+from easydel.trainers.data.sources.columns import column_name, listed
+from easydel.trainers.data.sources.informs import open_sources
+from easydel.trainers.run.folder import read_config
+from easydel.trainers.run.stored import locate
+from easydel.trainers.run.weights import local_folder, weights_digest
+from easydel.trainers.scoring.predictor import Subject
+from easydel.trainers.scoring.rows import Selection
+
+_LONGEST_ROW = 4096  # tokens, unless trainer.max_length is given or the model has fewer positions
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_ANY_MODEL = {"model": {"name_or_path": "any"}, "actions": []}
+
+
+@dataclass(frozen=True)
+class Exam:
+    """A model and its rows. Nothing has read its weights until `load` is called."""
+
+    subject: Subject
+    rows: Selection
+    load: Callable[[], EasyDeLBaseModule]
+    run: Path | None
+    """The run folder, if MODEL is one."""
+    step: int | None
+    weights: Callable[[], Any]
+    """Gives JSON that changes with the weights."""
+
+
+def open_exam(
+    model: str | os.PathLike[str],
+    data: Any,
+    *,
+    adapter: str | os.PathLike[str] | None = None,
+    split: str | None = None,
+    format_fields: Mapping[str, str] | None = None,
+    overrides: Sequence[str] = (),
+    **options: Any,
+) -> Exam:
+    """`options` are keys of the `eval` section, and win over `overrides`."""
+    if not isinstance(model, str | os.PathLike):
+        raise ValueError(f"model is a {type(model).__name__}; give a Hub id, or the folder of a model or a run.")
+    if (path := Path(model).expanduser()).is_file():
+        raise ValueError(f"{model} is a file. MODEL is a Hub id, or the folder of a model, an adapter or a run.")
+    given = _eval_settings(options)
+    run, source = locate(path, None) if path.is_dir() and is_of_a_run(path) else (None, None)
+    inform = _inform(data, split, format_fields or {}, read_config(run) if run else None)
+    opened = open_any(model, adapter=adapter, overrides=overrides)
+    settings = opened.settings.with_value("eval", opened.settings.eval.model_copy(update=given))
+    task, _, hf_config = find_model(settings)
+    if task in (TaskType.BASE_MODULE, TaskType.BASE_VISION):
+        raise ValueError(f"{model} has no head, so it gives neither text nor classes. Train one, with model.task set.")
+
+    subject = Subject(settings, opened.tokenizer, task, hf_config)
+    if "max_length" not in settings.trainer.model_fields_set:
+        settings = settings.with_value("trainer.max_length", min(subject.context or _LONGEST_ROW, _LONGEST_ROW))
+    if not inform.get("content_field") and {"chosen", "rejected"} <= _column_names(inform):
+        if task in WRITES_TEXT:
+            inform["content_field"] = "chosen"
+        else:
+            trainer = {"trainer_type": "reward", "max_length": settings.trainer.max_length}
+            settings = settings.with_value("trainer", load_settings(_ANY_MODEL | {"trainer": trainer}).trainer)
+    settings = settings.with_value("mixture.informs", _with_data(inform).mixture.informs)
+    rows = Selection.whole(open_sources(settings)).limited(settings.eval.limit)
+
+    saved = source and find_checkpoint(source)
+
+    def weights() -> Any:
+        return [saved.step, saved.fingerprint] if saved else _weights(settings)
+
+    step = saved.step if saved else None
+    return Exam(subject._replace(settings=settings), rows, opened.load, run if run == source else None, step, weights)
+
+
+def _eval_settings(options: Json) -> Json:
+    if unknown := next((name for name in options if name not in declared(EvalSettings)), None):
+        raise ValueError(f"{unknown} is no key of the eval section{did_you_mean(unknown, declared(EvalSettings))}")
+    checked = inspect_config(_ANY_MODEL | {"eval": options}).for_scoring().accept().eval
+    return {name: getattr(checked, name) for name, value in options.items() if value is not None}
+
+
+def _with_data(inform: Json) -> Settings:
+    return load_settings(_ANY_MODEL | {"mixture": {"informs": [inform]}})
+
+
+def _inform(data: Any, split: str | None, renames: Mapping[str, str], run: Json | None) -> Json:
+    """Without `renames`, the columns mean what they did to the run, as far as the data has them."""
+    on_hub = split and isinstance(data, str) and _HUB_ID.fullmatch(data) and not Path(data).parent.exists()
+    inform = {"type" if on_hub else "data_files": data, "split": split}
+    names = _column_names(inform)
+    if missing := next((old for old, new in renames.items() if not {*map(column_name, (old, new))} & names), None):
+        raise ValueError(f"format_fields renames {missing!r}, but the data's columns are {listed(sorted(names))}.")
+    if renames or not run:
+        return inform | {"format_fields": dict(renames)}
+    for source in run["mixture"]["informs"]:
+        kept = {
+            old: new
+            for old, new in (source["format_fields"] or {}).items()
+            if {column_name(old), column_name(new)} & names
+        }
+        known = names | {column_name(name) for pair in kept.items() for name in pair}
+        field = (
+            source["content_field"]
+            if source["content_field"] and column_name(source["content_field"]) in known
+            else None
+        )
+        if field and run["trainer"]["trainer_type"] == "grpo":
+            kept, field = kept | {field: "prompt"}, None
+        if kept or field:
+            return inform | {"format_fields": kept, "content_field": field}
+    return inform
+
+
+def _column_names(inform: Json) -> set[str]:
+    """Those of the first row that can be read."""
+    (source,) = open_sources(_with_data(inform))
+    rows = source.rows()
+    if (first := next(rows, None)) is None:
+        raise ValueError(f"{source.name} is empty: it has no rows.")
+    values = next((row.values for row in chain([first], rows) if not isinstance(row.values, ValueError)), {})
+    return set(map(column_name, values)) if isinstance(values, Mapping) else {"text"}
+
+
+def _weights(settings: Settings) -> list[Any]:
+    model, loader = settings.model, settings.loader
+
+    def identity(name: str, revision: str | None) -> Any:
+        if folder := local_folder(name):
+            return weights_digest(folder)
+        return name, ModelFiles(name, revision, loader.token, loader.cache_dir).commit()
+
+    return [identity(model.name_or_path, model.revision), model.adapter and identity(model.adapter, None)]
