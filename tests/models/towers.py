@@ -41,6 +41,34 @@ ARCHITECTURES = {
             "vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 2},
         },
     ),
+    "qwen3_vl": (
+        "Qwen3VLForConditionalGeneration",
+        CHATS
+        | {
+            "text_config": CHATS["text_config"] | {"head_dim": 8, "rope_scaling": {"mrope_section": [2, 1, 1]}},
+            "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 32, "out_hidden_size": 16}
+            | {"num_heads": 2, "patch_size": 2, "num_position_embeddings": 9, "deepstack_visual_indexes": [0]},
+        },
+    ),
+    "gemma3": (
+        "Gemma3ForConditionalGeneration",
+        CHATS
+        | {"text_config": CHATS["text_config"] | {"head_dim": 8}, "vision_config": VISION | {"vision_use_head": False}}
+        | {"mm_tokens_per_image": 4, "boi_token_index": IMAGE_ID + 1, "eoi_token_index": IMAGE_ID + 2},
+    ),
+    "gemma4": (
+        "Gemma4ForConditionalGeneration",
+        CHATS
+        | {
+            "text_config": CHATS["text_config"]
+            | {"head_dim": 8, "global_head_dim": 8, "hidden_size_per_layer_input": 0},
+            "vision_config": TOWER
+            | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 1}
+            | {"position_embedding_size": 70},
+        }
+        | {"boi_token_id": IMAGE_ID + 1, "eoi_token_id": IMAGE_ID + 2},
+    ),
+    "mistral3": ("Mistral3ForConditionalGeneration", CHATS | {"vision_config": TOWER | {"patch_size": 2}}),
 }
 
 

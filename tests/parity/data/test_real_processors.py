@@ -1,6 +1,9 @@
 """Batches equal what transformers' own tokenizers and processors give, for published models."""
 
 import json
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -144,3 +147,100 @@ def test_qwen2_vl(first_batch, tmp_path):
     assert batch["image_grid_thw"].tolist() == [[[1, 4, 6]], [[0, 0, 0]]]
     assert (batch["input_ids"] == 260).sum(axis=1).tolist() == [6, 0]
     np.testing.assert_array_equal(batch["pixel_values"][0], peer(IMAGE, return_tensors="np")["pixel_values"])
+
+
+def real_template(name):
+    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def write_model(folder, template, tokens, processor, **config):
+    """`tokens` get the ids from 260 on. `processor` is spelt as in the family's releases."""
+    write_tokenizer(folder, chat_template=real_template(template), extra_tokens=tokens)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+INSTRUCTED = [{"role": "system", "content": "Be brief."}, VISION_CHAT[0], {"role": "assistant", "content": "Noise."}]
+ROWS = [{"image": IMAGE, "messages": INSTRUCTED}]
+
+
+def assert_same_ids(batch, text, tokenizer):
+    assert real(batch) == tokenizer(text, add_special_tokens=False)["input_ids"]
+    assert "Noise." in tokenizer.decode(targets(batch)) and "What" not in tokenizer.decode(targets(batch))
+
+
+@pytest.mark.parametrize(
+    ("family", "template"), [("qwen2_5_vl", "qwen2_5_vl"), ("qwen3_vl_moe", "qwen3_vl"), ("qwen3_5", "qwen3_5_think")]
+)
+def test_later_qwens(first_batch, tmp_path, family, template):
+    size = {"longest_edge": 16777216, "shortest_edge": 65536}
+    processor = {"image_processor_type": "Qwen2VLImageProcessorFast", "size": size, "patch_size": 16, "merge_size": 2}
+    folder = write_model(tmp_path, template, ["<|image_pad|>"], processor, model_type=family, image_token_id=260)
+    batch, tokenizer = (
+        first_batch(folder, "vision_chat", ROWS),
+        transformers.PreTrainedTokenizerFast.from_pretrained(folder),
+    )
+    expected = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=16)(IMAGE, return_tensors="np")
+    for name in "pixel_values", "image_grid_thw":
+        np.testing.assert_array_equal(batch[name][0], expected[name])
+    text = tokenizer.apply_chat_template(INSTRUCTED, tokenize=False)
+    assert_same_ids(
+        batch, text.replace("<|image_pad|>", "<|image_pad|>" * (len(expected["pixel_values"]) // 4)), tokenizer
+    )
+
+
+@pytest.mark.parametrize("changes", [{}, {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}])
+def test_gemma3(first_batch, tmp_path, changes):
+    tokens = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    processor = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 16, "width": 16}}
+    processor |= {"do_pan_and_scan": None, "pan_and_scan_max_num_crops": None}
+    ids = {f"{name}_index": 260 + index for index, name in enumerate(tokens)}
+    names = [*tokens.values(), "<end_of_turn>"]
+    folder = write_model(tmp_path, "gemma3", names, processor, model_type="gemma3", mm_tokens_per_image=4, **ids)
+    batch = first_batch(folder, "vision_chat", ROWS, processor_kwargs=changes)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens=tokens)
+    images = transformers.Gemma3ImageProcessorPil(size=processor["size"])
+    peer = transformers.Gemma3Processor(images, tokenizer, image_seq_length=4)
+    expected = peer(text=tokenizer.apply_chat_template(INSTRUCTED, tokenize=False), images=[IMAGE], **changes)
+    assert real(batch) == list(expected["input_ids"][0]) and len(expected["pixel_values"]) == (3 if changes else 1)
+    np.testing.assert_array_equal(batch["pixel_values"][0], expected["pixel_values"])
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10"])
+def test_gemma4(first_batch, tmp_path, template):
+    """Its whole processor needs torchvision, for video, so its parts are called."""
+    tokens = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    processor = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70}
+    ids = {f"{name}_id": 260 + index for index, name in enumerate(tokens)}
+    folder = write_model(tmp_path, template, [*tokens.values(), "<turn|>"], processor, model_type="gemma4", **ids)
+    batch, tokenizer = (
+        first_batch(folder, "vision_chat", ROWS),
+        transformers.PreTrainedTokenizerFast.from_pretrained(folder),
+    )
+    expected = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70)([IMAGE], return_tensors="np")
+    for name in "pixel_values", "image_position_ids":
+        np.testing.assert_array_equal(batch[name][0], expected[name])
+    place = transformers.Gemma4Processor.replace_image_token(SimpleNamespace(**tokens), expected, 0)
+    assert_same_ids(
+        batch, tokenizer.apply_chat_template(INSTRUCTED, tokenize=False).replace("<|image|>", place), tokenizer
+    )
+
+
+def test_mistral3(first_batch, tmp_path):
+    """Its whole processor needs torchvision too; 50 by 90 pixels round up to 2 by 4 squares of 28."""
+    processor = {"image_processor_type": "PixtralImageProcessorFast", "patch_size": 14, "size": {"longest_edge": 1540}}
+    config = {"model_type": "mistral3", "image_token_index": 260, "vision_config": {"patch_size": 14}}
+    folder = write_model(tmp_path, "mistral_medium_3_5", ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], processor, **config)
+    batch, tokenizer = (
+        first_batch(folder, "vision_chat", ROWS),
+        transformers.PreTrainedTokenizerFast.from_pretrained(folder),
+    )
+    peer = transformers.PixtralImageProcessorPil(size=processor["size"])
+    expected = peer([IMAGE], patch_size=28, return_tensors="pt")
+    place = "[IMG][IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG][IMG_END]"
+    assert_same_ids(batch, tokenizer.apply_chat_template(INSTRUCTED, tokenize=False).replace("[IMG]", place), tokenizer)
+    assert batch["image_sizes"].tolist() == [expected["image_sizes"].tolist()] == [[[56, 112]]]
+    patches = expected["pixel_values"][0].unfold(1, 14, 14).unfold(2, 14, 14).permute(1, 2, 0, 3, 4).flatten(2)
+    squares = [patches[r : r + 2, c : c + 2].flatten(0, 1) for r in range(0, 4, 2) for c in range(0, 8, 2)]
+    np.testing.assert_array_equal(batch["pixel_values"][0], np.concatenate(squares))

@@ -86,6 +86,9 @@ class VisionChat(Tokens):
         if self.limits.rules > 1:
             check_messages(chat.messages)
         messages, images = with_image_parts(chat.messages, listed)
+        if self.limits.rules > 2:  # Some templates take parts only from the user.
+            pairs = zip(messages, chat.messages, strict=True)
+            messages = [parted if {"type": "image"} in parted["content"] else given for parted, given in pairs]
         media = [read_media(image, row.folder) for image in images]
         expansions = [self._images.expand(decode_image(item.data)) for item in media]
 
