@@ -91,6 +91,22 @@ def test_log_probabilities_of_prompt_and_reply(engine, logits, count):
             np.testing.assert_allclose([one.logprob, *one.top.values()], expected[[one.token_id, *one.top]], atol=1e-4)
 
 
+def test_a_prompt_is_scored_from_an_offset_on_its_cached_start(engine, logits):
+    context, asked = PROMPTS[3][::-1], {"max_tokens": 0, "prompt_logprobs": 0, "last_token_alternatives": [9, 3]}
+    prompts = [
+        [*context, 5],
+        [*context, *PROMPTS[1]],
+        [*context, *PROMPTS[3][:47]],
+    ]  # The last is one too long to read.
+    results = engine.generate(prompts, SamplingParams(prompt_logprobs_from=50, n=2, **asked))
+    assert [result.cached_tokens for result in results] == [0, 48, 48]
+    for prompt, result in zip(prompts, results, strict=True):
+        places, wanted = [*range(49, len(prompt) - 1), -1, -1], [*prompt[50:], 9, 3]
+        assert [one.token_id for one in result.prompt_logprobs] == wanted
+        expected = log_softmax(logits(prompt[:-1]), -1)[places, wanted]
+        np.testing.assert_allclose([one.logprob for one in result.prompt_logprobs], expected, atol=1e-4)
+
+
 def test_penalties_see_every_token_so_far(engine, logits):
     params = replace(GREEDY, repetition_penalty=1.3, presence_penalty=-1.0, frequency_penalty=0.4, logit_bias={7: 2})
     prompt, reply = PROMPTS[2], []
@@ -169,9 +185,12 @@ def test_a_listener_that_fails_harms_no_other_request(engine, logits, listener):
         ("Hi", {"json_schema": {"type": "array", "items": {"$ref": "#"}, "minItems": 1}}, "can't be used: parser"),
         ("Hi", {"json_schema": {"type": "string", "pattern": "(a"}}, "unclosed group"),
         ("Hi", {"json_schema": {"title": "x" * 100_000}}, "limit is 100,000"),
+        ([1] * 98, {"max_tokens": 0, "prompt_logprobs": 0}, "98 tokens and 0 new"),
+        ("Hi", {"prompt_logprobs": 0, "last_token_alternatives": [260]}, "alternatives has the token 260"),
+        ("Hi", {"prompt_logprobs_from": 2}, "need prompt_logprobs"),
         (Prompt([1], {"pixel_values": np.zeros(3)}), {}, "pixel_values"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_bad_request_is_refused_and_starts_no_other(engine, prompt, settings, message):
     before = engine.stats()

@@ -1,12 +1,17 @@
 """The gated delta rule and Mamba-2's scan, against their definitions in float64."""
 
 import itertools
+import os
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 from easydel.kernels import _trial, compiling_for, gated_delta_rule, mamba2_scan
 from easydel.kernels._recurrence.trial import RecurrenceTrial
@@ -172,3 +177,18 @@ def test_the_check_before_first_use_passes(delta, dtype):
 def test_refusals(case, change, message):
     with pytest.raises(ValueError, match=message):
         apart(**case.draw()[0] | case.options | change)
+
+
+@pytest.mark.heavy
+def test_on_a_mesh():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+    command = [sys.executable, "-m", "tests.kernels.test_recurrence"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    # The devices of tp take a group each, and those of sp share its heads. Then sizes that divide less well.
+    with jax.set_mesh(Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("fsdp", "tp", "sp"))):
+        assert_exact(packed(True, batch=2, heads=4, segment_ids=PACKED[:2]), operation, oracle)
+        assert_exact(packed(False, groups=1), operation, oracle)

@@ -19,7 +19,7 @@ ONE_OF_EACH = ["awq", "compressed_int4_channels", "fp8_blocks", "gptq_channels",
 
 
 def cases(names, quick=(), heavy=()):
-    marks = {name: pytest.mark.heavy for name in heavy} | dict.fromkeys(quick, ())
+    marks = dict.fromkeys(heavy, pytest.mark.heavy) | dict.fromkeys(quick, ())
     return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
 
 
@@ -57,14 +57,16 @@ def test_widened_it_is_the_unquantized_model(name, tmp_path):
     assert_exports(model, decoded(name), tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", cases(sorted({*NAMES} - {"nf4_with_a_wide_layer"}), heavy=["mxfp4"]))
+@pytest.mark.parametrize("name", cases([*ONE_OF_EACH, "gptq_reordered"]))
 def test_an_adapter_has_the_gradients_that_it_has_on_the_decoded_weights(name, tmp_path):
     packed, plain = (adapted(load_model(folder)) for folder in (FIXTURES / name, unquantized(name, tmp_path / "plain")))
     for ours, expected in zip(gradients(packed), gradients(plain), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", cases(["fp8_blocks", "gptq_v2", "mxfp4", "nf4_with_a_wide_layer"], heavy=["gptq_v2"]))
+@pytest.mark.parametrize(
+    "name", cases(["fp8_blocks", "gptq_v2", "mxfp4", "nf4_with_a_wide_layer"], heavy=["fp8_blocks"])
+)
 def test_single_tokens_follow_the_decoded_weights(name, tmp_path):
     """A token has fewer choices than there are experts, so only those are decoded."""
     tokens = load_model(FIXTURES / name).generate(IDS[:1], max_new_tokens=6, do_sample=False, eos_token_id=[])

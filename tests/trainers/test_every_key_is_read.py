@@ -16,6 +16,7 @@ READERS = (
     "inference/src/**/engine.py",
     "inference/src/**/loading.py",
     "inference/src/**/host/*.py",
+    "inference/src/**/harness/*.py",
     "models/src/easydel/infra/**/*.py",
     "elm/src/**/builders.py",
     "elm/src/**/normalizer.py",

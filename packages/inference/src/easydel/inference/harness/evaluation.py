@@ -21,7 +21,7 @@ from easydel.infra.elarge_model import Settings, find_model
 from easydel.modules.decoder.tasks import CausalLM
 
 from ..host.reports import check_report, write_report
-from ..loading import Opened, check_writes_text, open_config
+from ..loading import Opened, open_config
 from .generation import sampling_params
 from .model import EasyDeLLM
 from .tasks import load_tasks
@@ -64,7 +64,6 @@ class Evaluation:
     def __init__(self, opened: Opened, tasks: Names, output_path: Output, own_weights: bool = True) -> None:
         self._settings = settings = opened.settings
         self._output = None if output_path is None else Path(output_path).expanduser()
-        check_writes_text(settings)
         if self._output:
             check_report(self._output, _MARK)
         if settings.eval.apply_chat_template:
