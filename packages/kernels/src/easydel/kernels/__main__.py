@@ -20,12 +20,13 @@ from ._paged_attention import back_ends as paged
 from ._paged_attention import problem as paged_problem
 from ._paged_attention.trial import PagedTrial
 from ._platform import offered
+from ._recurrence.trial import RecurrenceTrial
 from ._rms_norm.trial import NORMS, NormTrial
 from ._trial import Trial
 
 
 def trials(device: Device) -> Iterator[tuple[Trial, list[str]]]:
-    """Calls of a 1B model and of a 30B one with experts, with the kernels that take them. A CPU's are smaller."""
+    """Calls of a 1B model, a hybrid and a 30B one with experts, with their kernels. A CPU's are smaller."""
     dtype, shrink = (jnp.float32, 8) if device.backend == "cpu" else (jnp.bfloat16, 1)
     precision = "highest" if device.backend == "cpu" else None
     tokens, width = 4096 // shrink, 2048 // shrink
@@ -45,6 +46,8 @@ def trials(device: Device) -> Iterator[tuple[Trial, list[str]]]:
         settings = paged_problem.Options(4, 128, UNLIMITED, 1.0, None, precision, device, False)
         serving = PagedTrial(rows_and_length, (64, 128), width // 256, (128, 128), dtype, dtype, precision, settings)
         yield serving, paged.candidates(*serving.problem(*serving.inputs()), None)
+    for delta, heads, dims in (True, (16 // shrink, 2), (128, 128)), (False, (1, 64 // shrink), (128, 64)):
+        yield RecurrenceTrial(delta, (1, tokens, *heads), dims, dtype, precision), ["chunked"]
     for float8 in (False, True) if device.capability >= 89 else (False,):
         experts = GroupedTrial(8 * tokens, (128 // shrink, width, 768 // shrink), dtype, precision, float8=float8)
         yield experts, grouped.candidates(experts.weights, experts.options, None)
