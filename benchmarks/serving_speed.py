@@ -24,12 +24,12 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from benchmarks.llama_gguf import write_gguf
 from benchmarks.report import table
 from benchmarks.steppers import Workload
 from easydel.inference.host.process import tune_process
 from easydel.infra.base_module.text import Tokenizer
 from easydel.modules import load_model
+from easydel.trainers.shipping.gguf.writing import GGUFFile
 
 AT_ONCE, CONTEXT = 32, 1280
 Work = list[tuple[list[int], int]]  # prompts, and the lengths of their replies
@@ -112,7 +112,7 @@ def main() -> None:
     pairs = [[[(start + tokenizer.encode(next(questions))[:16], 1)] for _ in range(2)] for start in shared]
 
     with tempfile.TemporaryDirectory() as scratch:
-        write_gguf(args.model, gguf := Path(scratch, "model.gguf"))
+        GGUFFile(load_model(args.model), tokenizer, "fp32").write(gguf := Path(scratch, "model.gguf"), args.model)
         ours = [sys.executable, "-m", "easydel.infra.elarge_model", "serve", args.model, "loader.dtype=fp32"]
         ours += [f"esurge.max_model_len={CONTEXT}", "--served-model-name", "model"]
         theirs = [args.llama_server, "-m", str(gguf), "-np", str(AT_ONCE), "-c", str(AT_ONCE * CONTEXT)]

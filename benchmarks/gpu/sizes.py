@@ -18,7 +18,15 @@ class Sizes:
     experts: int = 0
     chosen: int = 1
     repeats: int = 10
-    suites: tuple[str, ...] = ("attention", "loss", "rms_norm", "grouped_matmul", "float8", "paged_attention", "recurrence")
+    suites: tuple[str, ...] = (
+        "attention",
+        "loss",
+        "rms_norm",
+        "grouped_matmul",
+        "float8",
+        "paged_attention",
+        "recurrence",
+    )
     peers: tuple[str, ...] = ("torch-liger", "torch-compiled")
 
     @property

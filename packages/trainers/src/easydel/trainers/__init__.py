@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from easydel.trainers.result import TrainResult
     from easydel.trainers.run.callbacks import Callback
     from easydel.trainers.shipping.exporting import export
+    from easydel.trainers.shipping.pushing import push
     from easydel.trainers.training import train
 
-__all__ = ["Callback", "Method", "Terms", "TrainResult", "evaluate", "export", "predict", "score", "train"]
+__all__ = ["Callback", "Method", "Terms", "TrainResult", "evaluate", "export", "predict", "push", "score", "train"]
 
 _HOMES = {
     "Callback": "run.callbacks",
@@ -22,6 +23,7 @@ _HOMES = {
     "evaluate": "evaluation",
     "export": "shipping.exporting",
     "predict": "prediction",
+    "push": "shipping.pushing",
     "score": "evaluation",
     "train": "training",
 }

@@ -25,7 +25,7 @@ from easydel.trainers.run.folder import check_nothing_is_lost, check_usable, rea
 from easydel.trainers.run.loop import fit
 from easydel.trainers.run.resuming import Resumption
 from easydel.trainers.shipping.export_folder import export_is_current, read_mark
-from easydel.trainers.shipping.exporting import check_destination, write_model
+from easydel.trainers.shipping.exporting import Exporter
 from easydel.trainers.step.assembly import assemble
 from easydel.trainers.step.untrained_tokens import warn_of_untrained_tokens
 
@@ -56,15 +56,17 @@ def train(
     if model is None:  # The bound is for a model that is laid out as the config says.
         check_memory(job)
     evaluations = Evaluations(job, folder)
-    export = folder / "export"
+    export, form = folder / "export", settings.trainer.export_form
+    exporter = Exporter(form, job.tokenizer, job.resolved.model, folder)
     with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
         resumption = Resumption(job, folder)
         resumption.check()
         if resumption.saved is None:
             check_nothing_is_lost(folder, same_run=read_mark(export).get("run") == resumption.identity)
-        check_destination(export, job.config, job.tokenizer, force=True)
+        exporter.check(export, job.config, job.hf_config, force=True)
         tell(f"{job.data.summary()}\n{job.length_summary}")
         graph = assemble(job, resumes=resumption.saved is not None)
+        exporter.check_model(graph["*/model"].module)
         warn_of_untrained_tokens(job, graph["*/model"].module)
         write_config(folder, job.resolved)
         trained, step = fit(graph, job, resumption, evaluations, watching, profile)
@@ -72,9 +74,9 @@ def train(
         stopped_by = str(graph.interrupted) if called and step < job.total_steps else None
         if not (interrupted := None if called else cast(int | None, graph.interrupted)):
             origin = {"run": resumption.identity, "step": step}
-            write_model(trained, job.tokenizer, job.resolved.model, export, origin, folder / "adapter")
-            tell(f"The trained model is in {export}")
-        elif export.is_dir() and not export_is_current(folder):
+            exporter.write(trained, step, export, origin, inside=False)
+            tell(f"The trained model is in {folder / 'adapter' if form.format == 'adapter' else export}")
+        if (interrupted or form.format == "adapter") and export.is_dir() and not export_is_current(folder, exact=False):
             tell(f"{export} is still that of an earlier step.")
         history = read_history(folder)
     return TrainResult(trained, folder, step, evaluations.latest, interrupted, job.tokenizer, history, stopped_by)

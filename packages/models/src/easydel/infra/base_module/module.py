@@ -26,6 +26,7 @@ from .flops import mixing_flops, weight_flops
 from .hf.carried import Carried, set_aside
 from .hf.export import export, json_bytes
 from .hf.loading import declare, fill, quantize, separate_layers
+from .hf.precision import precision_for
 from .hf.source import Source
 from .hf.table import NamedWeights, entries
 from .lora.factors import trainable_filter
@@ -164,17 +165,19 @@ class EasyDeLBaseModule(NamedWeights):
         tokenizer: Tokenizer | None = None,
         stop_ids: Iterable[int] = (),
         max_shard_bytes: int = 2 * 10**9,
+        dtype: DTypeLike | None = None,
     ) -> None:
-        """Writes a folder that transformers loads, in the parameter dtype and with any adapter merged.
+        """Writes a folder that transformers loads, with any adapter merged.
 
+        `dtype` is float32, bfloat16, float16 or "fp8", which is compressed-tensors; None is the parameter dtype.
         Tensors of the checkpoint that the model doesn't run, such as an audio tower, are copied into it.
         With no `tokenizer`, the folder keeps its own, or else gets the one that the model was loaded with.
         `stop_ids` and `tokenizer`'s join those in the generation config. Call it in every process.
         """
         if "://" in os.fspath(folder):
             raise ValueError(f"{folder} is a URL: save to a local or mounted folder, and copy it from there")
-        dtype = jax.numpy.dtype(self.runtime.param_dtype).name
-        config = self.config.exported() | {"architectures": [type(self).__name__], "dtype": dtype, "torch_dtype": dtype}
+        precision = precision_for(self, dtype)
+        config = self.config.exported() | {"architectures": [type(self).__name__]} | precision.config()
         for stale in ("auto_map", "_name_or_path"):
             config.pop(stale, None)
         folder = Path(folder).expanduser()
@@ -186,7 +189,7 @@ class EasyDeLBaseModule(NamedWeights):
             files |= self._text_files.contents
             with contextlib.suppress(ValueError):  # A damaged tokenizer is copied, and doesn't cost the weights.
                 files = with_same_ids(files, config, RULES)
-        export(self, self._carried, folder, files, max_shard_bytes)
+        export(self, self._carried, folder, files, precision, max_shard_bytes)
         if tokenizer and jax.process_index() == 0:
             tokenizer.check_leftovers(folder)
 

@@ -51,7 +51,8 @@ def run(argv: list[str]) -> int:
             case "eval":
                 say(json.dumps(_run_tasks(settings, trained, options) if options else trainers.evaluate(settings)))
             case "export":
-                say(f"The model is in {trainers.export(folder, folder / 'export')}")
+                form = settings.trainer.export_form._asdict()
+                say(f"The model is in {trainers.export(folder, folder / 'export', **form)}")
             case "serve":
                 served = settings.trainer.save_directory if trained else settings.model.name_or_path
                 return serve_opened(_open(settings, trained), served)

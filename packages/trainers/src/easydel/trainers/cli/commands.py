@@ -7,6 +7,7 @@ from collections.abc import Callable
 from easydel import trainers
 from easydel.inference.cli import add_model_arguments, add_reply_arguments
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
+from easydel.infra.elarge_model.exports import EXPORT_FORMATS, ExportForm
 from easydel.infra.etils.terminal import Parser, say
 
 _LAUNCH_OPTIONS = {
@@ -41,14 +42,27 @@ def train(argv: list[str]) -> int:
 
 
 def export(argv: list[str]) -> None:
-    """Writes a checkpoint as a Hugging Face folder."""
+    """Writes a checkpoint as a Hugging Face folder, a PEFT adapter or a GGUF file."""
     parser = _parser("export", export)
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
-    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument("out", metavar="OUT", help="the folder to write; for GGUF, also a name that ends in .gguf")
     parser.add_argument("--checkpoint", metavar="STEP", help="a step, or `best`; the default is the newest")
     parser.add_argument("--force", action="store_true", help="also replace files that are not of an earlier export")
+    parser.add_argument("--format", choices=EXPORT_FORMATS, default="hf", help="default: hf, with any adapter merged")
+    parser.add_argument("--dtype", help="fp32, bf16 or fp16; fp8 for hf; q8_0 for gguf (default: as it was trained)")
     args = parser.parse_args(argv)
-    say(f"The model is in {trainers.export(args.run, args.out, args.checkpoint, force=args.force)}")
+    form = ExportForm.of(args.format, args.dtype)._asdict()
+    say(f"The model is in {trainers.export(args.run, args.out, args.checkpoint, force=args.force, **form)}")
+
+
+def push(argv: list[str]) -> None:
+    """Uploads a model to the Hugging Face Hub, with the token of `hf auth login` or HF_TOKEN."""
+    parser = _parser("push", push)
+    parser.add_argument("folder", metavar="FOLDER", help="an export, an adapter, or a run folder")
+    parser.add_argument("repo", metavar="REPO", help="OWNER/NAME; it is made if it doesn't exist")
+    parser.add_argument("--public", action="store_true", help="let anyone see it")
+    args = parser.parse_args(argv)
+    say(f"The model is at {trainers.push(args.folder, args.repo, public=args.public)}")
 
 
 def generate(argv: list[str]) -> None:

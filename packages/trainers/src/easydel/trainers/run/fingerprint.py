@@ -20,12 +20,17 @@ from easydel.trainers.run.weights import files_digest, local_folder, sampled_ide
 
 logger = logging.getLogger(__name__)
 
-_FREE_TO_CHANGE = (
+FREE_TO_CHANGE = (
     *("max_training_steps", "num_train_epochs"),
     *("save_directory", "save_steps", "save_total_limit"),
     *("log_steps", "use_wandb", "wandb_project"),
     *("evaluation_steps", "eval_batch_size", "early_stopping_patience", "keep_best"),
     *("metric_for_best_model", "greater_is_better", "sample_prompts", "sample_max_new_tokens"),
+)
+# These came after the first release, so a plug-in may have a key of the same name, which is like its others.
+OURS_FREE_TO_CHANGE = (
+    *("deterministic", "save_interval_minutes", "sample_system_prompt", "callbacks"),
+    *("export_dtype", "export_format"),
 )
 _BARE = {"model": {"name_or_path": "any"}}
 _MOST_LISTED = 8
@@ -52,13 +57,17 @@ def fingerprint_of(job: Job) -> Json:
 
 def trainer_keys(settings: Settings) -> Json:
     """Defaults are left out, so that a key added later changes no fingerprint."""
-    trainer, defaults = (to_jsonable(one, import_paths=False)["trainer"] for one in (settings, load_settings(_BARE)))
-    for name in "deterministic", "save_interval_minutes", "sample_system_prompt", "callbacks":
+    trainer, defaults = to_jsonable(settings, import_paths=False)["trainer"], trainer_defaults()
+    for name in OURS_FREE_TO_CHANGE:
         if declared(type(settings.trainer))[name].key is declared(MethodSettings)[name].key:
-            del trainer[name]  # Ours is free to change. A plug-in's key of that name is like its others.
+            del trainer[name]
         del defaults[name]
     trainer["reward_funcs"] = [_by_name(reward) for reward in trainer["reward_funcs"]]
-    return {key: value for key, value in trainer.items() if key not in _FREE_TO_CHANGE and value != defaults.get(key)}
+    return {key: value for key, value in trainer.items() if key not in FREE_TO_CHANGE and value != defaults.get(key)}
+
+
+def trainer_defaults() -> Json:
+    return to_jsonable(load_settings(_BARE), import_paths=False)["trainer"]
 
 
 def decisive(fingerprint: Json) -> Json:

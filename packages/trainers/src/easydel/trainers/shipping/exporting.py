@@ -1,21 +1,32 @@
-"""From a run to the Hugging Face folders that transformers and PEFT load."""
+"""From a run to what others load: a Hugging Face folder, a PEFT adapter or a GGUF file."""
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 from jax.experimental import multihost_utils
 
 from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.base_module.hf.precision import precision_for
+from easydel.infra.base_module.staging import write_files
 from easydel.infra.base_module.text.tokenizer import MODEL_FILES
+from easydel.infra.elarge_model import coerce_dtype
+from easydel.infra.elarge_model.builders import hf_config_of
+from easydel.infra.elarge_model.exports import ExportForm
 from easydel.infra.elarge_model.schema import ModelSettings
 from easydel.infra.factory.hub import Json
 from easydel.modules import lora
 from easydel.trainers.data import Tokenizer
-from easydel.trainers.run.folder import inputs
+from easydel.trainers.run.folder import inputs, read_config, read_history
 from easydel.trainers.run.stored import StoredRun, is_adapted
 from easydel.trainers.shipping import export_folder
+from easydel.trainers.shipping.card import model_card, write_card
+from easydel.trainers.shipping.gguf.network import check_family
+from easydel.trainers.shipping.gguf.writing import GGUFFile
 
 
 def export(
@@ -24,22 +35,31 @@ def export(
     checkpoint: int | str | None = None,
     *,
     force: bool = False,
+    dtype: str | None = None,
+    format: str = "hf",
 ) -> Path:
-    """Writes a checkpoint to `out` as a Hugging Face folder. An adapter is merged, and also written to out/adapter.
+    """Writes a checkpoint to the folder `out`, with its tokenizer and a model card.
 
-    `run` is a run folder or one of its checkpoints. `checkpoint` is a step or "best"; the default is the newest.
-    Only the files of an earlier export are replaced. With `force`, so are any others but those that the run reads.
+    Args:
+        run: A run folder or one of its checkpoints.
+        checkpoint: A step or "best"; the default is the newest.
+        force: Only the files of an earlier export in this format are replaced. With this, so are any others but those
+            that the run reads.
+        dtype: fp32, bf16 or fp16; fp8 for "hf", and q8_0 for "gguf". None is the type that the weights were held in.
+        format: "hf" merges an adapter, and also writes it to out/adapter. "adapter" writes it alone. "gguf" writes
+            out/model.gguf, or `out` itself if that ends in .gguf.
     """
     if "://" in os.fspath(out):
         raise ValueError(f"{out} is a URL: export to a local or mounted folder, and copy it from there.")
-    stored, out = StoredRun(run, checkpoint), Path(out).expanduser()
+    form, stored, out = ExportForm.of(format, dtype), StoredRun(run, checkpoint), Path(out).expanduser()
     if out.resolve() == stored.folder.resolve():
         raise ValueError(
             f"An export would replace the run's own config.json: choose a folder such as {out / 'export'}."
         )
-    check_destination(out, stored.config, stored.tokenizer, force)
+    exporter = Exporter(form, stored.tokenizer, stored.settings.model, stored.folder)
+    exporter.check(out, stored.config, hf_config_of(stored.settings, "model"), force)
     model, step = stored.load()
-    write_model(model, stored.tokenizer, stored.settings.model, out, _origin(stored.folder, step, out))
+    exporter.write(model, step, out, _origin(stored.folder, step, out))
     return out
 
 
@@ -51,31 +71,84 @@ def _origin(run: Path, step: int | None, out: Path) -> Json:
     return {"run": mark["run"], "step": step} if "run" in mark and mark.get("step") == step else {"step": step}
 
 
-def check_destination(folder: Path, config: Json, tokenizer: Tokenizer, force: bool = False) -> None:
-    """Raises if the export of a run with this stored `config` may not go to `folder`."""
-    names = [*tokenizer.contents(), *MODEL_FILES, *(export_folder.ADAPTER_FILES if is_adapted(config) else ())]
-    export_folder.check(folder, names, [*inputs(config), *tokenizer.sources], force)
+@dataclass(frozen=True)
+class Exporter:
+    """Exports the run in `run`. `base` is its `model` section: what an adapter says that it belongs on."""
 
+    form: ExportForm
+    tokenizer: Tokenizer
+    base: ModelSettings
+    run: Path
 
-def write_model(
-    model: EasyDeLBaseModule,
-    tokenizer: Tokenizer,
-    base: ModelSettings,
-    folder: Path,
-    origin: Json,
-    adapter: Path | None = None,
-) -> None:
-    """`base` is the config's `model` section, which an adapter names as the model that it belongs on.
+    def check(self, out: Path, config: Json, hf_config: Json, force: bool) -> None:
+        """Raises if a run with this stored `config` can't be exported to `out`. It needs no weights."""
+        adapter = [*self.tokenizer.contents(), *export_folder.ADAPTER_FILES] if is_adapted(config) else []
+        names = [*self.tokenizer.contents(), *MODEL_FILES, *(f"adapter/{name}" for name in adapter)]
+        if self.form.format == "gguf":
+            check_family(hf_config.get("model_type"))
+            names = [export_folder.MAIN_FILES["gguf"]]
+        elif self.form.format == "adapter" and not (names := adapter):
+            raise ValueError(f"The run in {self.run} trained every weight, so it has no adapter to export.")
+        if self._is_one_file(out):
+            export_folder.check_file(out, force)
+        else:
+            export_folder.check(out, names, [*inputs(config), *self.tokenizer.sources], force)
 
-    An adapter goes to `adapter`, or else inside `folder`. `origin` is kept with the export, to tell what made it.
-    """
-    writes, adapted = jax.process_index() == 0, lora.has_adapter(model)
-    if adapted and adapter:  # First, since it is small, and a disk may have no room for the merged weights.
-        with export_folder.replacing_adapter(adapter) if writes else contextlib.nullcontext(adapter) as staging:
-            lora.save_adapter(model, staging, base_model=base.name_or_path, revision=base.revision)
-    with export_folder.replacing(folder, origin) if writes else contextlib.nullcontext(folder) as staging:
-        model.save_pretrained(staging, tokenizer=tokenizer)
-        if adapted and not adapter:
-            lora.save_adapter(model, staging / "adapter", base_model=base.name_or_path, revision=base.revision)
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("exported")
+    def check_model(self, model: EasyDeLBaseModule) -> None:
+        """Raises if the model can't take this form, so that it need not be trained first."""
+        if self.form.format == "gguf":
+            GGUFFile(model, self.tokenizer, self.form.dtype)
+        else:
+            precision_for(model, self._dtype)
+
+    def write(self, model: EasyDeLBaseModule, step: int | None, out: Path, origin: Json, inside: bool = True) -> None:
+        """Call it in every process. `origin` is kept with the export, to tell what made it.
+
+        Unless `inside`, an adapter goes to the run's own `adapter` instead, and the format "adapter" writes only that.
+        """
+        writes, format = jax.process_index() == 0, self.form.format
+        config, history = (read_config(self.run), read_history(self.run)) if writes else ({}, [])
+        describe = functools.partial(model_card, config, history, step) if writes else lambda *_: ""
+        card = describe(format, self.form.dtype)
+        # First, since it is small, and a disk may have no room for the merged weights.
+        if lora.has_adapter(model) and not inside:
+            folder = self.run / "adapter"
+            with export_folder.replacing_adapter(folder) if writes else contextlib.nullcontext(folder) as staging:
+                self._write_adapter(model, staging, folder, describe)
+        if self._is_one_file(out):
+            with export_folder.replacing_file(out) if writes else contextlib.nullcontext(out) as path:
+                GGUFFile(model, self.tokenizer, self.form.dtype).write(path, card)
+        elif inside or format != "adapter":
+            origin = origin | ({} if self.form == ExportForm() else {"converted": True})
+            with export_folder.replacing(out, origin) if writes else contextlib.nullcontext(out) as staging:
+                if format == "gguf":
+                    name = export_folder.MAIN_FILES["gguf"]
+                    GGUFFile(model, self.tokenizer, self.form.dtype).write(staging / name, card)
+                elif format == "adapter":
+                    self._write_adapter(model, staging, out, describe)
+                else:
+                    model.save_pretrained(staging, tokenizer=self.tokenizer, dtype=self._dtype)
+                    if inside and lora.has_adapter(model):
+                        self._write_adapter(model, staging / "adapter", out / "adapter", describe)
+                if writes and format != "adapter":
+                    write_card(card, staging, out)
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("exported")
+
+    def _write_adapter(
+        self, model: EasyDeLBaseModule, staging: Path, folder: Path, describe: Callable[[str, str | None], str]
+    ) -> None:
+        """Beside merged weights it stays as it was trained."""
+        dtype = self.form.dtype if self.form.format == "adapter" else None
+        name, revision = self.base.name_or_path, self.base.revision
+        lora.save_adapter(model, staging, base_model=name, revision=revision, dtype=dtype and self._dtype)
+        if jax.process_index() == 0:
+            write_files(staging, self.tokenizer.contents())
+            write_card(describe("adapter", dtype), staging, folder)
+
+    @property
+    def _dtype(self) -> jax.typing.DTypeLike | None:
+        return self.form.dtype if self.form.dtype in (None, "fp8") else coerce_dtype(self.form.dtype)
+
+    def _is_one_file(self, out: Path) -> bool:
+        return self.form.format == "gguf" and out.suffix.lower() == ".gguf"

@@ -39,8 +39,8 @@ def open_trained(settings: Settings) -> Opened:
     saved = read_config(folder)
     # Quantizing the merged weights would round away much of what the adapter has learnt.
     published = is_adapted(saved) and take_quantization(hf_config_of(settings, "model"))
-    quantized = settings.quantization.model or published
-    model = saved["model"] | {"adapter": str(folder / "adapter")} if quantized else _exported(folder, saved)
+    apart = settings.quantization.model or published or settings.trainer.export_form.format != "hf"
+    model = saved["model"] | {"adapter": str(folder / "adapter")} if apart else _exported(folder, saved)
     return open_config(settings.with_value("model", load_settings({"model": model}).model))
 
 

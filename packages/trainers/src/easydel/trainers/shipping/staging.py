@@ -54,14 +54,14 @@ def swap(staging: Path, folder: Path, old: Collection[str]) -> bool:
     return True
 
 
-def move_files(staging: Path, folder: Path, old: Collection[str], config: str) -> None:
-    """One by one, among a user's own files. Meanwhile there is no `config`, without which nothing loads the folder."""
+def move_files(staging: Path, folder: Path, old: Collection[str], main: Collection[str]) -> None:
+    """One by one, among a user's own files. Meanwhile there is none of `main`, so nothing loads the folder."""
     new = list(files_in(staging))
     for name in new:
         (folder / name).parent.mkdir(exist_ok=True)
-    for name in sorted(old, key=lambda name: name != config):
+    for name in sorted(old, key=lambda name: name not in main):
         (folder / name).unlink(missing_ok=True)
-    for name in sorted(new, key=lambda name: name == config):
+    for name in sorted(new, key=lambda name: name in main):
         (staging / name).replace(folder / name)
 
 
@@ -72,4 +72,4 @@ def files_in(folder: Path) -> Iterator[str]:
 
 def _can_move(folder: Path) -> bool:
     in_use = os.path.ismount(folder) or Path.cwd().is_relative_to(folder)
-    return not folder.exists() or (not in_use and os.access(folder.parent, os.W_OK))
+    return not folder.is_dir() or (not in_use and os.access(folder.parent, os.W_OK))

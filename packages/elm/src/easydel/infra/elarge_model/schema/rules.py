@@ -21,7 +21,17 @@ _LACKING = {
 
 
 def apply_rules(settings: Settings, found: Findings) -> None:
-    for rule in (_models, _mesh, _quantization, settings.trainer.check_rules, _data, _run, _server, check_obstacles):
+    for rule in (
+        _models,
+        _mesh,
+        _quantization,
+        settings.trainer.check_rules,
+        _data,
+        _run,
+        _export,
+        _server,
+        check_obstacles,
+    ):
         rule(settings, found)
 
 
@@ -140,6 +150,26 @@ def _run(settings: Settings, found: Findings) -> None:
             found.error(
                 ("trainer", "callbacks", index), f"{shown(one)} doesn't name a class, as in package.module:Class"
             )
+
+
+def _export(settings: Settings, found: Findings) -> None:
+    if not found.sound("trainer"):
+        return
+    try:
+        format = settings.trainer.export_form.format
+    except ValueError as error:
+        found.error("trainer.export_dtype", str(error))
+        return
+    if settings.trainer.lora or settings.model.adapter:
+        return
+    if format == "adapter":
+        found.error("trainer.export_format", "there is no adapter to export; add trainer.lora")
+    if format == "gguf" and "train" in settings.actions and (settings.runs_tasks or _serves(settings)):
+        found.error("trainer.export_format", "the actions after train read the export, and can't read GGUF")
+
+
+def _serves(settings: Settings) -> bool:
+    return any(one == "serve" or (isinstance(one, dict) and "serve" in one) for one in settings.actions)
 
 
 def _server(settings: Settings, found: Findings) -> None:

@@ -12,6 +12,7 @@ from easydel.infra import etils
 from easydel.infra.etils.axes import MESH_AXES, MeshAxis
 from easydel.infra.factory import TaskType
 
+from ..exports import EXPORT_DTYPES, EXPORT_FORMATS
 from ..values import DTYPES, PRECISIONS
 from .keys import Section, key
 
@@ -224,6 +225,8 @@ class TrainerSettings(Section):
     save_steps: int | None = key("Steps between checkpoints. Unset: only at the end.", ge=1)
     save_interval_minutes: float | None = key("Between timed checkpoints; null or 0 is off.", 10.0, ge=0)
     save_total_limit: int | None = key("Checkpoints to keep. Unset: all.", ge=1)
+    export_format: str = key("Of the final export.", "hf", choices=tuple(EXPORT_FORMATS))
+    export_dtype: str | None = key("Of its weights. Unset: `loader.param_dtype`.", choices=EXPORT_DTYPES)
     log_steps: int = key("Steps between lines of metrics.", 1, ge=1)
     use_wandb: bool = key("Also log to Weights & Biases.", False)
     wandb_project: str | None = key("The project to log to.")

@@ -21,6 +21,7 @@ from easydel.infra.factory.hub import Json
 
 from ..staging import staged, write_files
 from .carried import Carried
+from .precision import Precision
 from .source import INDEX, WEIGHTS
 from .table import Entry, NamedWeights, entries
 
@@ -29,11 +30,11 @@ Reader = Callable[[tuple[int, ...]], np.ndarray]
 
 
 def export(
-    model: NamedWeights, carried: Carried, folder: Path, files: Mapping[str, bytes], max_shard_bytes: int
+    model: NamedWeights, carried: Carried, folder: Path, files: Mapping[str, bytes], precision: Precision, limit: int
 ) -> None:
-    """Writes the weights beside `files`, in place of any earlier ones."""
+    """Writes the weights beside `files`, in shards of `limit` bytes, in place of any earlier ones."""
     stale = WEIGHTS, INDEX, "model-?????-of-?????.safetensors"
-    write_folder(folder, _shards(_tensors(model, carried), max_shard_bytes), files, WEIGHTS, stale)
+    write_folder(folder, _shards(_tensors(model, carried, precision), limit), files, WEIGHTS, stale)
 
 
 def write_folder(
@@ -64,6 +65,11 @@ def stored_tensors(entry: Entry, weight: jax.Array) -> Iterator[tuple[str, np.nd
     return _laid_out(entry, reader(weight))
 
 
+def merged_tensors(entry: Entry) -> Iterator[tuple[str, np.ndarray]]:
+    """The same for its own value, with any adapter folded in."""
+    return _laid_out(entry, _merged(entry))
+
+
 def _laid_out(entry: Entry, read: Reader) -> Iterator[tuple[str, np.ndarray]]:
     for position, name in entry.tensors():
         tensor = read(position)
@@ -91,9 +97,10 @@ def _merged(entry: Entry) -> Reader:
     return lambda position: layer(position[:depth])(position[depth:])
 
 
-def _tensors(model: NamedWeights, carried: Carried) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(model: NamedWeights, carried: Carried, precision: Precision) -> Iterator[tuple[str, np.ndarray]]:
     for entry in entries(model):
-        yield from _laid_out(entry, _merged(entry))
+        for name, tensor in merged_tensors(entry):
+            yield from precision.encode(entry, name, tensor)
     if jax.process_index() == 0:
         yield from ((tensor.name, tensor.raw()) for tensor in carried.tensors)
 

@@ -84,6 +84,12 @@ class Entry:
         return getattr(self.owner, self.attribute)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its value, even if it is held quantized."""
+        quantized = self.linear and self.linear.quantized
+        return (self.variable if quantized is None else quantized).shape
+
+    @property
     def linear(self) -> Linear | None:
         """The projection whose kernel this is."""
         return self.owner if isinstance(self.owner, Linear) and self.attribute == "kernel" else None

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from easydel.infra.factory.hub import Json
 
 from ..hf.export import json_bytes, reader, stored_tensors, write_folder
+from ..hf.precision import rounded
 from ..hf.table import NamedWeights, entries, matches
 from .factors import has_adapter, in_adapter
 from .peft_config import CONFIG, PREFIX, WEIGHTS
@@ -23,11 +25,16 @@ Factors = dict[Projection, tuple[np.ndarray, np.ndarray]]
 
 
 def save_adapter(
-    model: NamedWeights, folder: str | os.PathLike[str], *, base_model: str | None = None, revision: str | None = None
+    model: NamedWeights,
+    folder: str | os.PathLike[str],
+    *,
+    base_model: str | None = None,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
 ) -> None:
     """Writes a folder that PEFT loads. Call it in every process.
 
-    `base_model` and `revision` are recorded for tools that fetch the base model themselves.
+    `base_model` and `revision` are recorded for tools that fetch the base model themselves. `dtype` rounds it.
     """
     if not has_adapter(model):
         raise ValueError("The model has no adapter to save; use save_pretrained for its weights")
@@ -66,6 +73,8 @@ def save_adapter(
     _add_vocabulary(model, config, tensors)
     for module, a, b in _modules(factors):
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    if dtype is not None:
+        tensors = {name: rounded(name, np.asarray(values), dtype) for name, values in tensors.items()}
     shard = {PREFIX + name: np.asarray(values, order="C") for name, values in tensors.items()}
     write_folder(Path(folder).expanduser(), [shard], {CONFIG: json_bytes(config)}, WEIGHTS)
 

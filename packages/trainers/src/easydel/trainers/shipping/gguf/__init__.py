@@ -1,0 +1,1 @@
+"""GGUF, the format of llama.cpp and of the programs built on it."""

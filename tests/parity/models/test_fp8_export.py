@@ -1,0 +1,57 @@
+"""Exports in fp8, as the compressed-tensors library decodes them for transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from easydel.modules import load_model
+from tests.parity.trainers.test_gguf import SIZES
+
+IDS = np.arange(40).reshape(2, 20)
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+
+def saved(folder, family, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | {"vocab_size": 99, "initializer_range": 0.05} | settings
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("qwen2", {"tie_word_embeddings": True}), pytest.param("phi3", {}, marks=pytest.mark.slow)],
+)
+def test_the_library_decodes_it(family, settings, tmp_path):
+    saved(tmp_path / "wide", family, **settings).save_pretrained(tmp_path / "fp8", dtype="fp8")
+    wide, stored = (load_file(tmp_path / name / "model.safetensors") for name in ("wide", "fp8"))
+    assert {name for name in stored if stored[name].dtype == torch.float8_e4m3fn} == {
+        n for n in wide if "proj.weight" in n
+    }
+    decoding = transformers.CompressedTensorsConfig(run_compressed=False)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", quantization_config=decoding)
+    decoded = theirs.state_dict()
+    for name, weight in wide.items():
+        # Half a step of e4m3, whose smallest is 2^-9 of a row's scale, and then bfloat16's rounding.
+        floor = weight.abs().max().item() / 448 * 2**-9
+        torch.testing.assert_close(decoded[name].float(), weight, rtol=2**-4 + 2**-8, atol=floor)
+
+
+def test_experts_are_quantized_and_their_router_is_not(tmp_path):
+    model = saved(tmp_path / "wide", "qwen3_moe", **EXPERTS)
+    model.save_pretrained(tmp_path / "fp8", dtype="fp8")
+    stored, block = load_file(tmp_path / "fp8/model.safetensors"), "model.layers.1.mlp"
+    assert stored[f"{block}.experts.3.down_proj.weight_scale"].shape == (64, 1)
+    ignored = transformers.AutoConfig.from_pretrained(tmp_path / "fp8").quantization_config["ignore"]
+    assert stored[f"{block}.gate.weight"].dtype == torch.bfloat16 and f"{block}.gate" in ignored
+    again, before = (np.ravel(one(IDS).logits) for one in (load_model(tmp_path / "fp8"), model))
+    assert np.corrcoef(again, before)[0, 1] > 0.99
+
+
+def test_a_family_without_linear_layers_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="A gpt2 model can't be exported in fp8"):
+        saved(tmp_path / "wide", "gpt2").save_pretrained(tmp_path / "fp8", dtype="fp8")
