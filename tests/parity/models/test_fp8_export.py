@@ -32,7 +32,7 @@ def test_the_library_decodes_it(family, settings, tmp_path):
     assert {name for name in stored if stored[name].dtype == torch.float8_e4m3fn} == {
         n for n in wide if "proj.weight" in n
     }
-    decoding = transformers.CompressedTensorsConfig(run_compressed=False)
+    decoding = transformers.CompressedTensorsConfig(dequantize=True)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", quantization_config=decoding)
     decoded = theirs.state_dict()
     for name, weight in wide.items():
@@ -54,4 +54,4 @@ def test_experts_are_quantized_and_their_router_is_not(tmp_path):
 
 def test_a_family_without_linear_layers_is_refused(tmp_path):
     with pytest.raises(ValueError, match="A gpt2 model can't be exported in fp8"):
-        saved(tmp_path / "wide", "gpt2").save_pretrained(tmp_path / "fp8", dtype="fp8")
+        saved(tmp_path / "wide", "gpt2", num_key_value_heads=4).save_pretrained(tmp_path / "fp8", dtype="fp8")
