@@ -10,6 +10,7 @@ import pytest
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model, lora
 from easydel.trainers.plan import target
+from tests.models import towers
 from tests.trainers import tiny
 from tests.trainers.scale import runs
 
@@ -46,6 +47,17 @@ def test_the_figures_of_a_small_model(tmp_path, capsys):
     assert 0 <= kinds["optimizer state"] - 8 * PARAMETERS < 64
     assert found["bytes_per_device"] == sum(kinds.values())
     assert not (tmp_path / "run").exists()
+
+
+def test_a_model_with_images_is_planned_on_text(tmp_path, capsys):
+    model = towers.describe(tmp_path / "model", "mistral3", text_config=tiny.LLAMA, tie_word_embeddings=False)
+    assert main(["plan", runs.write_config(tmp_path, model, max_length=64), "--json"]) == 0
+    printed = capsys.readouterr()
+    found = json.loads(printed.out)
+    assert "This plan is for rows of text" in printed.err
+    assert found["parameters"] > found["trained_parameters"] == PARAMETERS
+    assert found["flops_per_step"] == 6 * 8 * 64 * (ATTENTION + MLP + HEAD + 2 * 2 * 32 * 32)
+    assert 0 <= found["bytes_by_kind"]["optimizer state"] - 8 * PARAMETERS < 64
 
 
 def test_flops_leave_out_idle_experts_and_the_gradients_of_frozen_weights(tmp_path):

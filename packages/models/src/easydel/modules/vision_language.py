@@ -10,6 +10,7 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from easydel.infra.base_config import EasyDeLBaseConfig
@@ -148,6 +149,13 @@ class VisionLanguageModel(CausalLM):
             droppable=(*text.droppable, *vision.droppable, "position_ids", "rotary_emb.inv_freq"),
             carried=(*text.carried, *vision.carried),
         )
+
+    def row_flops(self, length: int) -> tuple[int, int]:
+        """Of a row of text, which no tower reads."""
+        text = jax.tree.map(lambda array: array, self)
+        for name in nnx.state(self, nnx.All(nnx.Param, in_tower)):
+            delattr(text, str(name))
+        return CausalLM.row_flops(text, length)
 
     def __call__(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Logits:
         return self._logits(self.features(input_ids, attention_mask, **inputs))

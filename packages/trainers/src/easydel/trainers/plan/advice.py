@@ -123,14 +123,14 @@ def _narrow_weights(settings: Settings) -> dict[str, str]:
 
 
 def _adapt(settings: Settings, planned: Estimate, memory: int) -> Proposal:
-    if planned.trained_parameters < planned.parameters:
+    if settings.trainer.lora or settings.model.adapter:
         return None
     values = {"trainer.lora.rank": 16, "trainer.lora.alpha": 32}
     return "Train an adapter alone (changes the result)", values | _narrow_weights(settings)
 
 
 def _quantize(settings: Settings, planned: Estimate, memory: int) -> Proposal:
-    if planned.trained_parameters == planned.parameters or settings.quantization.model == "nf4":
+    if not (settings.trainer.lora or settings.model.adapter) or settings.quantization.model == "nf4":
         return None
     return "Keep frozen weights in 4 bits (changes the result)", {"quantization.model": "nf4"}
 

@@ -19,13 +19,14 @@ from easydel.infra.base_module.parallel.mesh import build_mesh
 from easydel.infra.elarge_model import Settings, build_model
 from easydel.infra.elarge_model.fit import check_batch
 from easydel.infra.elarge_model.schema import TrainerSettings
+from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json
-from easydel.modules import lora
+from easydel.trainers.data.prepare import task_kind
 from easydel.trainers.methods import Method, find_method
 from easydel.trainers.plan.program import kernels_in, product_flops
 from easydel.trainers.plan.target import Target
 from easydel.trainers.step.assembly import add_objective, new_graph
-from easydel.trainers.step.models import check_model, find_models, load_guide, load_trained_model
+from easydel.trainers.step.models import check_model, find_models, load_guide, load_trained_model, trained_filter
 
 _MEDIA_KEYS = ("vision_config", "image_size", "patch_size", "num_mel_bins")
 _TOO_LARGE = re.compile(r"(?is)out of memory.{0,30}?hbm.{0,80}?([\d.]+)([KMGT])\b")
@@ -93,7 +94,9 @@ def lower_step(settings: Settings, options: Mapping[str, object], scaled: bool) 
     """The step, traced and not compiled. `options` are those with which its models are declared."""
     task, hf_config = find_models(settings)
     trainer, method = settings.trainer, find_method(settings, task)
-    if reads_media(hf_config):
+    if task_kind(task) == "vision_chat":
+        warn_once("This plan is for rows of text. Images add their tower's activations, gradients and optimizer state.")
+    elif reads_media(hf_config):
         raise ValueError(
             f"{settings.model.name_or_path} reads images or sound, whose sizes config.json doesn't give: "
             "`easydel plan` is for text models. Train for a step instead, with trainer.max_training_steps=1."
@@ -103,7 +106,7 @@ def lower_step(settings: Settings, options: Mapping[str, object], scaled: bool) 
     batch = _longest_batch(method.kind, trainer, hf_config)
     graph, guide = new_graph(trainer, model, scaled), load_guide(settings, method, model, **options)
     graph.add("data", DatasetNode([batch]))
-    add_objective(graph, trainer, method, model, guide, "data", trainer.max_training_steps or 1000)
+    add_objective(graph, trainer, method, model, guide, "data", trainer.max_training_steps or 1000, text_only=True)
     lowered = graph.lower(Task(train=True, steps=1), {"data": batch})
     return Step(None, method, batch, model, guide, lowered)
 
@@ -141,7 +144,7 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
     return Estimate(
         mesh=dict(model.mesh.shape) if model.mesh else {},
         parameters=_count(unquantized, nnx.Param),
-        trained_parameters=_count(model, lora.trainable_filter(model)),
+        trained_parameters=_count(model, trained_filter(model, text_only=True)),
         tokens_per_step=sequences * length,
         flops_per_step=sequences * flops,
         bytes_by_kind=by_kind,
@@ -169,7 +172,7 @@ def _cut_down(settings: Settings, devices: int) -> Settings:
 
 def _bytes_by_kind(step: Step, judge: EasyDeLBaseModule | None, narrow_gradients: bool) -> dict[str, int]:
     """The step donates the trained weights and the optimizer's state, and nothing else."""
-    trained = nnx.state(step.model, lora.trainable_filter(step.model))
+    trained = nnx.state(step.model, trained_filter(step.model, text_only=True))
     weights = _shard_bytes(trained)
     models = [model for model in (step.model, step.guide, judge) if model is not None]
     frozen = _shard_bytes([nnx.state(model, nnx.Not(nnx.RngState)) for model in models]) - weights
@@ -241,6 +244,7 @@ def _longest_batch(kind: str, trainer: TrainerSettings, hf_config: Json) -> dict
     packed = "input_ids", "segment_ids", "targets"
     return {
         "tokens": dict.fromkeys(packed, ids),
+        "vision_chat": dict.fromkeys(packed, ids),
         "pairs": dict.fromkeys(packed, pairs) | {"valid": real},
         "unpaired": dict.fromkeys(packed, pairs) | {"valid": real, "label": real},
         "prompts": dict.fromkeys(packed, ids) | {"valid": real, "advantages": real, "rewards": real},

@@ -13,12 +13,11 @@ from flax import nnx
 
 from easydel.infra.elarge_model import Settings
 from easydel.infra.factory.hub import Json
-from easydel.modules import lora
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method
 from easydel.trainers.plan.estimate import estimate, reads_media
 from easydel.trainers.plan.sizes import size_text
-from easydel.trainers.step.models import load_trained_model
+from easydel.trainers.step.models import load_trained_model, trained_filter
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WIDTHS = ("hidden_size", "n_embd", "d_model", "dim")
@@ -54,7 +53,7 @@ def check_memory(job: Job[Method]) -> None:
     kept = 1 if values.offload_activations else layers * (1 if values.gradient_checkpointing else 3)
     weights = _bytes(nnx.state(model, nnx.Param))
     if trainer.optimizer == "adamw" and not settings.model.adapter:
-        weights += 2 * _bytes(nnx.state(model, lora.trainable_filter(model)))
+        weights += 2 * _bytes(nnx.state(model, trained_filter(model, job.data.text_only)))
 
     needs = [
         (weights + rows * layer * kept, memory, "total_batch_size"),

@@ -19,11 +19,11 @@ from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model.schema import MethodSettings, TrainerSettings
 from easydel.kernels import current_device
 from easydel.modules import lora
-from easydel.modules.vision_language import VisionLanguageModel, in_tower
+from easydel.modules.vision_language import VisionLanguageModel
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term, Terms
-from easydel.trainers.step.models import borrow_model, load_guide, load_trained_model
+from easydel.trainers.step.models import borrow_model, load_guide, load_trained_model, trained_filter
 from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule
 
@@ -94,10 +94,8 @@ def add_objective(
             values[name] = total / jnp.maximum(count, 1), count
         return values
 
-    trainable, schedule = lora.trainable_filter(model), build_schedule(trainer, steps)
-    # Weight decay would shrink a tower that never runs.
-    if idle := text_only and isinstance(model, VisionLanguageModel):
-        trainable = nnx.All(trainable, nnx.Not(in_tower))
+    trainable, schedule = trained_filter(model, text_only), build_schedule(trainer, steps)
+    idle = text_only and isinstance(model, VisionLanguageModel)
     node = ModuleNode(
         model,
         forward,

@@ -6,6 +6,7 @@ import math
 from typing import cast
 
 import jax
+from flax import nnx
 
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings, build_model, find_model
@@ -15,6 +16,7 @@ from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json
 from easydel.modules import lora
+from easydel.modules.vision_language import VisionLanguageModel, in_tower
 from easydel.trainers.data import Tokenizer, load_tokenizer
 from easydel.trainers.methods import Method
 
@@ -69,6 +71,12 @@ def load_trained_model(settings: Settings, **options: object) -> EasyDeLBaseModu
     if not (settings.trainer.lora or settings.model.adapter):  # A checkpoint's packed weights can't be trained.
         options["widen"] = True
     return _with_new_adapter(cast(EasyDeLBaseModule, build_model(settings, "model", **options)), settings)
+
+
+def trained_filter(model: EasyDeLBaseModule, text_only: bool) -> nnx.filterlib.Filter:
+    """Selects what a run trains. It leaves out a tower that never runs, which weight decay would shrink."""
+    trainable = lora.trainable_filter(model)
+    return nnx.All(trainable, nnx.Not(in_tower)) if text_only and isinstance(model, VisionLanguageModel) else trainable
 
 
 def borrow_model(loaded: EasyDeLBaseModule, settings: Settings) -> EasyDeLBaseModule:
