@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from easydel.infra.base_module.lora.projections import projections
 from easydel.modules import load_model, lora
+from tests.models import towers
 from tests.models.adapters import adapted
 from tests.models.published import FIXTURES, IDS, NAMES, copy, decoded, read, unquantized
 
@@ -93,6 +95,24 @@ def test_a_weight_takes_its_code_and_a_share_of_a_scale(name, settings, bits, tm
 def test_a_layer_that_was_left_wide_does_not_widen_the_others():
     layers = load_model(FIXTURES / "nf4_with_a_wide_layer").model.layers
     assert [layers.runs[run].mlp.up_proj.quantized is None for run, _ in layers.places()] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("family", "skipped"),
+    [
+        ("mistral3", ["model.vision_tower", "model.multi_modal_projector", "model.language_model.layers.1.mlp"]),
+        ("mistral3", ["vision_tower", "multi_modal_projector", "language_model.model.layers.1.mlp"]),
+        ("gemma3", ["model.vision_tower.vision_model.encoder", "model.language_model.layers.1.mlp"]),
+        ("qwen2_vl", ["model.visual", "model.language_model.layers.1.mlp"]),
+    ],
+)
+def test_skipped_modules_go_by_their_names_in_any_version_of_transformers(family, skipped, tmp_path):
+    text = towers.ARCHITECTURES[family][1]["text_config"] | {"num_hidden_layers": 3}
+    quantization = {"quant_method": "fp8", "weight_block_size": None, "modules_to_not_convert": skipped}
+    folder = towers.describe(tmp_path, family, text_config=text, quantization_config=quantization)
+    found = list(projections(load_model(folder, abstract=True)))
+    wide = {one.name for one in found if one.linear.quantized is None}
+    assert wide == {one.name for one in found if "language_model" not in one.name or "layers.1.mlp" in one.name}
 
 
 @pytest.mark.heavy

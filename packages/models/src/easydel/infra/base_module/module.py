@@ -128,7 +128,7 @@ class EasyDeLBaseModule(NamedWeights):
         stored = StoredAdapter(model, AdapterSource(adapter, None, token, cache_dir)) if adapter else None
         if abstract:
             for entry in list(entries(model)):
-                quantize(entry, held_as)
+                quantize(entry, held_as, model.weight_table)
         else:
             heads, tensors = stored.task_heads() if stored else {}, None
             if not from_scratch:

@@ -14,7 +14,7 @@ from flax import nnx
 from ..params import to_device
 from ..quant import PublishedFormat, QuantizedKernel, WeightFormat
 from ..stack import Stack
-from .packed import Tensor, covers, indexable, is_packed, is_quantizable, unquantized
+from .packed import Tensor, covers, covers_tensor, indexable, is_packed, is_quantizable, unquantized
 from .source import StoredTensor
 from .table import Entry, NamedWeights, WeightTable, entries, matches
 
@@ -40,13 +40,13 @@ def separate_layers(model: NamedWeights, format: WeightFormat | None) -> None:
     """Lets the layers of a declared model share a run only if `format` covers the same projections in them."""
     if not isinstance(format, PublishedFormat):
         return
-    weights = list(filter(is_quantizable, entries(model)))
+    table, weights = model.weight_table, list(filter(is_quantizable, entries(model)))
     for stack in [part for _, part in nnx.iter_modules(model) if isinstance(part, Stack)]:
         own = {id(part) for _, part in nnx.iter_modules(stack)}
         skipped: list[set[str]] = [set() for _ in range(len(stack))]
         for entry in (entry for entry in weights if id(entry.owner) in own):
             for position, name in entry.tensors():
-                if not format.covers(name):
+                if not covers_tensor(format, name, table):
                     skipped[entry.indices[0][position[0]]].add(entry.template)
         if any(skipped[layer] != skipped[span[0]] for span in stack.spans for layer in span):
             stack.separate(skipped)
@@ -85,14 +85,14 @@ def fill(
         else:
             widened += [entry.template.replace("{}", "*")] * (stays_packed and any(packed) and is_quantizable(entry))
             entry.variable.set_value(_assemble(entry, functools.partial(tensor, entry)))
-        quantize(entry, None if stays_packed else held_as)
+        quantize(entry, None if stays_packed else held_as, table)
     if widened:
         logger.warning("Widened, since only some of their layers or experts are quantized: %s", _some(widened))
 
 
-def quantize(entry: Entry, format: WeightFormat | None) -> None:
+def quantize(entry: Entry, format: WeightFormat | None, table: WeightTable) -> None:
     """Replaces the weight, or its shape in an abstract model, if it is a kernel that `format` covers."""
-    if format and (linear := entry.linear) and covers(format, entry):
+    if format and (linear := entry.linear) and covers(format, entry, table):
         quantized = QuantizedKernel(linear, format)
         if isinstance(kernel := linear.kernel.get_value(), jax.Array):
             quantized.encode(kernel)

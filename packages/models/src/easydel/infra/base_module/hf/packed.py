@@ -166,7 +166,7 @@ def _covered(
             raise ValueError(f"{where} lacks {name}, which the quantization_config in its config.json implies")
         return members.setdefault(name, available[table.key(name)]).raw()
 
-    for entry in (entry for entry in weights if covers(format, entry)):
+    for entry in (entry for entry in weights if covers(format, entry, table)):
         shape = entry.stored_shape(entry.variable.get_value().shape)
         for _, name in entry.tensors():
             members: dict[str, StoredTensor] = {}
@@ -174,8 +174,15 @@ def _covered(
             yield PackedTensor(name, shape, entry.transposed, dtype, format, tuple(members.items()))
 
 
-def covers(format: WeightFormat, entry: Entry) -> bool:
-    return is_quantizable(entry) and all(format.covers(name) for _, name in entry.tensors())
+def covers(format: WeightFormat, entry: Entry, table: WeightTable) -> bool:
+    return is_quantizable(entry) and all(covers_tensor(format, name, table) for _, name in entry.tensors())
+
+
+def covers_tensor(format: WeightFormat, name: str, table: WeightTable) -> bool:
+    if not isinstance(format, PublishedFormat) or (module := table.module(name)) == name:
+        return format.covers(name)
+    # Tools list the modules of the model as they had loaded it, whose names vary with their version of transformers.
+    return format.covers(name, module, f"model.{name}")
 
 
 def is_quantizable(entry: Entry) -> bool:

@@ -49,9 +49,11 @@ class PublishedFormat(WeightFormat):
     only: str = ""  # Both are regular expressions that are sought in a module's name.
     skipped: str = ""
 
-    def covers(self, name: str) -> bool:
-        module = name.removesuffix(".weight")
-        return bool(re.search(self.only, module)) and not (self.skipped and re.search(self.skipped, module))
+    def covers(self, name: str, *spellings: str) -> bool:
+        """The lists may know the tensor by any of its other `spellings`."""
+        names = {one.removesuffix(".weight") for one in (name, *spellings)}
+        skipped = self.skipped and any(re.search(self.skipped, one) for one in names)
+        return not skipped and any(re.search(self.only, one) for one in names)
 
     @abstractmethod
     def sizes(self, tensors: Mapping[str, Stored]) -> tuple[int, ...]:
