@@ -1,5 +1,6 @@
 """Regression, several classes in a row, and two texts in a row."""
 
+import datasets
 import pytest
 
 from tests.trainers.data.tokenizers import write_tokenizer
@@ -16,6 +17,10 @@ MULTI, REGRESSION = {"problem_type": "multi_label_classification"}, {"problem_ty
         ([["b", "a"], [], ["C"]], {}, MULTI, ["a", "b", "C"], [[1, 1, 0], [0, 0, 0], [0, 0, 1]]),
         (["['b', 'a']", "['b' 'c']", '["a"]'], {}, MULTI, ["a", "b", "c"], [[1, 1, 0], [0, 1, 1], [1, 0, 0]]),
         (["b, a", "", "b"], MULTI, MULTI, ["a", "b"], [[1, 1], [0, 0], [0, 1]]),
+        (["[b, a]", "a|b", "{'b'}", "a;"], MULTI, MULTI, ["a", "b"], [[1, 1], [1, 1], [0, 1], [1, 0]]),
+        (["['a 1' 'b 2']", '["\\ud83d\\ude00"]'], {}, MULTI, ["a 1", "b 2", "😀"], [[1, 1, 0], [0, 0, 1]]),
+        ([[True, False], "[False  True]", "[true, true]"], {}, MULTI, ["0", "1"], [[1, 0], [0, 1], [1, 1]]),
+        (["2.50e+00", "1.00E+01"], {}, REGRESSION, ["0"], [[2.5], [10]]),
         ([[0, 1], [1], [0]], {}, MULTI, ["0", "1"], [[1, 1], [0, 1], [1, 0]]),
         ([[0, 1], [1.0, 1.0]], {"id2label": {"0": "x", "1": "y"}}, MULTI, ["x", "y"], [[0, 1], [1, 1]]),
         ([[0, 0.25, 1], "[1 0 0]"], {}, MULTI, ["0", "1", "2"], [[0, 0.25, 1], [1, 0, 0]]),
@@ -39,12 +44,45 @@ def test_the_labels_say_what_is_learnt(bench, labels, config, problem, names, ar
         ([[0.5, 1], ["a", "b"]], {}, "some labels have a share"),
         (["['a', ]]"], {}, "row 1: 'label' must be a list"),
         ([[["a"]]], {}, "must be one class"),
+        (["2,5", "3"], {}, "'2,5' may be a number: write it with a decimal point"),
+        (["a", "b", "b, a"], {}, "'b, a' may be several classes"),
         ([1], {"problem_type": "ranking"}, "none of single_label_classification"),
     ],
 )
 def test_unusable_labels(bench, labels, config, cause):
     with pytest.raises(ValueError, match=cause):
         bench.prepare([{"text": "a", "label": label} for label in labels], "labelled", hf_config=config)
+
+
+@pytest.mark.parametrize(
+    ("labels", "config", "summary"),
+    [
+        (["a", "b, c"], {}, "one of 2 classes (a, b, c)"),
+        (["a", "b", "a|b"], {"problem_type": "single_label_classification"}, "one of 3 classes (a, a|b, b)"),
+        ([["a"], ["b"]], {}, "any of 2 classes (a, b)"),
+        ([1, 2.5], {}, "a regression, on one number a row"),
+    ],
+)
+def test_the_summary_says_what_the_labels_were_taken_for(bench, labels, config, summary):
+    data = bench.prepare([{"text": "a", "label": label} for label in labels], "labelled", hf_config=config)
+    assert data.summary().endswith(f"labels: {summary}")
+
+
+def test_a_score_beside_an_empty_label_is_not_the_label(bench):
+    rows = [{"text": "a", "label": label, "score": 7} for label in ("x", "y", None)]
+    with pytest.raises(ValueError, match="row 3: 'label' is"):
+        bench.prepare(rows, "labelled")
+
+
+def test_a_data_set_names_the_classes_of_its_lists(bench):
+    labels = datasets.List(datasets.ClassLabel(names=["z", "y", "x"]))
+    features = datasets.Features(text=datasets.Value("string"), labels=labels)
+    dataset = datasets.Dataset.from_dict({"text": ["a", "b"], "labels": [[0, 1], [1, 0]]}, features)
+    dataset.to_parquet("a.parquet")
+    for source in (dataset, "a.parquet"):
+        data = bench.prepare(source, "labelled")
+        assert data.label_names == ["z", "y", "x"]
+        assert data.train.batches(0, 2)[0]["labels"].tolist() == [[1, 1, 0], [1, 1, 0]]
 
 
 @pytest.mark.parametrize(("rules", "first"), [(2, [97]), (3, [97, 98])])

@@ -237,7 +237,7 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         StoredSplit(replace(layout, seed=None), corpus, held) if held.any() else None,
         fingerprint,
         layout.kind.label_names,
-        _report(training, evaluation, int(held[: starts[-1]].sum())),
+        "\n".join([_report(training, evaluation, int(held[: starts[-1]].sum())), *layout.kind.findings]),
         [{"name": source.name} | ({} if streaming else counts[index]) for index, source in enumerate(sources)],
         training,
         problem_type=layout.kind.problem_type,

@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.modules.dual_encoder import DualEncoder
 from easydel.trainers.data.kinds.base import Batch, Draft, Example
-from easydel.trainers.data.kinds.labels import LABELS, MULTI, SINGLE, Head, read_class
+from easydel.trainers.data.kinds.labels import MULTI, SINGLE, Head, label_column, read_class
 from easydel.trainers.data.kinds.tasks import ImageText, Labelled, caption_for
 from easydel.trainers.data.sources.columns import LABEL, TEXT, Columns, as_text, find, is_blank
 from easydel.trainers.data.sources.readers import Row
@@ -53,7 +53,7 @@ class _Inputs(Labelled):
     def draft(self, columns: Columns, row: Row) -> Draft:
         if not (draft := self.draft_input(columns, row)):
             raise lacking(columns, f"the input is in {self.media.columns[0] if self.media else 'text'}")
-        if self.referenced and not find(columns, LABELS):
+        if self.referenced and not label_column(columns):
             raise lacking(columns, "a score needs the right answer, in label")
         draft = self.with_label(draft, columns, row) if self.referenced else draft
         extra = {**draft.example.extra, "prompt": "\n".join(passage.text for passage in draft.passages)}

@@ -79,6 +79,7 @@ class Kind(ABC):
         self.packed = False  # whether a row may hold several examples
         self.label_names: list[str] | None = None
         self.problem_type: str | None = None  # of a classifier, as transformers names it
+        self.findings: list[str] = []  # of `survey`, as lines of the data's summary
 
     @cached_property
     def vocabulary(self) -> int:

@@ -1,6 +1,8 @@
 """A classifier's labels: one class, any number of classes, or numbers. The names are transformers' `problem_type`."""
 
 import ast
+import contextlib
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +13,10 @@ import numpy as np
 
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.kinds.inputs import filled_text
-from easydel.trainers.data.sources.columns import LABEL, Columns, as_text, describe, is_blank
+from easydel.trainers.data.sources.columns import LABEL, Columns, as_text, describe, find, is_blank
 from easydel.trainers.data.sources.readers import Row
 
 SINGLE, MULTI, REGRESSION = PROBLEMS = "single_label_classification", "multi_label_classification", "regression"
-LABELS = (*LABEL, "score")
 
 # A whole number is text, like a class's name. Only a number with a fraction is a float.
 Label = str | float | list[str | float]
@@ -23,7 +24,9 @@ Label = str | float | list[str | float]
 # Integer labels are class numbers unless they are too large for that, like years or postcodes.
 _MOST_NUMBERED_CLASSES = 1000
 _LONGEST_LIST = 2**20  # in characters, of a cell that holds a list as text
-_FRACTION = re.compile(r"-?(\d*\.\d*[1-9]\d*|\d(\.\d+)?e-\d+)")
+_LIST = re.compile(r"""\s*\[\s*((["'\d.-]|([Tt]rue|[Ff]alse)\b).*)?\]\s*""", re.DOTALL)
+_ITEM = re.compile(r"""'[^']*'|"[^"]*"|\S+""")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _WHOLE = re.compile(r"(-?\d+)(\.0*)?")
 _CURE = "or set model.extra_kwargs.problem_type"
 
@@ -32,6 +35,11 @@ def declared_problem(hf_config: Json) -> str | None:
     if (problem := hf_config.get("problem_type")) not in (None, *PROBLEMS):
         raise ValueError(f"the model's problem_type is {problem!r}, which is none of {', '.join(PROBLEMS)}")
     return problem or (REGRESSION if hf_config.get("num_labels") == 1 else None)
+
+
+def label_column(columns: Columns) -> str | None:
+    """`score` never stands in for an empty label, since beside one it means something else."""
+    return find(columns, LABEL) or find(columns, ["score"])
 
 
 def read_class(columns: Columns, name: str, row: Row) -> str:
@@ -51,7 +59,7 @@ def read_label(columns: Columns, name: str, row: Row, problem: str | None) -> La
     if problem == SINGLE:
         return read_class(columns, name, row)
     if (items := _items(cell, name)) is None and problem == MULTI:
-        items = [] if is_blank(cell) else as_text(cell, name).split(",")
+        items = [] if is_blank(cell) else _parts(as_text(cell, name))
     label = [_item(item, name, row) for item in items] if items is not None else _item(cell, name, row)
     if problem == REGRESSION and not _are_numbers(label):
         raise ValueError(f"{name!r} must be a number for a regression, not {describe(cell)}; mend it, {_CURE}")
@@ -86,6 +94,8 @@ class Head:
         """The head for labels with these notes. It keeps the model's where they fit that, so that it stays of use."""
         own, single, lists = _own_names(hf_config), notes.get("label", set()), notes.get("list", set())
         widths = {*map(len, lists), *notes.get("fractions", ())}
+        if not problem and not single <= set(own):
+            _refuse_ambiguous(single)
         problem = problem or (MULTI if widths else REGRESSION if "fraction" in notes else SINGLE)
         if problem == REGRESSION:
             if word := next((label for label in sorted(single) if not _are_numbers(label)), None):
@@ -136,6 +146,18 @@ class Head:
         """The label of a row that only pads a batch."""
         return np.zeros((), np.int32) if self.problem == SINGLE else np.zeros(len(self.names), np.float32)
 
+    @property
+    def summary(self) -> str:
+        """What the labels were taken for."""
+        count = len(self.names)
+        if self.problem == REGRESSION:
+            return f"a regression, on {'one number' if count == 1 else f'{count} numbers'} a row"
+        return f"{'one' if self.problem == SINGLE else 'any'} of {count} classes ({self._listed})"
+
+    @property
+    def _listed(self) -> str:
+        return ", ".join(name[:40] for name in self.names[:10]) + ", ..." * (len(self.names) > 10)
+
     @cached_property
     def _indices(self) -> dict[str, int]:
         numbers = {str(index): index for index in range(len(self.names))}
@@ -143,29 +165,56 @@ class Head:
 
     def _index(self, label: str) -> int:
         if label.casefold() not in self._indices:
-            known = ", ".join(self.names[:10]) + ", ..." * (len(self.names) > 10)
-            raise ValueError(f"the label {label!r} is none of the model's ({known}); set model.extra_kwargs.id2label")
+            cure = "mend it, or set model.extra_kwargs.id2label"
+            raise ValueError(f"the label {label!r} is none of the model's ({self._listed}); {cure}")
         return self._indices[label.casefold()]
 
 
 def _items(cell: Any, name: str) -> Sequence[Any] | None:
     """Those of a list, which a table holds as JSON or as Python prints it."""
-    if isinstance(cell, str) and re.fullmatch(r"""\s*\[\s*(["'\d.-].*)?\]\s*""", cell, re.DOTALL):
+    if isinstance(cell, str) and _LIST.fullmatch(cell):
         if len(cell) > _LONGEST_LIST:
             raise ValueError(f"{name!r} is a list of more than {_LONGEST_LIST:,} characters")
         try:
-            cell = ast.literal_eval(
-                cell.strip() if "," in cell else re.sub(r"""(?<=["'\d.])\s+(?=["'\d-])""", ",", cell)
-            )
+            cell = _parsed(cell.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise ValueError(f"{name!r} must be a list or hold one as JSON, not {describe(cell)}") from None
     cell = cell.tolist() if isinstance(cell, np.ndarray) else cell
-    return cell if isinstance(cell, list | tuple) else None
+    return [int(one) if isinstance(one, bool) else one for one in cell] if isinstance(cell, list | tuple) else None
+
+
+def _parsed(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    # NumPy prints no commas between the items.
+    return ast.literal_eval(text if "," in text else ",".join(_ITEM.findall(text[1:-1])).join("[]"))
+
+
+def _parts(text: str) -> list[str]:
+    """The classes in `a, b`, `a; b` or `a|b`, with or without brackets around them."""
+    text = text.strip()
+    parts = re.split("[,;|]", text[1:-1] if text[:1] + text[-1:] in ("[]", "()", "{}") else text)
+    return [name for part in parts if (name := part.strip().strip("\"'"))]
+
+
+def _refuse_ambiguous(labels: set[str]) -> None:
+    """Taken for names, these would train a classifier that means nothing."""
+    cure = f"set model.extra_kwargs.problem_type to {MULTI} if so, or to {SINGLE}"
+    if all(re.fullmatch(r"-?\d+(,\d+)*", label) for label in labels) and (
+        number := min((label for label in labels if "," in label), default=None)
+    ):
+        problem = f"the label {number!r} may be a number: write it with a decimal point and no comma"
+        raise ValueError(f"{problem}. It may also be several classes: {cure}")
+    parts = {label: _parts(label) for label in sorted(labels)}
+    alone = {names[0] for names in parts.values() if len(names) == 1}
+    if several := next((label for label, names in parts.items() if len(names) > 1 and alone >= set(names)), None):
+        raise ValueError(f"the label {several!r} may be several classes, since each is a label too: {cure}")
 
 
 def _item(value: Any, name: str, row: Row) -> str | float:
     text = filled_text({name: value}, name).strip()
-    return float(text) if _FRACTION.fullmatch(text) else read_class({name: value}, name, row)
+    has_fraction = _NUMBER.fullmatch(text) and _are_numbers(text) and not float(text).is_integer()
+    return float(text) if has_fraction else read_class({name: value}, name, row)
 
 
 def _are_numbers(label: Label) -> bool:

@@ -15,7 +15,15 @@ from easydel.trainers.data.chat.passages import Passage, as_text_chat, joined, t
 from easydel.trainers.data.kinds.arrays import pad, padded_text, round_up, validity
 from easydel.trainers.data.kinds.base import IGNORED, NO_TOKENS, Batch, Draft, Example, Kind, ids_of
 from easydel.trainers.data.kinds.inputs import ImageInput, MediaInput, filled_text, media_input
-from easydel.trainers.data.kinds.labels import LABELS, SINGLE, Head, declared_problem, notes_of, read_class, read_label
+from easydel.trainers.data.kinds.labels import (
+    SINGLE,
+    Head,
+    declared_problem,
+    label_column,
+    notes_of,
+    read_class,
+    read_label,
+)
 from easydel.trainers.data.kinds.text_pairs import PairFrame, pair_columns
 from easydel.trainers.data.kinds.usage import needed
 from easydel.trainers.data.sources.columns import LABEL, PROMPT, REPLY, TEXT, Columns, as_text, find, unknown_columns
@@ -79,12 +87,12 @@ class Labelled(Encoded):
         self._has_types = self.limits.rules > 2 and (self.hf_config.get("type_vocab_size") or 0) > 1
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        if not (draft := self.draft_input(columns, row)) or not find(columns, LABELS):
+        if not (draft := self.draft_input(columns, row)) or not label_column(columns):
             raise unknown_columns(columns, f"{self.media.columns[0] if self.media else 'text'} and label")
         return self.with_label(draft, columns, row)
 
     def with_label(self, draft: Draft, columns: Columns, row: Row) -> Draft:
-        name = str(find(columns, LABELS))
+        name = str(label_column(columns))
         label = read_label(columns, name, row, self.head.problem if self.head else self._problem)
         if self.head:
             self.head.encode(label)
@@ -121,6 +129,7 @@ class Labelled(Encoded):
         super().survey(notes)
         self.head = (self.head or Head.fitting(notes, self.hf_config, self._problem)).reading(notes)
         self.label_names, self.problem_type = self.head.names, self.head.problem
+        self.findings = [f"labels: {self.head.summary}"]
 
     def inputs(self, rows: list[list[Example]], width: int) -> Batch:
         batch = super().inputs(rows, width)

@@ -95,7 +95,15 @@ def arrow_rows(batch: pa.RecordBatch | pa.Table, rules: int) -> Iterator[dict[st
             yield row
 
 
-def class_names(names_by_column: dict[str, Any]) -> tuple[str, ...]:
-    """The classes of a data set's label column."""
-    named = {column_name(column): names for column, names in names_by_column.items() if names}
+def class_names(features: dict[str, Any], rules: int) -> tuple[str, ...]:
+    """The classes of a data set's label column. Each feature is `datasets`' own, or a file's description of one."""
+
+    def part(feature: Any, key: str) -> Any:
+        return feature.get(key) if isinstance(feature, dict) else getattr(feature, key, None)
+
+    named = {}
+    for column, feature in features.items():
+        listed = rules > 2 and column_name(column) in LABEL and part(feature, "feature")  # several classes a row
+        if isinstance(names := part(listed or feature, "names"), list) and names and isinstance(names[0], str):
+            named["label" if listed else column_name(column)] = names
     return tuple(named.get("label") or (next(iter(named.values())) if len(named) == 1 else ()))

@@ -26,7 +26,7 @@ def columnar_rows(path: Path, file_type: str, rules: int) -> Iterator[tuple[Any,
                 _check_whole(path, plain, reader)
             described = json.loads((reader.schema.metadata or {}).get(b"huggingface", b"{}"))
             features = described.get("info", {}).get("features", {})
-            classes = class_names({name: dict(f).get("names") for name, f in features.items() if isinstance(f, dict)})
+            classes = class_names(features, rules)
             for batch in reader.batches():
                 yield from ((values, classes) for values in arrow_rows(batch, rules))
         except _DAMAGE as error:

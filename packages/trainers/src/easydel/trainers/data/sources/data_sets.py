@@ -93,7 +93,7 @@ class Datasets(Source):
         from easydel.trainers.data.sources.arrow_values import arrow_rows, class_names, holds_json
 
         dataset = self._dataset
-        classes = class_names({name: getattr(f, "names", None) for name, f in (dataset.features or {}).items()})
+        classes = class_names(dataset.features or {}, self.rules)
         done, skipped = position.setdefault("row", 0), 0
         stream = hasattr(dataset, "state_dict")
         # `datasets` would read the JSON 0.3 as 0.30000000000000004, and its nulls would look like Arrow's.
