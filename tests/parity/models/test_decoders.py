@@ -304,6 +304,10 @@ def test_a_new_rotary_base_is_the_full_layers_alone(name):
         ("llama4_text", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("glm4_moe", {"n_group": 0}, "n_group"),
+        ("cohere2", {"sliding_window_pattern": None}, "sliding_window_pattern"),
+        ("llama4_text", {"interleave_moe_layer_step": 0}, "interleave_moe_layer_step"),
+        ("qwen3_next", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused_by_name(name, values, named):

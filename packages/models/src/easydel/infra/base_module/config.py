@@ -59,6 +59,12 @@ class ModelConfig(EasyDeLBaseConfig):
             merged.pop("num_labels", None)
         return cls(**merged)
 
+    def positive(self, key: str) -> Any:
+        """The value of a key that something is divided by."""
+        if not isinstance(value := getattr(self, key), int | float) or not value > 0:
+            raise ValueError(f"{key} in config.json must be positive, not {value!r}")
+        return value
+
     def misspelt(self) -> Iterator[tuple[str, str]]:
         """Each key that nothing reads and that is probably a slip, by its path, with the key that was meant."""
         values = vars(self)

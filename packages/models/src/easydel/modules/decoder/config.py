@@ -77,6 +77,10 @@ class DecoderConfig(ModelConfig):
             dropout=self.attention_dropout,
         )
 
+    def later_layers(self, count: int | None) -> tuple[str, ...]:
+        """Patterns for layers that follow the model's own in a checkpoint, as those for multi-token prediction do."""
+        return tuple(f"layers.{self.num_hidden_layers + n}" for n in range(count or 0))
+
     def window(self, index: int) -> int | None:
         """The most tokens that a layer sees."""
         return self.sliding_window if self.slides(index) else None

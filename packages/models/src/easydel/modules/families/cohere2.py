@@ -34,7 +34,7 @@ class Cohere2Config(DecoderConfig):
         return replace(super().decoder_spec(), logit_scale=self.logit_scale)
 
     def slides(self, index: int) -> bool:
-        return self.listed_as_sliding(index, (index + 1) % self.sliding_window_pattern != 0)
+        return self.listed_as_sliding(index, (index + 1) % self.positive("sliding_window_pattern") != 0)
 
     def rotary_spec(self, index: int) -> Rotary | None:
         return super().rotary_spec(index) if self.window(index) else None

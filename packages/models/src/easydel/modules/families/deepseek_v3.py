@@ -25,9 +25,7 @@ class DeepseekExpertsConfig(DecoderConfig):
 
     @property
     def weight_table(self) -> WeightTable:  # type: ignore[override]
-        # The layers for multi-token prediction follow the model's own.
-        later = tuple(f"layers.{self.num_hidden_layers + n}" for n in range(self.num_nextn_predict_layers or 1))
-        return WeightTable(carried=later)
+        return WeightTable(carried=self.later_layers(self.num_nextn_predict_layers or 1))
 
     def has_experts(self, index: int) -> bool:
         return index >= self.first_k_dense_replace
@@ -40,7 +38,7 @@ class DeepseekExpertsConfig(DecoderConfig):
             normalize=self.norm_topk_prob,
             scale=self.routed_scaling_factor,
             selection_bias=True,
-            groups=self.n_group,
+            groups=self.positive("n_group"),
             active_groups=self.topk_group,
         )
 

@@ -22,7 +22,7 @@ class Gemma3TextConfig(Gemma2Config, TwoRopesConfig):
         return replace(super().attention_spec(), qk_norm=self.norm_spec())
 
     def slides(self, index: int) -> bool:
-        return self.listed_as_sliding(index, (index + 1) % self.sliding_window_pattern != 0)
+        return self.listed_as_sliding(index, (index + 1) % self.positive("sliding_window_pattern") != 0)
 
 
 Gemma3TextModel, Gemma3ForCausalLM, Gemma3TextForSequenceClassification = register_decoder(

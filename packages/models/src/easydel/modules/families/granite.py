@@ -20,8 +20,8 @@ class GraniteConfig(DecoderConfig):
         return replace(super().layer_spec(index), residual_scale=self.residual_multiplier)
 
     def decoder_spec(self) -> DecoderSpec:
-        spec = super().decoder_spec()
-        return replace(spec, embedding_scale=self.embedding_multiplier, logit_scale=1 / self.logits_scaling)
+        spec, scale = super().decoder_spec(), 1 / self.positive("logits_scaling")
+        return replace(spec, embedding_scale=self.embedding_multiplier, logit_scale=scale)
 
 
 GraniteModel, GraniteForCausalLM, GraniteForSequenceClassification = register_decoder(GraniteConfig)

@@ -47,10 +47,11 @@ class Lfm2Config(HybridConfig):
         return ShortConvSpec(self.conv_L_cache, self.conv_bias)
 
     def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
-        size, multiple = self.block_ff_dim or self.intermediate_size, self.block_multiple_of
+        size = self.block_ff_dim or self.intermediate_size
         if self.block_auto_adjust_ff_dim:
             size = 2 * size // 3
             if self.block_ffn_dim_multiplier is not None:
+                multiple = self.positive("block_multiple_of")
                 size = -(-int(self.block_ffn_dim_multiplier * size) // multiple) * multiple
         return MLPSpec(size)
 

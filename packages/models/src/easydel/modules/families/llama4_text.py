@@ -46,9 +46,11 @@ class Llama4TextConfig(DecoderConfig):
     router_aux_loss_coef = 0.001
 
     def rotates(self, index: int) -> bool:
-        if self.no_rope_layers and index >= len(self.no_rope_layers):
+        if not self.no_rope_layers:
+            return (index + 1) % self.positive("no_rope_layer_interval") != 0
+        if index >= len(self.no_rope_layers):
             raise ValueError("no_rope_layers in config.json needs 0 or 1 for each layer")
-        return bool(self.no_rope_layers[index] if self.no_rope_layers else (index + 1) % self.no_rope_layer_interval)
+        return bool(self.no_rope_layers[index])
 
     def window(self, index: int) -> int | None:
         return self.attention_chunk_size if self.listed_as_sliding(index, self.rotates(index), CHUNKED) else None
@@ -59,8 +61,8 @@ class Llama4TextConfig(DecoderConfig):
         return replace(rotary, magnitude=1.0) if rotary and self.use_qk_norm else rotary
 
     def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
-        step, listed = self.interleave_moe_layer_step, self.moe_layers
-        if (index + 1) % step if listed is None else index not in listed:
+        listed = self.moe_layers
+        if (index + 1) % self.positive("interleave_moe_layer_step") if listed is None else index not in listed:
             return MLPSpec(self.intermediate_size_mlp, self.hidden_act)
         router = RouterSpec(self.num_local_experts, self.num_experts_per_tok, scoring="sigmoid", normalize=False)
         shared = MLPSpec(self.intermediate_size, self.hidden_act)

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+from easydel.infra.base_module import WeightTable
+
 from ..decoder import register_decoder
 from ..layers import AttentionSpec, ExpertsSpec
 from .mixtral import MixtralConfig
 
-_MIXTRAL = MixtralConfig.weight_table
+_NAMES = {**MixtralConfig.weight_table.rename, "gate.(e_score_correction_bias)": r"\1"}
 
 
 class MiniMaxM2Config(MixtralConfig):
     model_type = "minimax_m2"
-    weight_table = replace(_MIXTRAL, rename={**_MIXTRAL.rename, "gate.(e_score_correction_bias)": r"\1"})
     supports_partial_rotary = True
     vocab_size = 200064
     hidden_size = 3072
@@ -26,6 +27,11 @@ class MiniMaxM2Config(MixtralConfig):
     rotary_dim: int | None = None
     num_local_experts = 256
     num_experts_per_tok = 8
+    num_mtp_modules = 0
+
+    @property
+    def weight_table(self) -> WeightTable:  # type: ignore[override]
+        return replace(MixtralConfig.weight_table, rename=_NAMES, carried=self.later_layers(self.num_mtp_modules))
 
     def attention_spec(self) -> AttentionSpec:
         return replace(super().attention_spec(), qk_norm=self.norm_spec(), qk_norm_per_head=False)

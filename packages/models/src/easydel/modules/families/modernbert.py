@@ -64,7 +64,7 @@ class ModernBertConfig(EncoderConfig):
         )
 
     def kinds(self) -> list[str]:
-        every, count = self.global_attn_every_n_layers, self.num_hidden_layers
+        every, count = self.positive("global_attn_every_n_layers"), self.num_hidden_layers
         kinds = self.layer_types or [SLIDING if index % every else FULL for index in range(count)]
         if len(kinds) < count or {*kinds} - {FULL, SLIDING}:
             raise ValueError(f"layer_types in config.json needs {FULL!r} or {SLIDING!r} for each layer")

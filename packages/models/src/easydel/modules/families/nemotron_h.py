@@ -12,6 +12,9 @@ from ..layers import ExpertsSpec, Mamba2Spec, MLPSpec, RouterSpec
 from .mamba2 import NAMES, Mamba2Config
 
 _LETTERS = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
+_KEYS = {"layer_types": "layers_block_type", "mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel"}
+_KEYS |= {"mamba_dt_limit": "time_step_limit", "mamba_conv_bias": "use_conv_bias"}
+_KEYS |= {"num_heads": "mamba_num_heads", "state_size": "ssm_state_size", "hidden_act": "mamba_hidden_act"}
 
 
 class NemotronHConfig(Mamba2Config, HybridConfig):
@@ -23,9 +26,7 @@ class NemotronHConfig(Mamba2Config, HybridConfig):
         prefix="backbone",
         carried=("^mtp",),
     )
-    own_names = {"layer_types": "layers_block_type", "mamba_n_groups": "n_groups", "mamba_d_conv": "conv_kernel"}
-    own_names |= {"mamba_dt_limit": "time_step_limit", "mamba_conv_bias": "use_conv_bias"}
-    own_names |= {"num_heads": "mamba_num_heads", "state_size": "ssm_state_size", "hidden_act": "mamba_hidden_act"}
+    own_names = _KEYS
     layer_kinds = tuple(_LETTERS.values())
     layers_block_type: list[str] | None = None
     hybrid_override_pattern = "ME*-"
@@ -64,7 +65,7 @@ class NemotronHConfig(Mamba2Config, HybridConfig):
             return mlp
         router = RouterSpec(self.n_routed_experts, self.num_experts_per_tok, "sigmoid", self.norm_topk_prob)
         router = replace(router, scale=self.routed_scaling_factor, selection_bias=True)
-        router = replace(router, groups=self.n_group, active_groups=self.topk_group)
+        router = replace(router, groups=self.positive("n_group"), active_groups=self.topk_group)
         expert = replace(mlp, hidden=self.moe_intermediate_size, bias=False)
         shared = replace(mlp, hidden=self.moe_shared_expert_intermediate_size)
         return ExpertsSpec(router, expert, shared_mlp=shared, latent=self.moe_latent_size)

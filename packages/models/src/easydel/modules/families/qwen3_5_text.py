@@ -29,8 +29,7 @@ class Qwen3_5TextConfig(HybridConfig):
     linear_num_value_heads = 32
 
     def default_layer_types(self) -> list[str]:
-        if (every := self.full_attention_interval) < 1:
-            raise ValueError(f"full_attention_interval in config.json must be positive, not {every}")
+        every = self.positive("full_attention_interval")
         return [LINEAR if (index + 1) % every else FULL for index in range(self.num_hidden_layers)]
 
     def norm_spec(self) -> NormSpec:

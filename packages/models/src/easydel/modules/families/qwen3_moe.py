@@ -22,7 +22,7 @@ class Qwen3MoeConfig(Qwen3Config):
 
     def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
         experts = getattr(self, "num_local_experts", self.num_experts)  # as transformers 5 writes it
-        if not experts or index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
+        if not experts or index in (self.mlp_only_layers or ()) or (index + 1) % self.positive("decoder_sparse_step"):
             return super().mlp_spec(index)
         router = RouterSpec(experts, self.num_experts_per_tok, normalize=self.norm_topk_prob)
         return ExpertsSpec(router, MLPSpec(self.moe_intermediate_size, self.hidden_act))

@@ -26,7 +26,8 @@ class Qwen3NextConfig(Qwen3_5MoeTextConfig):
         return replace(super().router_spec(), normalize=self.norm_topk_prob)
 
     def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
-        if not self.num_experts or index in (self.mlp_only_layers or ()) or (index + 1) % self.decoder_sparse_step:
+        dense = not self.num_experts or index in (self.mlp_only_layers or ())
+        if dense or (index + 1) % self.positive("decoder_sparse_step"):
             return MLPSpec(self.intermediate_size, self.hidden_act)
         return super().mlp_spec(index)
 

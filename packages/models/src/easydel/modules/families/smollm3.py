@@ -20,7 +20,8 @@ class SmolLM3Config(DecoderConfig):
     no_rope_layer_interval = 4
 
     def rotary_spec(self, index: int) -> Rotary | None:
-        rotary = self.no_rope_layers[index] if self.no_rope_layers else (index + 1) % self.no_rope_layer_interval
+        listed = self.no_rope_layers
+        rotary = listed[index] if listed else (index + 1) % self.positive("no_rope_layer_interval")
         return super().rotary_spec(index) if rotary else None
 
     def slides(self, index: int) -> bool:
