@@ -19,6 +19,7 @@ SCALINGS = [
     {"rope_type": "linear", "factor": 2.5},
     {"rope_type": "dynamic", "factor": 2.0},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
+    {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0} | ORIGINAL,
     {"rope_type": "yarn", "factor": 2.0} | ORIGINAL,
     {"rope_type": "yarn", "factor": 2.0, "truncate": False, "beta_fast": 8, "attention_factor": 0.9} | ORIGINAL,
     {"rope_type": "yarn", "factor": 2.0, "mscale": 0.7, "mscale_all_dim": 1.2} | ORIGINAL,
@@ -26,6 +27,7 @@ SCALINGS = [
 ]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("version", [4, 5])
 @pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
 def test_tables(scaling, version):

@@ -61,7 +61,8 @@ class Rotary:
             options |= {"limit": max_positions, "dynamic_factor": factor}
         elif kind == "llama3":
             low, high = p["low_freq_factor"], p["high_freq_factor"]
-            kept = np.clip((original * base / (2 * math.pi) - low) / (high - low), 0, 1)
+            beyond = original * base / (2 * math.pi) - low
+            kept = np.clip(beyond / (high - low or 1e-9), 0, 1)  # They are equal in Llama 4 Scout.
             base = kept * base + (1 - kept) * base / factor
         elif kind == "yarn":
             scaled = _yarn_ramp(p, dim, original)
