@@ -18,6 +18,7 @@ from easydel.infra.base_module.hf.table import entries, matches
 from easydel.infra.factory import registry
 from easydel.modules import load_model, lora
 from tests.parity.models import suite
+from tests.parity.models.gradients import quickly_compiled
 from tests.parity.models.test_lora import check_saved, our_output
 
 _WITH_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSequenceClassification")
@@ -94,18 +95,21 @@ def test_it_trains_with_an_adapter_that_peft_loads(trained, tmp_path):
     lora.add_lora(model, rank=4, alpha=6)
     graph, factors, frozen = nnx.split(model, lora.trainable_filter(model), ...)
 
-    @jax.jit
-    @jax.value_and_grad
     def loss(factors, frozen):
         output = getattr(nnx.merge(graph, factors, frozen)(**inputs), case.output)
         return ((output - 1) ** 2 * suite.real_positions(output, inputs)).mean()
 
+    def step(factors, state, frozen):
+        value, gradients = jax.value_and_grad(loss)(factors, frozen)
+        changes, state = optimizer.update(gradients, state)
+        return value, optax.apply_updates(factors, changes), state
+
     optimizer, losses = optax.adam(3e-3), []
-    state, update = optimizer.init(factors), jax.jit(optimizer.update)
+    state = quickly_compiled(optimizer.init, factors)(factors)
+    step = quickly_compiled(step, factors, state, frozen)
     for _ in range(6):
-        value, gradients = loss(factors, frozen)
-        changes, state = update(gradients, state)
-        factors, losses = jax.jit(optax.apply_updates)(factors, changes), [*losses, value]
+        value, factors, state = step(factors, state, frozen)
+        losses.append(value)
     assert losses[-1] < losses[0]
     nnx.update(model, factors)
     check_saved(case, model, tmp_path, our_output(case, model, reference.config))
