@@ -149,6 +149,21 @@ def test_qwen2_vl(first_batch, tmp_path):
     np.testing.assert_array_equal(batch["pixel_values"][0], peer(IMAGE, return_tensors="np")["pixel_values"])
 
 
+@pytest.mark.parametrize(
+    ("changes", "grid"),
+    [({"max_pixels": 1600}, [1, 2, 2]), ({"size": {"shortest_edge": 784, "longest_edge": 1600}}, [1, 4, 6])],
+)
+def test_qwens_limits_on_pixels(first_batch, tmp_path, caplog, changes, grid):
+    """Qwen2.5-VL's releases give both limits, and then transformers ignores `size`."""
+    processor = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 784, "max_pixels": 12845056}
+    config = {"model_type": "qwen2_5_vl", "image_token_id": 260}
+    folder = write_model(tmp_path, "qwen2_5_vl", ["<|image_pad|>"], processor, **config)
+    batch = first_batch(folder, "vision_chat", ROWS, processor_kwargs=changes)
+    exported = transformers.AutoImageProcessor.from_pretrained(tmp_path / "saved", backend="pil")
+    assert batch["image_grid_thw"][0].tolist() == exported(IMAGE)["image_grid_thw"].tolist() == [grid]
+    assert ("override size" in caplog.text) == ("size" in changes)
+
+
 def real_template(name):
     return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
 

@@ -1,6 +1,7 @@
 """Images in chats. transformers' processors for them need torchvision, so only its image processors are used."""
 
 import base64
+import copy
 import io
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json
 
 # For one prompt. A processor scales an image's short side up, so a thin one may grow without bound.
@@ -215,6 +217,14 @@ def load_processor(tokenizer: Tokenizer, audio: bool = False) -> Any:
         (transformers.AutoFeatureExtractor, {}) if audio else (transformers.AutoImageProcessor, {"backend": "pil"})
     )
     processor = loader.from_pretrained(folder, trust_remote_code=False, **options)
-    if unknown := [name for name in changes if not hasattr(processor, name)]:
+    if not changes:
+        return processor
+    # Qwen's takes min_pixels and max_pixels, has no attribute for them, and writes them into the size it is given.
+    taken = getattr(getattr(processor, "valid_kwargs", None), "__annotations__", ())
+    if unknown := [name for name in changes if not hasattr(processor, name) and name not in taken]:
         raise ValueError(f"model.processor_kwargs: {type(processor).__name__} has no setting {unknown[0]!r}")
-    return loader.from_pretrained(folder, trust_remote_code=False, **options, **changes) if changes else processor
+    given = copy.deepcopy(changes)
+    processor = loader.from_pretrained(folder, trust_remote_code=False, **options, **given)
+    if "max_pixels" in taken and given.get("size") != changes.get("size"):
+        warn_once("model.processor_kwargs: this model's min_pixels and max_pixels override size, so set those instead.")
+    return processor
