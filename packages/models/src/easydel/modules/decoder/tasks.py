@@ -77,6 +77,10 @@ class CausalLM(DecoderModule, GenerativeModule):
     def weight_table(self) -> WeightTable:
         return self._table(("^score",), tied=self._tied_head)
 
+    def extra_weights(self, which: nnx.filterlib.Filter) -> int:
+        """Gemma 4 has a larger table of tokens than its head."""
+        return min(super().extra_weights(which), self.config.vocab_size * self.config.hidden_size)
+
     @property
     def max_positions(self) -> int | None:
         return self.model.spec.learned_positions
