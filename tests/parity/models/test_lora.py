@@ -19,6 +19,7 @@ from tests.parity.models.test_decoders import FAMILIES, HEADS
 
 OTHERS = test_encoders.FAMILIES | test_encoder_decoders.FAMILIES | test_vision_language.FAMILIES
 OTHERS |= {"whisper-classifier": test_encoders.FAMILIES["whisper"], "bert-base": test_encoders.VARIANTS["bert-base"]}
+OTHERS |= {"gemma4-audio": test_vision_language.VARIANTS["gemma4-causal-with-audio"]}
 CASES = FAMILIES | HEADS | OTHERS
 ATTENTION = ["q_proj", "v_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -119,6 +120,15 @@ def test_we_load_pefts_adapter_and_save_it_again(name, tmp_path):
         with reference.disable_adapter():
             base = our_output(case, lora.without_adapter(model), reference.config)
             np.testing.assert_allclose(base, their_output(case, reference), **suite.TOLERANCE)
+
+
+def test_experts_that_peft_does_not_join_are_saved_joined(tmp_path):
+    case = CASES["qwen3_5_moe"]
+    case.save(tmp_path / "base")
+    check_saved(case, adapted(load_model(tmp_path / "base"), target_modules=[*ATTENTION, *EXPERTS]), tmp_path)
+    lora.save_adapter(load_model(tmp_path / "base", adapter=tmp_path / "adapter"), tmp_path / "again")
+    first, again = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("adapter", "again"))
+    np.testing.assert_equal(again, first)
 
 
 def test_gradients_and_greedy_tokens_are_pefts(tmp_path):

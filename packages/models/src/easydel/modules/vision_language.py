@@ -148,6 +148,8 @@ class VisionLanguageModel(CausalLM):
             tied={language.name("lm_head.weight"): language.name("model.embed_tokens.weight")},
             droppable=(*text.droppable, *vision.droppable, "position_ids", "rotary_emb.inv_freq"),
             carried=(*text.carried, *vision.carried),
+            unadapted=vision.unadapted,
+            joins_experts=text.joins_experts,
         )
 
     def row_flops(self, length: int) -> tuple[int, int]:

@@ -30,6 +30,14 @@ from .gemma4_text import Gemma4TextConfig
 Patches = Float[Array, "*groups images patches values"]
 Coordinates = Int[Array, "*groups images patches 2"]  # column and row; -1 is padding, and so is an image of zeros
 
+_NAMES = {
+    "(input_proj|position_embedding_table)": r"patch_embedder.\1",
+    "layers": "encoder.layers",
+    "^vision_tower": "model.vision_tower",
+    "^embedding_projection": "model.embed_vision.embedding_projection",
+}
+_AUDIO = "audio_tower", "embed_audio"
+
 
 class Gemma4VisionConfig(ModelConfig):
     model_type = "gemma4_vision"
@@ -52,6 +60,7 @@ class Gemma4Config(VisionLanguageConfig):
     model_type = "gemma4"
     text_class = Gemma4TextConfig
     vision_config: Gemma4VisionConfig
+    audio_config: Any = None
     image_token_id = 258880
     tie_word_embeddings = True
 
@@ -143,15 +152,6 @@ class Gemma4ForConditionalGeneration(VisionLanguageModel):
     config_class = Gemma4Config
     image_inputs = ("pixel_values", "image_position_ids")
     language_names = {"^model": "model.language_model"}  # noqa: RUF012
-    vision_table = WeightTable(
-        rename={
-            "(input_proj|position_embedding_table)": r"patch_embedder.\1",
-            "layers": "encoder.layers",
-            "^vision_tower": "model.vision_tower",
-            "^embedding_projection": "model.embed_vision.embedding_projection",
-        },
-        carried=("audio_tower", "embed_audio"),
-    )
 
     def __init__(self, config: Gemma4Config, runtime: Runtime) -> None:
         super().__init__(config, runtime)
@@ -159,6 +159,10 @@ class Gemma4ForConditionalGeneration(VisionLanguageModel):
         self.vision_tower = PoolingTower(vision, runtime)
         self.embedding_norm = NormSpec("rms", vision.rms_norm_eps, weight=False).build(vision.hidden_size, runtime)
         self.embedding_projection = Linear(vision.hidden_size, config.hidden_size, runtime)
+
+    @property
+    def vision_table(self) -> WeightTable:
+        return WeightTable(rename=_NAMES, carried=_AUDIO, unadapted=() if self.config.audio_config is None else _AUDIO)
 
     @property
     def reads_images_both_ways(self) -> bool:

@@ -25,7 +25,7 @@ class Qwen3_5MoeTextConfig(Qwen3_5TextConfig):
     @property
     def weight_table(self) -> WeightTable:  # type: ignore[override]
         packed = {r"experts.{}.(\w+).weight": r"experts.\1"} if self._packed else {}
-        return replace(super().weight_table, rename={"shared_experts": "shared_expert"} | packed)
+        return replace(super().weight_table, rename={"shared_experts": "shared_expert"} | packed, joins_experts=True)
 
     def fit_checkpoint(self, source: Source | None) -> None:
         # transformers reads both layouts. An export has that of its source.

@@ -40,6 +40,10 @@ class WeightTable:
     """Tensors that may go unused."""
     carried: tuple[str, ...] = ()
     """Tensors that the model doesn't use, and that its export holds unchanged."""
+    unadapted: tuple[str, ...] = ()
+    """Modules that transformers builds and we don't, which PEFT must not give an adapter."""
+    joins_experts: bool = False
+    """Whether transformers joins a layer's experts in two tensors as it loads, and PEFT doesn't join their factors."""
     heads: tuple[str, ...] = ()
     """Task heads, which start from random values if the checkpoint has none of their shape."""
 

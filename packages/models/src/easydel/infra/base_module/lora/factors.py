@@ -209,7 +209,9 @@ def _targets(model: NamedWeights, wanted: str | Sequence[str] | None) -> list[Pr
     for copy in (name.removesuffix(".weight") for name in model.weight_table.tied):
         if any(selects(ending, copy, model.weight_table.module(copy)) for ending in endings):
             refuse_tied(model, copy)
-    found = {ending: [c for c in candidates if selects(ending, c.name, c.stored_name)] for ending in endings}
+    joins = model.weight_table.joins_experts  # Then one list serves for both layouts of a checkpoint.
+    named = {c: (c.name, c.stored_name, *[c.joined_name] * bool(joins and c.linear.groups)) for c in candidates}
+    found = {ending: [c for c in candidates if selects(ending, *named[c])] for ending in endings}
     if unknown := [ending for ending in endings if not found[ending]]:
         known = ", ".join(sorted({suffixes(candidate.name)[0] for candidate in candidates}))
         raise ValueError(f"target_modules {', '.join(unknown)} names no linear layer to adapt; this model has {known}")

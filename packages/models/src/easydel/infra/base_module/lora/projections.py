@@ -20,20 +20,21 @@ class Projection(NamedTuple):
     name: str
     stored_name: str  # in a checkpoint, and in transformers 4
     role: str  # our own name for it, the same in every family
+    packed: bool  # All experts are in one tensor, so they share a name.
 
     @property
     def sizes(self) -> tuple[int, ...]:
         return kernel_of(self.linear).shape[-2:]
 
     @property
-    def packed(self) -> bool:
-        """Whether checkpoints hold all experts in one tensor, so that they share a name."""
-        return len(self.position) > len(self.linear.hf_indices)
-
-    @property
     def block(self) -> str:
         """The module that holds an expert's projection, as `model.layers.0.mlp.experts`."""
         return re.sub(r"(\.\d+)?\.\w+$", "", self.name)
+
+    @property
+    def joined_name(self) -> str:
+        """For an expert's, the name of the tensor in which transformers holds it with those of the other experts."""
+        return f"{self.block}.{'down_proj' if self.role == 'down_proj' else 'gate_up_proj'}"
 
 
 def linears(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
@@ -45,7 +46,7 @@ def projections(model: NamedWeights) -> Iterator[Projection]:
     for role, linear in linears(model):
         for position in np.ndindex(kernel_of(linear).shape[:-2]):
             name = linear.hf_name.format(*(span[i] for span, i in zip(linear.hf_indices, position, strict=False)))
-            yield Projection(linear, position, table.module(name), name, role)
+            yield Projection(linear, position, table.module(name), name, role, len(position) > len(linear.hf_indices))
 
 
 def kernel_of(linear: Linear) -> Any:

@@ -160,8 +160,15 @@ class StoredAdapter:
             if (a.shape, b.shape) == ((count * rank, inputs), (parts * outputs, rank * count)):
                 scale = self.config.scale(f"{block}.{tensor}", rank)
                 a, b = a.reshape(count, rank, inputs), b.reshape(parts, outputs, rank, count)
+                halves = slice(rank // 2), slice(rank // 2, rank)
+                # A gate and an up that were joined have their own halves of the rank again.
+                apart = parts == 2 and all(
+                    b[i, :, halves[i]].any() and not b[i, :, halves[1 - i]].any() for i in (0, 1)
+                )
                 for index, target in enumerate(targets):
-                    yield target, Pair(a[index % count], b[index // count, ..., index % count], scale)
+                    part, expert = divmod(index, count)
+                    own = halves[part] if apart else slice(rank)
+                    yield target, Pair(a[expert, own], b[part, :, own, expert], scale)
                 return
         raise ValueError(_misfit(block, a, b))
 

@@ -34,6 +34,7 @@ def save_adapter(
     factors, scale = _factors(model)
     whole = list(_whole(model))
     rank, table, architecture = len(next(iter(factors.values()))[0]), model.weight_table, type(model).__name__
+    factors = _with_experts_joined(factors) if table.joins_experts else factors
     # A short name is the same in every version of transformers, but it must select no other module.
     names = (table.module(name) for entry in entries(model) for _, name in entry.tensors())
     others = {owner for name in names for owner in _owners(name)} - {projection.name for projection in factors}
@@ -62,6 +63,11 @@ def save_adapter(
     }
     if parameters := shortest_names(packed=True):
         config["target_parameters"] = parameters
+    if any(len(a) > rank for a, _ in factors.values()):
+        config["rank_pattern"] = {"experts.gate_up_proj": 2 * rank}
+        config["alpha_pattern"] = {"experts.gate_up_proj": _plain(scale * 2 * rank)}
+    if table.unadapted:
+        config["exclude_modules"] = rf"(.*\.)?({'|'.join(table.unadapted)})\..*"
     tensors = {name: values for _, name, values in whole}
     _add_vocabulary(model, config, tensors)
     for module, a, b in _modules(factors):
@@ -85,6 +91,21 @@ def _factors(model: NamedWeights) -> tuple[Factors, float]:
             if scale.any() or projection.linear.groups:  # PEFT takes all of a layer's experts, or none
                 factors[projection] = a, (b * (scale / common)).T
     return factors, float(common)
+
+
+def _with_experts_joined(factors: Factors) -> Factors:
+    """As for experts in two tensors. A gate and an up make one pair of twice the rank, each with its own half."""
+    apart = {(p.block, p.position, p.role): pair for p, pair in factors.items() if p.linear.groups and not p.packed}
+    joined = {p: pair for p, pair in factors.items() if not p.linear.groups or p.packed}
+    for projection, (a, b) in factors.items():
+        place, name = (projection.block, projection.position), projection.joined_name
+        if projection in joined or (projection.role == "up_proj" and (*place, "gate_proj") in apart):
+            continue
+        if projection.role != "down_proj":
+            gate, up = (apart.get((*place, role), (0 * a, 0 * b)) for role in ("gate_proj", "up_proj"))
+            a, b = np.concatenate([gate[0], up[0]]), np.block([[gate[1], 0 * b], [0 * b, up[1]]])
+        joined[projection._replace(name=name, role=name.rpartition(".")[2], packed=True)] = a, b
+    return joined
 
 
 def _modules(factors: Factors) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
