@@ -10,6 +10,7 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from easydel.infra.base_config import EasyDeLBaseConfig
@@ -147,7 +148,16 @@ class VisionLanguageModel(CausalLM):
             tied={language.name("lm_head.weight"): language.name("model.embed_tokens.weight")},
             droppable=(*text.droppable, *vision.droppable, "position_ids", "rotary_emb.inv_freq"),
             carried=(*text.carried, *vision.carried),
+            unadapted=vision.unadapted,
+            joins_experts=text.joins_experts,
         )
+
+    def row_flops(self, length: int) -> tuple[int, int]:
+        """Of a row of text, which no tower reads."""
+        text = jax.tree.map(lambda array: array, self)
+        for name in nnx.state(self, nnx.All(nnx.Param, in_tower)):
+            delattr(text, str(name))
+        return CausalLM.row_flops(text, length)
 
     def __call__(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Logits:
         return self._logits(self.features(input_ids, attention_mask, **inputs))
