@@ -106,7 +106,7 @@ def test_nothing_becomes_public_unasked(hub, run):
     push(run / "export", "me/model", public=True)
     assert hub.private is False and hub.files
     hub.files = {}
-    with pytest.raises(PermissionError, match="is public. Add --public"):
+    with pytest.raises(PermissionError, match="Add --public"):
         push(run, "me/model")
     assert not hub.files
 

@@ -134,7 +134,8 @@ def test_a_config_is_refused(tmp_path, trainer, actions, message):
 def test_an_edited_card_stays(run, tmp_path, caplog):
     export(run, tmp_path, dtype="bf16")
     export(run, tmp_path)
-    assert (card := tmp_path / "README.md").read_text() == (run / "export/README.md").read_text()
+    card = tmp_path / "README.md"
+    assert card.read_text() == (run / "export/README.md").read_text()
     assert (
         f"`{tiny.losses(run)[0]:.4g} at step 1`" in card.read_text() and str(run.parent.parent) not in card.read_text()
     )
