@@ -19,6 +19,7 @@ READERS = (
     "inference/src/**/harness/*.py",
     "models/src/easydel/infra/**/*.py",
     "elm/src/**/builders.py",
+    "elm/src/**/exports.py",
     "elm/src/**/normalizer.py",
 )
 # This only restates `quantization.model`: elm checks that it agrees, and folds it in.

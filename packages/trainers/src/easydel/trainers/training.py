@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
+from easydel.infra.elarge_model.exports import ExportForm
 from easydel.core.hypergraph import lock_run_folder
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings, load_settings
@@ -56,7 +57,7 @@ def train(
     if model is None:  # The bound is for a model that is laid out as the config says.
         check_memory(job)
     evaluations = Evaluations(job, folder)
-    export, form = folder / "export", settings.trainer.export_form
+    export, form = folder / "export", ExportForm.configured(settings.trainer.built_in)
     exporter = Exporter(form, job.tokenizer, job.resolved.model, folder)
     with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
         resumption = Resumption(job, folder)

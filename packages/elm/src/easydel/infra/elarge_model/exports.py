@@ -1,6 +1,7 @@
 """The formats of an export, and the types that each can hold."""
 
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 EXPORT_DTYPES = {
     **dict.fromkeys(("fp32", "float32", "f32"), "fp32"),
@@ -27,3 +28,8 @@ class ExportForm(NamedTuple):
                 f"The dtype of an export in the format {format} is one of {', '.join(held)}, not {dtype!r}."
             )
         return cls(format, dtype and EXPORT_DTYPES[dtype.lower()])
+
+    @classmethod
+    def configured(cls, built_in: Callable[[str], Any]) -> Self:
+        """`built_in` is that of a config's `trainer`."""
+        return cls.of(built_in("export_format"), built_in("export_dtype"))

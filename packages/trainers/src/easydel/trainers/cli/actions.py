@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from easydel.infra.elarge_model.exports import ExportForm
 from easydel import trainers
 from easydel.inference.cli import check_can_serve, serve_opened
 from easydel.infra.elarge_model import Settings, load_elm_config, normalize, to_jsonable
@@ -51,7 +52,7 @@ def run(argv: list[str]) -> int:
             case "eval":
                 say(json.dumps(_run_tasks(settings, trained, options) if options else trainers.evaluate(settings)))
             case "export":
-                form = settings.trainer.export_form._asdict()
+                form = ExportForm.configured(settings.trainer.built_in)._asdict()
                 say(f"The model is in {trainers.export(folder, folder / 'export', **form)}")
             case "serve":
                 served = settings.trainer.save_directory if trained else settings.model.name_or_path

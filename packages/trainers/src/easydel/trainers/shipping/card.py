@@ -16,6 +16,7 @@ from easydel.trainers.run.fingerprint import FREE_TO_CHANGE, OURS_FREE_TO_CHANGE
 logger = logging.getLogger(__name__)
 
 CARD = "README.md"
+CARDS = (CARD, f"adapter/{CARD}")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SEAL = "\n<!-- Written by easydel. Once edited, this file is never replaced. {} -->\n"
 _ALWAYS = ("trainer_type", "total_batch_size", "max_length", "learning_rate", "optimizer", "scheduler", "seed")
@@ -49,7 +50,7 @@ def model_card(config: Json, history: list[Json], step: int | None, format: str,
 
 def write_card(card: str, staging: Path, folder: Path) -> None:
     """Into `staging`, whose files will go to `folder`, unless the user has a README there."""
-    if (found := folder / CARD).exists() and not (found.is_file() and _is_unedited(found.read_bytes())):
+    if (found := folder / CARD).exists() and not is_unedited(found):
         logger.warning("%s is not a model card as an export writes it, so it stays as it is.", found)
     else:
         (staging / CARD).write_bytes(card.encode())
@@ -59,8 +60,8 @@ def _sealed(text: str) -> str:
     return text + _SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16])
 
 
-def _is_unedited(content: bytes) -> bool:
-    text = content.decode(errors="replace")
+def is_unedited(card: Path) -> bool:
+    text = card.read_bytes().decode(errors="replace") if card.is_file() else ""
     return _sealed(text.rpartition(_SEAL.partition("{")[0])[0]) == text
 
 

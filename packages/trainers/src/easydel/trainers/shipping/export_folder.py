@@ -12,6 +12,7 @@ from easydel.infra.base_module.text import tokenizer
 from easydel.infra.factory.hub import Json
 from easydel.trainers.run.folder import is_run_folder
 from easydel.trainers.run.weights import files_digest, sampled_identity, weights_digest
+from easydel.trainers.shipping.card import CARDS, is_unedited
 from easydel.trainers.shipping.staging import files_in, move_files, staging_for, swap
 
 MARK = ".easydel-export.json"
@@ -65,7 +66,7 @@ def replacing(folder: Path, origin: Json) -> Iterator[Path]:
     """
 
     def write_mark(path: Path, files: Collection[str], weights: str | None) -> Path:
-        mark = {"format_version": FORMAT_VERSION, "files": sorted(files), "weights": weights}
+        mark = {"format_version": FORMAT_VERSION, "files": sorted({*files} - {*CARDS}), "weights": weights}
         path.write_text(json.dumps(mark | (origin if weights else {}), indent=2) + "\n", encoding="utf-8")
         return path
 
@@ -119,7 +120,8 @@ def _ours(folder: Path) -> set[str]:
     others = _present(folder, [_GGUF, *ADAPTER_FILES, *(f"adapter/{name}" for name in tokenizer.FILES)])
     own = folder.resolve().name == "export" and is_run_folder(folder.resolve().parent)
     listed = set(map(str, read_mark(folder, verify=not own).get("files", ())))
-    return (possible if own else possible & listed) | others & listed
+    cards = {name for name in CARDS if is_unedited(folder / name)}  # No mark lists them, as users may edit them.
+    return (possible if own else possible & listed) | (others & listed) | cards
 
 
 def read_mark(folder: Path, verify: bool = True) -> Json:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from easydel.infra.elarge_model.exports import ExportForm
 from easydel.inference.loading import Opened, open_config, open_settings
 from easydel.infra.base_module.quant.choice import take_quantization
 from easydel.infra.elarge_model import Settings, load_settings
@@ -39,7 +40,7 @@ def open_trained(settings: Settings) -> Opened:
     saved = read_config(folder)
     # Quantizing the merged weights would round away much of what the adapter has learnt.
     published = is_adapted(saved) and take_quantization(hf_config_of(settings, "model"))
-    apart = settings.quantization.model or published or settings.trainer.export_form.format != "hf"
+    apart = settings.quantization.model or published or ExportForm.configured(settings.trainer.built_in).format != "hf"
     model = saved["model"] | {"adapter": str(folder / "adapter")} if apart else _exported(folder, saved)
     return open_config(settings.with_value("model", load_settings({"model": model}).model))
 

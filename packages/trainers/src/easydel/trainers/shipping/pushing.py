@@ -10,7 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from easydel.infra.factory.hub import read_json
 from easydel.trainers.run.folder import is_run_folder, read_config
-from easydel.trainers.shipping.card import CARD
+from easydel.trainers.shipping.card import CARDS
 from easydel.trainers.shipping.export_folder import MAIN_FILES, OVERRIDING, export_is_current, read_mark
 from easydel.trainers.shipping.staging import files_in
 
@@ -72,7 +72,7 @@ def _files(folder: Path) -> list[str]:
     """Of an export, only its own and its card: the user may keep anything beside them."""
     present = [name for name in files_in(folder) if not any(part.startswith(".") for part in name.split("/"))]
     listed = read_mark(folder, verify=False).get("files")
-    files = [name for name in present if listed is None or name in listed or name == CARD]
+    files = [name for name in present if listed is None or name in listed or name in CARDS]
     if not any(name in MAIN_FILES.values() or name.endswith(".gguf") for name in files):
         raise FileNotFoundError(f"{folder} holds no model: it has no config.json, adapter_config.json or GGUF file.")
     for name in (name for name in files if name.endswith("adapter_config.json")):

@@ -2,6 +2,7 @@
 
 from datetime import date
 
+from ..exports import ExportForm
 from easydel.infra.factory import TaskType
 
 from ..compat import upstream
@@ -156,7 +157,7 @@ def _export(settings: Settings, found: Findings) -> None:
     if not found.sound("trainer"):
         return
     try:
-        format = settings.trainer.export_form.format
+        format = ExportForm.configured(settings.trainer.built_in).format
     except ValueError as error:
         found.error("trainer.export_dtype", str(error))
         return

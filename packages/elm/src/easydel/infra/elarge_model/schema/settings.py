@@ -5,7 +5,6 @@ from typing import Any, ClassVar, NamedTuple
 
 from easydel.infra.factory import TaskType
 
-from ..exports import ExportForm
 from ..problems import Findings
 from . import sections
 from .keys import Section, declared, key
@@ -53,10 +52,6 @@ class MethodSettings(sections.TrainerSettings):
         """A shared key's value, or its default where a plug-in has given that name a meaning of its own."""
         shared = declared(sections.TrainerSettings)[name].key
         return getattr(self, name) if declared(type(self))[name].key is shared else shared.default
-
-    @property
-    def export_form(self) -> ExportForm:
-        return ExportForm.of(self.built_in("export_format"), self.built_in("export_dtype"))
 
 
 class Settings(Section):
