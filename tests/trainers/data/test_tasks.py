@@ -259,6 +259,13 @@ class TestChatsWithImages:
         assert data.text_only and batch.keys() == {"input_ids", "segment_ids", "targets"}
         assert documents([batch]) == ["P«lain<|im_end|>»", "user:Q<|im_end|>assistant:«A<|im_end|>»"]
 
+    @pytest.mark.parametrize("template", [PARTS_TEMPLATE, None])
+    def test_an_exchange_is_read_as_for_a_text_model(self, seeing, template):
+        write_tokenizer(seeing.model, chat_template=template, extra_tokens=["<image>"])
+        rows = [{"prompt": "Q", "completion": "A<|im_end|>"}]
+        (found,) = documents([seeing.batch(rows, "vision_chat", 1, hf_config=LLAVA)])
+        assert found == ("user:Q<|im_end|>assistant:" if template else "Q") + "«A<|im_end|>»"
+
     def test_a_stream_refuses_an_image(self, seeing):
         (seeing.folder / "red.png").write_bytes(png("red"))
         name = seeing.write("chats.jsonl", [{"image": "red.png", "question": "Q", "answer": "A"}])

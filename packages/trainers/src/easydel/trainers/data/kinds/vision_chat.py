@@ -73,12 +73,12 @@ class VisionChat(Tokens):
     def draft(self, columns: Columns, row: Row) -> Draft:
         value = columns.get(find(columns, IMAGE) or "image")
         listed = [] if is_blank(value) else list(value) if isinstance(value, list | tuple) else [value]
-        chat, caption = chat_of(columns), find(columns, TEXT)
+        chat, caption = chat_of(self._unended(columns) if self.limits.rules > 2 else columns), find(columns, TEXT)
         if not chat and listed and caption:
             answer = as_text(columns[caption], caption)
             turns = [{"role": "user", "content": ""}, {"role": "assistant", "content": answer}]
             chat = Chat(turns, kwargs=columns.get("chat_template_kwargs"))
-        is_text = not chat or not is_blank(columns.get("input_ids"))
+        is_text = not chat or not is_blank(columns.get("input_ids")) or not self.tokenizer.has_template
         if self.limits.rules > 2 and not listed and (is_text or self._rendered_exchange(columns)):
             return self._text_draft(columns, row)
         if not chat:
