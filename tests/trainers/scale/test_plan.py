@@ -50,7 +50,7 @@ def test_the_figures_of_a_small_model(tmp_path, capsys):
 
 
 def test_a_model_with_images_is_planned_on_text(tmp_path, capsys):
-    model = towers.describe(tmp_path / "model", "mistral3", text_config=tiny.LLAMA, tie_word_embeddings=False)
+    model = towers.describe(tmp_path / "model", "mistral3", text_config=tiny.LLAMA)
     assert main(["plan", runs.write_config(tmp_path, model, max_length=64), "--json"]) == 0
     printed = capsys.readouterr()
     found = json.loads(printed.out)

@@ -79,8 +79,12 @@ class Mistral3Config(LlavaStyleConfig):
     def fit_checkpoint(self, source: Source | None) -> None:
         self.text_config.fit_checkpoint(source)
         # Releases with a head of their own leave the key out, though transformers' default is to tie it.
-        if source and "tie_word_embeddings" not in vars(self):
+        if "tie_word_embeddings" in vars(self):
+            return
+        if source:
             self.tie_word_embeddings = not any(name.endswith("lm_head.weight") for name in source.tensors())
+        else:
+            self.tie_word_embeddings = self.text_config.tie_word_embeddings
 
 
 class PixtralTower(Encoder):
