@@ -9,14 +9,18 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 import torch
 import transformers
 from flax import nnx
+from safetensors.numpy import load_file
 from transformers.core_model_loading import revert_weight_conversion
 
 from easydel.infra.base_module.hf.table import entries, matches
 from easydel.infra.factory import registry
 from easydel.modules import load_model, lora
+from tests.models.adapters import adapted
+from tests.models.test_carried import assert_holds, with_tensors
 from tests.parity.models import suite
 from tests.parity.models.gradients import quickly_compiled
 from tests.parity.models.test_lora import check_saved, our_output
@@ -113,6 +117,34 @@ def test_it_trains_with_an_adapter_that_peft_loads(trained, tmp_path):
     assert losses[-1] < losses[0]
     nnx.update(model, factors)
     check_saved(case, model, tmp_path, our_output(case, model, reference.config))
+    check_read_again(tmp_path)
+
+
+def check_read_again(folder):
+    lora.save_adapter(load_model(folder / "base", adapter=folder / "adapter"), folder / "again")
+    first, again = (load_file(folder / name / "adapter_model.safetensors") for name in ("adapter", "again"))
+    np.testing.assert_equal(again, first)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "targets"),
+    [
+        ("llama4_text", {}, None),
+        ("lfm2_moe", {}, ["q_proj", "w1", "w2", "w3"]),
+        ("nemotron_h", {"moe_intermediate_size": 32}, None),  # Its two tensors then have one shape.
+        ("nemotron_h", {"moe_intermediate_size": 32}, ["q_proj", "experts.down_proj"]),
+        ("nemotron_h", {"moe_latent_size": 9}, ["q_proj", "experts.up_proj"]),
+    ],
+)
+def test_experts_that_peft_holds_in_its_own_way(family, config, targets, tmp_path):
+    case = suite.families()[family]
+    (case := replace(case, config=case.config | config)).save(tmp_path / "base")
+    check_saved(case, adapted(load_model(tmp_path / "base"), target_modules=targets), tmp_path)
+    check_read_again(tmp_path)
+    load_model(tmp_path / "base", adapter=tmp_path / "adapter").save_pretrained(tmp_path / "merged")
+    first, again = (load_file(tmp_path / name / "model.safetensors") for name in ("export", "merged"))
+    for name, tensor in first.items():
+        np.testing.assert_allclose(again[name], tensor, atol=1e-6, err_msg=name)
 
 
 def test_outputs_and_gradients_on_a_mesh(sharded, tmp_path):
@@ -126,3 +158,19 @@ def test_outputs_and_gradients_on_a_mesh(sharded, tmp_path):
         return np.load(scratch / "output.npy")
 
     suite.check_outputs_and_gradients(suite.made(sharded, tmp_path / "model"), tmp_path, in_a_child)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *((family, "mtp.layers.0") for family in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h")),
+        *((family, "model.layers.3") for family in ("glm4_moe", "glm4_moe_lite", "minimax_m2")),
+    ],
+)
+def test_layers_for_multi_token_prediction_pass_through(family, name, tmp_path):
+    case = suite.families()[family]
+    replace(case, saved=case.saved | {"num_mtp_modules": 1}).save(tmp_path)
+    later = {f"{name}.{end}": np.float16([[1, 2, 3]]) for end in ("eh_proj.weight", "mlp.experts.gate_up_proj")}
+    load_model(with_tensors(tmp_path, later)).save_pretrained(tmp_path / "export")
+    before = load_file(tmp_path / "model.safetensors")
+    assert assert_holds(tmp_path / "export", before).keys() == before.keys()

@@ -9,7 +9,7 @@ from .lfm2 import NAMES, Lfm2Config
 
 class Lfm2MoeConfig(Lfm2Config):
     model_type = "lfm2_moe"
-    weight_table = WeightTable(rename=NAMES | {"gate.e_score_correction_bias": "expert_bias"})
+    weight_table = WeightTable(rename=NAMES | {"gate.e_score_correction_bias": "expert_bias"}, joins_experts=True)
     hidden_size = 2048
     intermediate_size = 7168
     moe_intermediate_size = 1792

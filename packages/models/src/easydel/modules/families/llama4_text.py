@@ -21,6 +21,7 @@ class Llama4TextConfig(DecoderConfig):
             r"experts.{}.(\w+).weight": r"experts.\1",
         },
         untransposed=("experts",),
+        swaps_factors=True,
     )
     vocab_size = 202048
     hidden_size = 5120

@@ -25,6 +25,7 @@ class NemotronHConfig(Mamba2Config, HybridConfig):
         modules={"^backbone": "model"},
         prefix="backbone",
         carried=("^mtp",),
+        joins_experts=True,
     )
     own_names = _KEYS
     layer_kinds = tuple(_LETTERS.values())

@@ -44,6 +44,8 @@ class WeightTable:
     """Modules that transformers builds and we don't, which PEFT must not give an adapter."""
     joins_experts: bool = False
     """Whether transformers joins a layer's experts in two tensors as it loads, and PEFT doesn't join their factors."""
+    swaps_factors: bool = False
+    """Whether PEFT takes the experts' inputs for their outputs, and so holds each factor in the other's place."""
     heads: tuple[str, ...] = ()
     """Task heads, which start from random values if the checkpoint has none of their shape."""
 

@@ -13,7 +13,7 @@ WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
 # The tensors themselves tell which modules are adapted, and are laid out alike for every kind of layer.
-_SHOWN_BY_TENSORS = "target_modules target_parameters exclude_modules layers_to_transform layers_pattern fan_in_fan_out"
+_SHOWN_BY_TENSORS = "target_modules exclude_modules layers_to_transform layers_pattern fan_in_fan_out"
 _BOOKKEEPING = "auto_mapping base_model_name_or_path revision task_type inference_mode peft_version runtime_config"
 _NEED_ANOTHER_OPTION = "megatron_core qalora_group_size eva_config"
 _IGNORED = {*_SHOWN_BY_TENSORS.split(), *_BOOKKEEPING.split(), *_NEED_ANOTHER_OPTION.split()}
@@ -34,6 +34,7 @@ class PeftConfig(BaseModel, frozen=True, strict=True, allow_inf_nan=False):
     use_rslora: bool = Field(False, description="true or false")
     rank_pattern: dict[str, PositiveFloat] = Field({}, description="an object of positive numbers")
     alpha_pattern: dict[str, PositiveFloat] = Field({}, description="an object of positive numbers")
+    target_parameters: list[str] = Field([], description="a list of names")
     modules_to_save: list[str] = Field([], description="a list of names")
     ensure_weight_tying: bool = Field(False, description="true or false")
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = Field(

@@ -21,6 +21,7 @@ class Projection(NamedTuple):
     stored_name: str  # in a checkpoint, and in transformers 4
     role: str  # our own name for it, the same in every family
     packed: bool  # All experts are in one tensor, so they share a name.
+    tensor: str  # For an expert's, the tensor in which transformers holds it with those of the other experts.
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -33,8 +34,7 @@ class Projection(NamedTuple):
 
     @property
     def joined_name(self) -> str:
-        """For an expert's, the name of the tensor in which transformers holds it with those of the other experts."""
-        return f"{self.block}.{'down_proj' if self.role == 'down_proj' else 'gate_up_proj'}"
+        return f"{self.block}.{self.tensor}"
 
 
 def linears(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
@@ -43,10 +43,13 @@ def linears(model: nnx.Module) -> Iterator[tuple[str, Linear]]:
 
 def projections(model: NamedWeights) -> Iterator[Projection]:
     table = model.weight_table
+    gated = any(linear.groups and role == "gate_proj" for role, linear in linears(model))
     for role, linear in linears(model):
+        tensor = "gate_up_proj" if gated and role in ("gate_proj", "up_proj") else role
         for position in np.ndindex(kernel_of(linear).shape[:-2]):
             name = linear.hf_name.format(*(span[i] for span, i in zip(linear.hf_indices, position, strict=False)))
-            yield Projection(linear, position, table.module(name), name, role, len(position) > len(linear.hf_indices))
+            packed = len(position) > len(linear.hf_indices)
+            yield Projection(linear, position, table.module(name), name, role, packed, tensor)
 
 
 def kernel_of(linear: Linear) -> Any:

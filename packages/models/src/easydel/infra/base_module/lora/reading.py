@@ -133,7 +133,7 @@ class StoredAdapter:
                 raise ValueError(f"{module} must have the two matrices lora_A and lora_B")
             a, b, block = _read(both["A"]), _read(both["B"]), module.replace(".base_layer", "")
             if self.key(block) in blocks:
-                yield from self._experts(block, blocks[self.key(block)], a, b)
+                yield from self._experts(block, block != module, blocks[self.key(block)], a, b)
             elif target := single.get(self.key(module)):
                 inputs, outputs = target.sizes
                 if (head := self.vocabulary.tables.head) and head.linear is target.linear:
@@ -147,15 +147,17 @@ class StoredAdapter:
                 raise ValueError(f"{module} is not a linear layer that {type(self.model).__name__} can adapt")
 
     def _experts(
-        self, block: str, members: list[Projection], a: np.ndarray, b: np.ndarray
+        self, block: str, inner: bool, members: list[Projection], a: np.ndarray, b: np.ndarray
     ) -> Iterator[tuple[Projection, Pair]]:
         """Splits the pair that PEFT keeps for one tensor of all experts: their gate and up, or their down."""
-        count = members[0].linear.groups or 1
-        for tensor, roles in (
-            ("gate_up_proj", ("gate_up_proj", "gate_proj", "up_proj")),
-            ("down_proj", ("down_proj",)),
-        ):
-            targets = [member for role in roles for member in members if member.role == role]
+        count, stored = members[0].linear.groups or 1, (a, b)
+        if self.model.weight_table.swaps_factors and len(a) == b.shape[1] and not len(a) % count:
+            a, b = b.reshape(len(b), -1, count).T.reshape(-1, len(b)), a.reshape(count, -1, a.shape[1]).T
+            b = b.reshape(len(b), -1)
+        # Without a gate both tensors may have one shape. If the down is adapted, it is the outer one.
+        down = not inner and any(name.endswith("down_proj") for name in self.config.target_parameters)
+        for tensor in sorted({member.tensor for member in members}, key=lambda name: (name == "down_proj") != down):
+            targets = sorted((member for member in members if member.tensor == tensor), key=lambda one: one.role)
             parts, rank, (inputs, outputs) = len(targets) // count, len(a) // count, targets[0].sizes
             if (a.shape, b.shape) == ((count * rank, inputs), (parts * outputs, rank * count)):
                 scale = self.config.scale(f"{block}.{tensor}", rank)
@@ -170,7 +172,7 @@ class StoredAdapter:
                     own = halves[part] if apart else slice(rank)
                     yield target, Pair(a[expert, own], b[part, :, own, expert], scale)
                 return
-        raise ValueError(_misfit(block, a, b))
+        raise ValueError(_misfit(block, *stored))
 
     def _whole(self, stored: Mapping[str, StoredTensor]) -> list[tuple[Entry, list[StoredTensor]]]:
         """The weights that the adapter holds whole, each with its tensors in the order of its layers."""

@@ -70,7 +70,7 @@ def save_adapter(
         config["exclude_modules"] = rf"(.*\.)?({'|'.join(table.unadapted)})\..*"
     tensors = {name: values for _, name, values in whole}
     _add_vocabulary(model, config, tensors)
-    for module, a, b in _modules(factors):
+    for module, a, b in _modules(factors, table.swaps_factors):
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
     shard = {PREFIX + name: np.asarray(values, order="C") for name, values in tensors.items()}
     write_folder(Path(folder).expanduser(), [shard], {CONFIG: json_bytes(config)}, WEIGHTS)
@@ -101,23 +101,23 @@ def _with_experts_joined(factors: Factors) -> Factors:
         place, name = (projection.block, projection.position), projection.joined_name
         if projection in joined or (projection.role == "up_proj" and (*place, "gate_proj") in apart):
             continue
-        if projection.role != "down_proj":
+        if projection.role != projection.tensor:
             gate, up = (apart.get((*place, role), (0 * a, 0 * b)) for role in ("gate_proj", "up_proj"))
             a, b = np.concatenate([gate[0], up[0]]), np.block([[gate[1], 0 * b], [0 * b, up[1]]])
-        joined[projection._replace(name=name, role=name.rpartition(".")[2], packed=True)] = a, b
+        joined[projection._replace(name=name, role=projection.tensor, packed=True)] = a, b
     return joined
 
 
-def _modules(factors: Factors) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+def _modules(factors: Factors, swapped: bool) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """PEFT's modules and their factors. Experts that share a tensor share a module, wrapped once for each tensor."""
     blocks: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for projection, pair in factors.items():
         if projection.packed:
-            blocks[projection.block][projection.role].append(pair)
+            blocks[projection.block][projection.role].append((pair[1].T, pair[0].T) if swapped else pair)
         else:
             yield projection.name, *pair
     for block, roles in blocks.items():
-        for depth, role in enumerate(role for role in ("down_proj", "gate_up_proj") if role in roles):
+        for depth, role in enumerate(role for role in ("down_proj", "gate_up_proj", "up_proj") if role in roles):
             a, b = zip(*roles[role], strict=True)
             yield block + ".base_layer" * depth, np.concatenate(a), np.stack(b, -1).reshape(len(b[0]), -1)
 
