@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -10,19 +11,19 @@ import numpy as np
 import pytest
 import yaml
 from lm_eval.api.registry import get_model
-from lm_eval.tasks import TaskManager
+from lm_eval.api.task import ConfigurableTask
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 from easydel.inference import CompletionOutput, Logprob, RequestOutput, harness
 from easydel.inference.harness.generation import sampling_params
 from easydel.inference.harness.likelihood import likelihoods
-from easydel.inference.harness.tasks import Index
+from easydel.inference.harness.tasks import load_tasks
 from easydel.inference.loading import open_config
 from easydel.inference.programs import Programs
 from easydel.infra.elarge_model import load_settings
 from easydel.modules import load_model
-from tests.inference.tasks import rows, write_tasks
+from tests.inference.tasks import NAMES, rows, write_tasks
 from tests.inference.test_engine import SIZES
 from tests.models import tiny
 from tests.trainers.data.tokenizers import write_tokenizer
@@ -48,10 +49,13 @@ def tasks(tmp_path_factory):
     others = {
         "unsafe": {"unsafe_code": True},
         "no_column": {"doc_to_text": "{{riddle}}"},
+        "no_metric": {"metric_list": [{"metric": "exact_macth"}]},
+        "no_function": {"metric_list": [{"metric": "exact_macth", "aggregation": "mean", "higher_is_better": True}]},
         "repeated": {"repeats": 3, "num_fewshot": 0},
     }
     for name, own in others.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(reply | own | {"task": name}))
+    (folder / "misspelt.yaml").write_text("group: misspelt\ntask: [sums_last, sums_wrods]")
     return folder
 
 
@@ -65,7 +69,8 @@ def settings(model, tasks):
 
 
 @pytest.fixture
-def no_weights():
+def no_weights(monkeypatch):
+    monkeypatch.setitem(sys.modules, "evaluate", None)  # lm-eval would ask the Hub for an unknown metric.
     with mock.patch("easydel.inference.harness.model.build_engine", side_effect=AssertionError("Weights load")):
         yield
 
@@ -135,19 +140,28 @@ def test_lm_evals_own_command_line_has_the_model(model, tasks, logits, tmp_path)
     )
 
 
-@pytest.mark.slow
-def test_each_of_lm_evals_own_tasks_is_found_where_its_whole_index_has_it():
-    expected, index = TaskManager().task_index, Index(found := {})
-    assert set(index.matches("*")) == expected.keys() and found == expected
-
-
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("mine,mgsm_direct", {"sciq", "arc_easy", "arc_challenge", "mgsm_direct_es_spanish_bench", "mgsm_direct_en"}),
+        ("sci[pq],arc_eas?", {"sciq", "arc_easy"}),
+    ],
+)
 @pytest.mark.heavy
-def test_a_group_brings_its_members_from_other_folders_and_a_users_task_wins(tmp_path):
-    (tmp_path / "mine.yaml").write_text("group: mine\ntask: [piqa, {task: ai2_arc, num_fewshot: 1}, sciq]")
-    (tmp_path / "sciq.yaml").write_text("task: sciq")
-    index = Index(found := TaskManager(include_path=tmp_path, include_defaults=False).task_index)
-    assert index.matches("mine") == ["mine"] and found["sciq"].yaml_path.parent == tmp_path
-    assert found.keys() == {"mine", "piqa", "ai2_arc", "arc_easy", "arc_challenge", "sciq"}
+def test_lm_evals_own_tasks_are_found_and_a_users_task_wins(tmp_path, names, expected):
+    def without_data(config):
+        return mock.Mock(ConfigurableTask, task_name=config["task"], dataset_path=config["dataset_path"])
+
+    (tmp_path / "mine.yaml").write_text("group: mine\ntask: [{task: sciq, num_fewshot: 1}, ai2_arc]")
+    (tmp_path / "sciq.yaml").write_text("task: sciq\ndataset_path: mine")
+    with mock.patch("lm_eval.tasks._factory.ConfigurableTask", without_data):
+        found = load_tasks(names, str(tmp_path), {})["tasks"]
+    assert expected <= found.keys() and found["sciq"].dataset_path == "mine"
+
+
+def test_a_group_of_the_users_tasks_needs_no_index_of_lm_evals(tasks):
+    with mock.patch("easydel.inference.harness.tasks._built_in", side_effect=AssertionError):
+        assert list(load_tasks("sums", str(tasks), {})["tasks"]) == NAMES
 
 
 def test_registering_hides_none_of_lm_evals_models():
@@ -177,11 +191,17 @@ def test_the_models_defaults_fill_in_but_never_turn_sampling_on():
     assert (params.stops, params.max_tokens) == (("\n",), 9)
 
 
+def test_a_system_message_that_the_template_refuses_is_left_out(settings, model, tmp_path, caplog):
+    template = "{{ raise_exception('No system') if messages[0].role == 'system' else messages[0].content }}"
+    shutil.copy(model / "config.json", write_tokenizer(tmp_path, chat_template=template))
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
+    assert harness.EasyDeLLM(open_config(settings(tmp_path))).apply_chat_template(chat) == "1+1?"
+    assert "refuses system messages" in caplog.text
+
+
 def test_with_thinking_only_what_follows_the_thought_is_the_answer(settings, model, tmp_path):
     template = "{{ messages[0].content }}{% if enable_thinking %}<think>{% endif %}"
-    write_tokenizer(tmp_path, chat_template=template).joinpath("config.json").write_bytes(
-        (model / "config.json").read_bytes()
-    )
+    shutil.copy(model / "config.json", write_tokenizer(tmp_path, chat_template=template))
     lm = harness.EasyDeLLM(open_config(settings(tmp_path, enable_thinking=True, apply_chat_template=True)))
     assert (prompt := lm.apply_chat_template([{"role": "user", "content": "1+1?"}])) == "1+1?<think>"
     reply = CompletionOutput(0, text := "Hm.\n\nOne more.</think>\n\nTwo.\n\nNext", list(text.encode()))
@@ -195,7 +215,13 @@ def test_with_thinking_only_what_follows_the_thought_is_the_answer(settings, mod
     [
         (" , ", {}, "No task"),
         ("sums_last", {"include_path": "no/such"}, "no/such is not a folder"),
+        ("no/such.yaml", {}, "no task file no/such.yaml"),
         ("no_column", {}, "can't load no_column.*riddle"),
+        ("no_metric", {}, "can't load no_metric: its metric_list has a metric that is unknown"),
+        ("no_function", {}, "no_function can't run: lm-eval has no metric 'exact_macth'"),
+        ("sums_words", {"num_fewshot": 9}, "sums_words can't make a prompt, with num_fewshot 9"),
+        ("sums_reply", {"max_new_tokens": 256}, "replies of 256 tokens leave no room"),
+        pytest.param("misspelt", {}, "unknown task, 'sums_wrods'.*sums_words", marks=pytest.mark.heavy),
         ("unsafe", {}, "unsafe can't run: it executes what the model writes"),
         ("sums_reply", {"gen_kwargs": "num_beams=4"}, "sums_reply can't run: the engine has no num_beams"),
         ("sums_reply", {"gen_kwargs": {"top_p": 2}}, "top_p must be"),
@@ -205,8 +231,9 @@ def test_with_thinking_only_what_follows_the_thought_is_the_answer(settings, mod
     ],
 )
 def test_a_mistake_is_told_before_any_weights_load(settings, no_weights, names, keys, message):
-    with pytest.raises((ValueError, OSError), match=message):
-        harness.evaluate(settings(**keys), names)
+    for function in harness.evaluate, harness.check:
+        with pytest.raises((ValueError, OSError), match=message):
+            function(settings(**keys), names)
 
 
 @pytest.mark.parametrize(

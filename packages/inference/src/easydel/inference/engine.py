@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 AnyPrompt = str | Sequence[int] | Prompt
 Settings = SamplingParams | Sequence[SamplingParams] | None
-_LONGEST_DEFAULT = 8192
+LONGEST_DEFAULT = 8192
 
 
 class eSurge:
@@ -269,4 +269,4 @@ def _context_length(model: GenerativeModule, asked: int | None) -> int:
         if model.max_positions:
             raise ValueError(f"max_model_len is {asked}, but the model has only {trained} positions")
         logger.warning("max_model_len is %d, but the model was made for %d positions.", asked, trained)
-    return asked or min(trained, _LONGEST_DEFAULT)
+    return asked or min(trained, LONGEST_DEFAULT)

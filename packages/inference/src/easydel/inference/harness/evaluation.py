@@ -1,6 +1,7 @@
 """Runs lm-eval's tasks as a config's `eval` section says."""
 
 import contextlib
+import io
 import json
 import os
 import random
@@ -20,9 +21,11 @@ from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model import Settings, find_model
 from easydel.modules.decoder.tasks import CausalLM
 
+from ..engine import LONGEST_DEFAULT
+from ..host.process import tune_process
 from ..host.reports import check_report, write_report
 from ..loading import Opened, open_config
-from .generation import sampling_params
+from .generation import room_for_prompt, sampling_params
 from .model import EasyDeLLM
 from .tasks import load_tasks
 
@@ -47,6 +50,7 @@ def evaluate(
         if isinstance(num_fewshot, bool) or not isinstance(num_fewshot, int) or num_fewshot < 0:
             raise ValueError(f"num_fewshot must be an integer of at least 0, not {num_fewshot!r}")
         settings = settings.with_value("eval.num_fewshot", num_fewshot)
+    tune_process()
     opened = open_config(settings)
     if model is not None:
         opened = replace(opened, load=lambda: model)
@@ -55,7 +59,7 @@ def evaluate(
 
 def check(settings: Settings, tasks: Names, output_path: Output = None) -> None:
     """Raises what `evaluate` would before it loads any weights."""
-    Evaluation(open_config(settings), tasks, output_path)
+    Evaluation(open_config(settings), tasks, output_path).try_prompts()
 
 
 class Evaluation:
@@ -87,21 +91,38 @@ class Evaluation:
         chosen = self._settings.eval
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # for the bootstrap, which needs no JAX
-            found = lm_eval.evaluate(
-                lm=self._model,
-                task_dict=self._tasks,
-                limit=chosen.limit,
-                log_samples=chosen.log_samples,
-                system_instruction=chosen.system_instruction,
-                apply_chat_template=chosen.apply_chat_template,
-                fewshot_as_multiturn=chosen.apply_chat_template and chosen.fewshot_as_multiturn is not False,
-            )
+            options = {"limit": chosen.limit, "log_samples": chosen.log_samples, **self._prompting()}
+            try:
+                found = lm_eval.evaluate(lm=self._model, task_dict=self._tasks, **options)
+            except (ValueError, AssertionError):
+                self.try_prompts()  # lm-eval's own messages name neither the task nor the setting.
+                raise
         about = {"model_source": "easydel", "model_name": model_name, "lm_eval_version": lm_eval.__version__}
         whole = json.dumps(about | {"config": chosen.to_dict()} | found, default=handle_non_serializable)
         report = json.loads(whole, parse_constant=lambda _: None)  # JSON has no NaN.
         if self._output:
             write_report(self._output, _MARK, json.dumps(report, indent=2, ensure_ascii=False) + "\n")
         return report["results"]
+
+    def try_prompts(self) -> None:
+        """Builds each task's first prompt. That draws examples, so a `run` after it would not have lm-eval's."""
+        options = self._prompting()
+        template = self._model.apply_chat_template if options["apply_chat_template"] else None
+        for name, task in self._tasks["tasks"].items():
+            try:
+                with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                    task.build_all_requests(limit=1, chat_template=template, **options)
+            except (ValueError, AssertionError) as error:
+                shots = task.get_config("num_fewshot")
+                raise ValueError(f"The task {name} can't make a prompt, with num_fewshot {shots}: {error}") from error
+
+    def _prompting(self) -> dict[str, Any]:
+        chosen = self._settings.eval
+        return {
+            "system_instruction": chosen.system_instruction,
+            "apply_chat_template": chosen.apply_chat_template,
+            "fewshot_as_multiturn": chosen.apply_chat_template and chosen.fewshot_as_multiturn is not False,
+        }
 
     def _configure(self, task: Any) -> None:
         settings = self._settings
@@ -112,9 +133,14 @@ class Evaluation:
             )
         if getattr(task, "MULTIMODAL", False):
             raise ValueError("it has images or audio, and only text is supported")
+        if task.get_config("process_results") is None:  # lm-eval only logs it, and fails or reports nothing at the end.
+            for metric, function in getattr(task, "_metric_fn_list", {}).items():
+                if function is None:
+                    raise ValueError(f"lm-eval has no metric {metric!r}")
         if task.OUTPUT_TYPE == "generate_until":
             task.set_config("generation_kwargs", (task.get_config("generation_kwargs") or {}) | _generation(settings))
-            sampling_params(task.get_config("generation_kwargs"), {})
+            params = sampling_params(task.get_config("generation_kwargs"), {})
+            room_for_prompt(params, settings.esurge.max_model_len or LONGEST_DEFAULT)
         elif not issubclass(module := find_model(settings)[1].module, CausalLM):
             raise ValueError(f"it needs log-likelihoods, and a {module.__name__} can only generate")
         elif settings.eval.enable_thinking:

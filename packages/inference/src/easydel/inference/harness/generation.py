@@ -28,3 +28,12 @@ def sampling_params(kwargs: Mapping[str, Any], defaults: Mapping[str, Any]) -> S
         )
     # A stop string may be a special token.
     return SamplingParams(**{**defaults, "seed": _SEED, **own}, skip_special_tokens=False)
+
+
+def room_for_prompt(params: SamplingParams, context: int) -> int:
+    if (room := context - (params.max_tokens or 0)) < 1:
+        raise ValueError(
+            f"replies of {params.max_tokens} tokens leave no room for a prompt in the context of {context}; "
+            "lower eval.max_new_tokens or raise esurge.max_model_len"
+        )
+    return room

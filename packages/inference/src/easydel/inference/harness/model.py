@@ -22,7 +22,7 @@ from ..loading import Opened, default_sampling, open_model
 from ..outputs import Delta, RequestOutput
 from ..params import SamplingParams
 from ..parsers import Content, reply_format
-from .generation import sampling_params
+from .generation import room_for_prompt, sampling_params
 from .likelihood import Pair, Run, likelihoods
 
 _AT_ONCE = 4096  # requests that are tokenized, answered and given to lm-eval's cache together
@@ -77,7 +77,12 @@ class EasyDeLLM(LM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without `add_generation_prompt`, the last message is the start of the reply, and stays open."""
         kwargs = {} if self._thinking is None else {"enable_thinking": self._thinking}
-        text = self._tokenizer.template().with_kwargs(kwargs).render(chat_history, prompt=add_generation_prompt)
+        render = partial(self._tokenizer.template().with_kwargs(kwargs).render, prompt=add_generation_prompt)
+        try:
+            text = render(chat_history)
+        except ValueError:
+            text = render([message for message in chat_history if message["role"] != "system"])
+            warn_once("The chat template refuses system messages, so they are left out, as lm-eval's hf model does.")
         if add_generation_prompt:
             return text
         begun = chat_history[-1]["content"]
@@ -139,12 +144,7 @@ class EasyDeLLM(LM):
         for index, (ids, one) in enumerate(
             zip(self._encode([text for text, _ in requests]), asked, strict=True), first
         ):
-            if (room := limit - (one.max_tokens or 0)) < 1:
-                raise ValueError(
-                    f"Replies of {one.max_tokens} tokens leave no room for a prompt in the context of {limit}. "
-                    "Lower eval.max_new_tokens or raise esurge.max_model_len."
-                )
-            if len(ids) > room:
+            if len(ids) > (room := room_for_prompt(one, limit)):
                 _warn_of_cuts(limit)
             prompts.append(ids[-room:] or [self._start])
             # Repeats of one question must differ, and reasoning may well hold a stop string.
@@ -190,7 +190,7 @@ def _run(
 ) -> list[RequestOutput]:
     def advance(delta: Delta) -> None:
         if delta.finish_reason:
-            bar.update(requests / len(prompts))
+            bar.update(min(requests / len(prompts), bar.total - bar.n))  # Rounding may carry it past the end.
 
     results = engine.generate(prompts, params, advance)
     if error := next((result.error for result in results if result.error), None):
