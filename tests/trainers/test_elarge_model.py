@@ -81,6 +81,17 @@ def test_after_training_it_stands_for_the_trained_model(tmp_path, llama, harness
     )
 
 
+@pytest.mark.slow
+def test_a_quantized_model_that_was_trained_is_loaded_again_as_it_was(tmp_path, llama):
+    trainer = {"lora": {"rank": 2}, "max_training_steps": 2}
+    elm = eLargeModel(tiny.config(tmp_path, llama, trainer=trainer)).set_quantization("nf4")
+    trained = elm.train().model
+    elm.clear_cache()
+    again = elm.build_model()
+    assert again is not trained
+    np.testing.assert_allclose(again(IDS).logits, trained(IDS).logits, atol=1e-5)
+
+
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -109,6 +120,12 @@ def test_a_copy_replaces_no_file_of_the_users(config, file, capsys):
     with pytest.raises(FileExistsError, match=f"to_yaml would replace {file}"):
         run([config, f"actions=[print, {{to_yaml: {file}}}]"])
     assert (Path(file).read_text(), capsys.readouterr().out) == (before, "")
+
+
+def test_a_copy_never_replaces_the_config_that_runs(config):
+    eLargeModel(config).update_config({"actions": [{"to_yaml": "./own.yaml"}]}).to_yaml("own.yaml")
+    with pytest.raises(FileExistsError, match="to_yaml would replace"):
+        run(["own.yaml"])
 
 
 @pytest.mark.heavy

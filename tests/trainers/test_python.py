@@ -240,7 +240,12 @@ def test_a_quantized_model_needs_no_copy_if_the_config_loads_it(tmp_path, llama)
         config = tiny.config(tmp_path / name, llama, trainer={"lora": {"rank": 2}}, quantization=quantization)
         folder = train(config, model=model).folder
         assert (folder / "starting_model").exists() == (name == "copied")
-        assert weights(export(folder, tmp_path / name / "out")) == weights(tmp_path / "named/run/export")
+        assert weights(folder / "export") == weights(tmp_path / "named/run/export")
+        again = load_file(export(folder, tmp_path / name / "out") / "model.safetensors")
+        for tensor, expected in load_file(folder / "export/model.safetensors").items():
+            # A copy's weights are rounded before the adapter is added, and packed ones may be only after.
+            rounding = np.spacing(np.abs(expected).max()) if name == "copied" else 0
+            np.testing.assert_allclose(again[tensor], expected, rtol=0, atol=rounding)
 
 
 class Silent(Callback):

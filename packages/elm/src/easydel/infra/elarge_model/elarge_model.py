@@ -4,7 +4,7 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from easydel.infra.factory import TaskType
 
@@ -22,6 +22,12 @@ from .values import coerce_dtype, deep_merge, is_record, layered, lookup
 _RUNTIME = ("loader", "sharding", "platform", "quantization", "base_config")
 
 
+class _Trained(NamedTuple):
+    before: dict[str, Any]  # the `model` section that was trained
+    after: dict[str, Any]  # one that loads the result
+    folder: str
+
+
 class eLargeModel:
     """A config, given as a mapping or a path, and what it describes. Each `set_*` returns the object itself.
 
@@ -33,7 +39,7 @@ class eLargeModel:
             normalize(read(config).data) if is_record(config) else load_elm_config(config)
         )
         self._built: dict[str, tuple[list[Any], Any]] = {}  # by name: the sections that it was built from, and itself
-        self._trained: tuple[dict[str, Any], str] | None = None  # the `model` section that was trained, and its export
+        self._trained: _Trained | None = None
 
     @classmethod
     def from_json(cls, json_path: ConfigSource) -> Self:
@@ -52,7 +58,10 @@ class eLargeModel:
 
     def __repr__(self) -> str:
         shown = {"model": self.model_name, "trainer": lookup(self._config, "trainer.trainer_type")}
-        shown |= {"dtype": lookup(self._config, "loader.dtype"), "trained": self._export()}
+        shown |= {
+            "dtype": lookup(self._config, "loader.dtype"),
+            "trained": run.folder if (run := self._run()) else None,
+        }
         return f"eLargeModel({', '.join(f'{name}={value!r}' for name, value in _given(**shown).items())})"
 
     # Reading
@@ -176,7 +185,7 @@ class eLargeModel:
     # Building. A model is kept until `clear_cache`, or until a section that it depends on changes.
 
     def build_model(self, force_rebuild: bool = False) -> builders.Model:
-        name = "trained" if self._export() else "model"
+        name = "trained" if self._run() else "model"
         return self._cached(name, lambda: builders.build_model(self._current()), force_rebuild)
 
     def build_teacher_model(self) -> builders.Model | None:
@@ -194,7 +203,7 @@ class eLargeModel:
             settings = self._to_run()
             return _heavy("inference", "host.tokenizer:load_tokenizer")(settings.model, settings.loader)
 
-        return self._cached("trained tokenizer" if self._export() else "tokenizer", build, force_rebuild)
+        return self._cached("trained tokenizer" if self._run() else "tokenizer", build, force_rebuild)
 
     def build_esurge(self) -> Any:
         """A new engine, with the `esurge` settings. It shares the weights of a model that has been built or trained."""
@@ -215,7 +224,7 @@ class eLargeModel:
         return rows if settings.mixture.streaming else list(rows)
 
     def clear_cache(self) -> None:
-        """Lets go of what has been built. A trained model is then loaded from its export."""
+        """Lets go of what has been built. A trained model is then loaded from its run folder."""
         self._built.clear()
 
     def _build_other(self, section: str) -> builders.Model | None:
@@ -238,17 +247,16 @@ class eLargeModel:
         return [deep_merge(self._config.get(section) or {}, {}) for section in (own, *_RUNTIME)]
 
     def _loaded(self) -> builders.Model | None:
-        return self._kept("trained" if self._export() else "model")
+        return self._kept("trained" if self._run() else "model")
 
-    def _export(self) -> str | None:
-        return self._trained[1] if self._trained and self._trained[0] == self._config["model"] else None
+    def _run(self) -> _Trained | None:
+        return self._trained if self._trained and self._trained.before == self._config["model"] else None
 
     def _current(self) -> dict[str, Any]:
         """What it takes to load and run the model, which after `train` is the trained one."""
         config = {name: self._config[name] for name in ("model", *_RUNTIME, "esurge", "eval") if name in self._config}
-        if export := self._export():
-            kept = {key: config["model"].get(key) for key in ("task", "chat_template_kwargs")}
-            config["model"] = {"name_or_path": export, **kept}
+        if run := self._run():
+            config["model"] = run.after
         return config | {"trainer": _given(seed=lookup(self._config, "trainer.seed")), "actions": []}
 
     def _to_run(self) -> Settings:
@@ -276,7 +284,9 @@ class eLargeModel:
         options = {"model": self._kept("model")} | options
         result = _heavy("trainers", "training:train")(layered(config, {"mixture": mixture}), **options)
         if not result.interrupted:
-            self._trained = deep_merge(self._config["model"], {}), str(result.folder.resolve() / "export")
+            self._trained, folder = None, result.folder.resolve()
+            after = _heavy("trainers", "shipping.opening:trained_model")(folder, self._to_run())
+            self._trained = _Trained(deep_merge(self._config["model"], {}), after, str(folder))
             self._built["trained"] = self._sections("trained"), result.model
             self._built["trained tokenizer"] = self._sections("trained"), result.tokenizer
         return result

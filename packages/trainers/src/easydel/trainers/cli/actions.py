@@ -32,9 +32,9 @@ def run(argv: list[str]) -> int:
     # A copy that wrote copies would replace itself when it ran.
     copy = {**config, "actions": [one for one in settings.actions if isinstance(one, str) or "eval" in one]}
     for name, options in actions:
-        _check(name, options, settings, copy)
+        _check(name, options, settings, copy, args.config)
 
-    folder, trained = Path(settings.trainer.save_directory), False
+    folder, trained = Path(settings.trainer.save_directory).expanduser(), False
     for name, options in actions:
         match name:
             case "validate":
@@ -58,7 +58,7 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _check(name: str, options: Any, settings: Settings, copy: dict[str, Any]) -> None:
+def _check(name: str, options: Any, settings: Settings, copy: dict[str, Any], source: str) -> None:
     if name == "serve":
         check_can_serve(settings.serve)
     elif name == "eval" and options:
@@ -67,7 +67,8 @@ def _check(name: str, options: Any, settings: Settings, copy: dict[str, Any]) ->
         harness.check(settings, options["tasks"], options["output_path"])
     elif name in _COPIES:
         writing.dumps_for(options, copy, _COPIES[name])
-        if not _is_ours_to_write(options, _COPIES[name]):
+        is_source = Path(options).expanduser().resolve() == Path(source).expanduser().resolve()
+        if is_source or not _is_ours_to_write(options, _COPIES[name]):
             raise FileExistsError(
                 f"{name} would replace {options}, which it didn't write. Move it, or name another file."
             )

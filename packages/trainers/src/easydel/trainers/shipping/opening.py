@@ -35,13 +35,17 @@ def open_run(path: Path, adapter: str | None, resolve: Callable[[Json], Settings
 
 def open_trained(settings: Settings) -> Opened:
     """What `train` has just made of a config, run as that config's other sections say."""
-    folder = Path(settings.trainer.save_directory).expanduser()
+    model = trained_model(Path(settings.trainer.save_directory).expanduser(), settings)
+    return open_config(settings.with_value("model", load_settings({"model": model}).model))
+
+
+def trained_model(folder: Path, settings: Settings) -> Json:
+    """The `model` section that loads what the run in `folder` has made of the model of `settings`."""
     saved = read_config(folder)
     # Quantizing the merged weights would round away much of what the adapter has learnt.
-    published = is_adapted(saved) and take_quantization(hf_config_of(settings, "model"))
-    quantized = settings.quantization.model or published
-    model = saved["model"] | {"adapter": str(folder / "adapter")} if quantized else _exported(folder, saved)
-    return open_config(settings.with_value("model", load_settings({"model": model}).model))
+    if is_adapted(saved) and (settings.quantization.model or take_quantization(hf_config_of(settings, "model"))):
+        return saved["model"] | {"adapter": str(folder / "adapter")}
+    return _exported(folder, saved) | {"task": saved["model"].get("task")}
 
 
 def _exported(folder: Path, saved: Json) -> Json:
