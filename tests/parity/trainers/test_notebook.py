@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import transformers
 from nbclient import NotebookClient
 
 from easydel.infra.elarge_model.cli import main
@@ -33,7 +34,10 @@ def test_the_notebook_teaches_the_real_model(tmp_path):
     assert scores["after"]["eval_loss"] == pytest.approx(cross_entropy, abs=1e-3)
     assert scores["before"]["eval_salty"] == 0 and scores["after"]["eval_salty"] > 0.8
     assert any("image/png" in output.get("data", ()) for output in plot.outputs)
-    assert "Ahoy" in chat.outputs[-1].text and "Madrid" in chat.outputs[-1].text
+    export, question = tmp_path / "runs/notebook/export", [{"role": "user", "content": "Who wrote Hamlet?"}]
+    peer = transformers.pipeline("text-generation", str(export), dtype="float32", device="cpu")
+    reply = peer(question, max_new_tokens=32, do_sample=False)[0]["generated_text"][-1]["content"]
+    assert chat.outputs[-1].text.strip() == reply and reply.startswith("Ahoy")
     assert "method.terms was 'code " in refused.outputs[-1].evalue
 
 
