@@ -88,6 +88,16 @@ def test_two_runs_with_their_last_figures_and_only_the_settings_that_differ(comp
     ]
 
 
+def test_a_classifier_s_classes_take_one_row_in_their_section(compare):
+    head = {"id2label": {"0": "x", "1": "y"}, "label2id": {"x": 0, "y": 1}}
+    write("b/config.json", {"format_version": 2, "model": {"extra_kwargs": head}, "trainer": {"seed": 2}})
+    assert compare(run("a", [], model=None, seed=1), "b")[-3:] == [
+        ["Settings that differ"],
+        ["model.extra_kwargs.id2label", "unset", '{"0": "x", "1": "y"}'],
+        ["trainer.seed", "1", "2"],
+    ]
+
+
 def test_figures_of_other_data_have_no_best(compare):
     for name, loss in (("a", 1.0), ("b", 2.0)):
         run(name, [{"step": 1, "eval_loss": loss}], mixture={"informs": [{"data_files": f"{name}.jsonl"}]})
@@ -110,6 +120,16 @@ def test_a_model_before_and_after_with_its_replies_side_by_side(compare):
     assert "exact_match | 0.1250 | 0.5000 | +0.3750 | 0.2500 | +0.1250" in texts
     assert "1+1? | before | three | tuned | two | Reference | 2" in texts
     assert "Hi | tuned | Hello | Before training | Eh" in texts
+
+
+def test_scores_that_were_asked_for_otherwise_say_so(compare):
+    for name, tokens in (("a.json", 64), ("b.json", None)):
+        record = json.loads(Path(scores(name, 0.5, "2")).read_text())
+        write(name, record | {"settings": {"eval.max_new_tokens": tokens, "eval.pattern": "x"}})
+    assert compare("a.json", "b.json")[-2:] == [
+        ["Settings that differ"],
+        ["eval.max_new_tokens, for test.jsonl", "64", "unset"],
+    ]
 
 
 def test_lm_evals_report_and_its_printed_results(compare):
@@ -182,7 +202,7 @@ def test_stored_runs_are_compared_without_jax_and_an_earlier_page_is_replaced(co
     for name in ("run-full", "run-dpo"):
         shutil.copytree(STORED / name, name, ignore=shutil.ignore_patterns("checkpoints"))
     compare("run-full", "-o", "page.html")
-    code = "import sys; from easydel.trainers.comparing.cli import main; main(sys.argv[1:]); assert 'jax' not in sys.modules"
+    code = f"import sys; from {main.__module__} import main; main(sys.argv[1:]); assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, "run-full", "run-dpo", "-o", "page.html"], check=True)
     texts = " | ".join(Page("page.html").texts)
     assert "trainer.trainer_type | sft | dpo" in texts and "run-dpo: 0.6931 at step 1" in texts
@@ -193,6 +213,11 @@ def test_where_a_curve_lies():
     assert [label for _, label in chart.y_ticks] == ["2", "2.5", "3", "3.5", "4"]
     assert [label for _, label in chart.x_ticks] == ["0", "2", "4", "6", "8", "10"]
     assert chart.lines[0][:2] == (1, "M54.0,10.0 239.0,108.0h0M424.0,206.0h0")
+
+
+def test_an_axis_of_small_values_has_one_notation():
+    (chart,) = charts.charts([{"learning_rate": {0: 5e-4, 1: 2e-3}}])
+    assert [label for _, label in chart.y_ticks] == ["5e-4", "1e-3", "1.5e-3", "2e-3"]
 
 
 def test_a_long_curve_keeps_its_spike_in_few_points():

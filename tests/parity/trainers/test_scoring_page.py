@@ -30,7 +30,8 @@ def test_fine_tuning_on_gsm8k_helps(tmp_path):
     (tmp_path / "gsm8k-test.jsonl").symlink_to(Path(os.environ["GSM8K"]).resolve())
     before, after = run(GSM8K, tmp_path)
     assert before["rows"] == after["rows"] == 16 and after["eval_loss"] < before["eval_loss"]
-    assert "####" in (tmp_path / "gsm8k.html").read_text()
+    page = (tmp_path / "gsm8k.html").read_text()
+    assert "####" in page and f'<span class="best">{after["eval_loss"]:.4f}</span>' in page
 
 
 def test_distilbert_learns_the_tickets(tmp_path):

@@ -47,6 +47,7 @@ def regression(folder, **sections):
     return config
 
 
+@pytest.mark.slow
 def test_less_error_is_better(tmp_path):
     run = train(config := regression(tmp_path)).folder
     errors = {line["step"]: line["eval_mae"] for line in tiny.metrics(run, "eval_loss")}

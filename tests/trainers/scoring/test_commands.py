@@ -74,7 +74,7 @@ def test_eval_gives_the_loss_of_a_config_and_the_metrics_of_the_replies(writer, 
     expected = {"rows": 9, "eval_loss": loss, "eval_exact_match": 1 / 3, "eval_size": size}
     assert figures == pytest.approx(expected | {"eval_perplexity": np.exp(loss)}, rel=1e-4)
     record = json.loads((tmp_path / "scores.json").read_text())
-    assert record["figures"] == figures
+    assert record["figures"] == figures and record["settings"]["eval.max_new_tokens"] == 5
     assert record["samples"][1] == {"prompt": rows[1]["question"], "reference": "1", "prediction": replies[1]}
 
 

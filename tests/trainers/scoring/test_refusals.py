@@ -24,6 +24,8 @@ def files(tmp_path):
     (write_tokenizer(tmp_path / "writer") / "config.json").write_text(json.dumps(tiny.LLAMA))
     towers.describe(write_tokenizer(tmp_path / "classifier"), "bert", **LABELS)
     towers.describe(write_tokenizer(tmp_path / "encoder"), "bert", architectures=["BertModel"])
+    towers.describe(write_tokenizer(tmp_path / "masked"), "bert", architectures=["BertForMaskedLM"])
+    towers.describe(write_tokenizer(tmp_path / "tagger"), "bert", architectures=["BertForTokenClassification"])
     for name, rows in FILES.items():
         tiny.write_rows(tmp_path / name, rows)
 
@@ -44,6 +46,11 @@ def files(tmp_path):
         ("eval classifier --data prompts.jsonl", "a score needs the right answer, in label"),
         ("eval classifier --data texts.jsonl", "line 2: the label 'fair' is none of the model's (bad, good)"),
         ("eval encoder --data texts.jsonl", "encoder has no head"),
+        ("eval masked --data texts.jsonl", "masked is a BertForMaskedLM, which has no head that classifies"),
+        ("predict tagger --data texts.jsonl --output out.jsonl", "BertForTokenClassification, which has no head"),
+        ("eval classifier --data texts.jsonl --labels a,b", "is for a model such as CLIP"),
+        ("eval writer --data chats.jsonl --pattern x", "is for exact_match"),
+        ("predict classifier --data texts.jsonl --output out.csv", "Name a .jsonl file"),
         ("eval writer --data chats.jsonl model.task=token-classification", "no model here has a head for"),
         ("eval writer --data missing.jsonl", "missing.jsonl"),
         ("eval writer --data empty.jsonl", "empty.jsonl is empty"),

@@ -50,6 +50,8 @@ def examine(exam: Exam, metrics: Sequence[str | Function] = ()) -> tuple[Json, l
     """The figures, and the first rows with their predictions."""
     subject, rows = exam.subject, exam.rows
     method, metrics = find_method(subject.settings, subject.task), [*subject.settings.eval.metrics, *metrics]
+    if subject.settings.eval.pattern and "exact_match" not in metrics:
+        raise ValueError("eval.pattern (--pattern) is for exact_match, which is not among the metrics.")
     if method.kind == "pairs":
         if output_of(subject) is not Output.NUMBER or set(metrics) - set(method.metrics):
             raise ValueError("Rows of chosen and rejected give only the accuracy of a reward model, with one output.")

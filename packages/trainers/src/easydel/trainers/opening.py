@@ -28,6 +28,9 @@ from easydel.trainers.scoring.predictor import Subject
 from easydel.trainers.scoring.rows import Selection
 
 _LONGEST_ROW = 4096  # tokens, unless trainer.max_length is given or the model has fewer positions
+_DECISIVE = ("labels", "max_new_tokens", "temperature", "top_p", "system_instruction", "enable_thinking")
+_CLASSIFIER = re.compile(r"(?<!Token)(?<!Frame)Classification")
+_ZERO_SHOT = TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ANY_MODEL = {"model": {"name_or_path": "any"}, "actions": []}
 
@@ -44,6 +47,16 @@ class Exam:
     step: int | None
     weights: Callable[[], Any]
     """Gives JSON that changes with the weights."""
+
+    @property
+    def decisive(self) -> Json:
+        """The settings that change a prediction, beyond those of the model and the data."""
+        trainer, options = self.subject.settings.trainer, self.subject.settings.eval
+        return {
+            "trainer.max_length": trainer.max_length,
+            "trainer.seed": trainer.seed if options.temperature else None,
+            **{f"eval.{name}": getattr(options, name) for name in _DECISIVE},
+        }
 
 
 def open_exam(
@@ -67,8 +80,9 @@ def open_exam(
     opened = open_any(model, adapter=adapter, overrides=overrides)
     settings = opened.settings.with_value("eval", opened.settings.eval.model_copy(update=given))
     task, _, hf_config = find_model(settings)
-    if task in (TaskType.BASE_MODULE, TaskType.BASE_VISION):
-        raise ValueError(f"{model} has no head, so it gives neither text nor classes. Train one, with model.task set.")
+    _check_head(model, task, None if run or settings.model.adapter else hf_config.get("architectures"))
+    if settings.eval.labels and task is not _ZERO_SHOT:
+        raise ValueError(f"eval.labels (--labels) is for a model such as CLIP, and {model} can't choose among texts.")
 
     subject = Subject(settings, opened.tokenizer, task, hf_config)
     if "max_length" not in settings.trainer.model_fields_set:
@@ -89,6 +103,18 @@ def open_exam(
 
     step = saved.step if saved else None
     return Exam(subject._replace(settings=settings), rows, opened.load, run if run == source else None, step, weights)
+
+
+def _check_head(model: str | os.PathLike[str], task: TaskType, architectures: Any) -> None:
+    """Training would give the checkpoint a new head, but the figures of a random one mean nothing."""
+    if task in (TaskType.BASE_MODULE, TaskType.BASE_VISION):
+        raise ValueError(f"{model} has no head, so it gives neither text nor classes. Train one, with model.task set.")
+    saved_as = " or ".join(map(str, architectures)) if isinstance(architectures, list) else str(architectures or "")
+    if saved_as and task not in (*WRITES_TEXT, _ZERO_SHOT) and not _CLASSIFIER.search(saved_as):
+        raise ValueError(
+            f"{model} is a {saved_as}, which has no head that classifies a whole row. Train one, with model.task "
+            "set. If it does have one, mend `architectures` in its config.json, or in model.extra_kwargs."
+        )
 
 
 def _eval_settings(options: Json) -> Json:

@@ -15,8 +15,6 @@ from easydel.trainers.scoring.scorer import output_of, predictor_for
 
 logger = logging.getLogger(__name__)
 
-_DECISIVE = ("labels", "max_new_tokens", "temperature", "top_p", "system_instruction", "enable_thinking")
-
 
 def predict(model: str | os.PathLike[str], data: Any, **options: Any) -> list[Json]:
     """Each row with its `prediction` and, from a classifier, that label's `probability`.
@@ -59,7 +57,5 @@ def _origin(exam: Exam) -> Json:
         "model": [exam.weights(), settings.quantization.model],
         "chat template": [settings.model.chat_template, settings.model.chat_template_kwargs],
         "choice of columns": [inform.format_fields, inform.content_field],
-        "trainer.max_length": settings.trainer.max_length,
-        "trainer.seed": settings.eval.temperature and settings.trainer.seed,
-        **{f"eval.{name}": getattr(settings.eval, name) for name in _DECISIVE},
+        **exam.decisive,
     }

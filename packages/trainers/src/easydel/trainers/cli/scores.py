@@ -57,14 +57,15 @@ def evaluate(argv: list[str]) -> int | None:
     figures, samples = strict(examine(exam))
     _show_classes(figures)
     say(json.dumps(figures))
-    name = Path(args.data).name + (f"[{args.split}]" if args.split else "")
+    name = Path(args.data).name + ("" if not args.split else args.split if args.split[0] == "[" else f" {args.split}")
     record = {"scores_version": 1, "model": args.model, "step": exam.step, "data": name}
+    record["settings"] = exam.decisive | {"eval.pattern": exam.subject.settings.eval.pattern}
     text = json.dumps(record | {"figures": figures, "samples": samples}, indent=2, ensure_ascii=False) + "\n"
     if args.output:
         write_report(args.output, _MARK, text)
     if exam.run:
         try:
-            write_report(exam.run / "scores" / f"{re.sub(r'[^-.0-9A-Za-z]', '_', name)}.json", _MARK, text)
+            write_report(exam.run / "scores" / (re.sub(r"[^-.\w]", "_", name) + ".json"), _MARK, text)
         except OSError as error:
             logger.warning("The run folder doesn't keep these scores. %s", error)
     return None

@@ -62,7 +62,8 @@ def _chart(name: str, curves: Sequence[Curve]) -> Chart | None:
     x = _Axis(min(0, *steps), max(1, *steps), LEFT, RIGHT)
     y = _Axis(marks[0], marks[-1], BOTTOM, TOP, is_logarithmic)
     whole = [step for step in _ticks(x.low, x.high) if x.low <= step <= x.high and step == int(step)]
-    x_ticks, y_ticks = [(x(step), _label(step)) for step in whole], [(y(mark), _label(mark)) for mark in marks]
+    small = 1e-2 if max(map(abs, marks)) < 1e-2 else 1e-3  # Learning rates are all written one way.
+    x_ticks, y_ticks = [(x(step), _label(step)) for step in whole], [(y(mark), _label(mark, small)) for mark in marks]
     return Chart(name, is_logarithmic, x_ticks, y_ticks, [_line(n, one, x, y) for n, one in enumerate(curves) if one])
 
 
@@ -104,11 +105,11 @@ def _decades(low: float, high: float) -> list[float]:
     return [10.0**power for power in range(first, last + stride, stride)]
 
 
-def _label(value: float) -> str:
+def _label(value: float, small: float = 1) -> str:
     for suffix, unit in (("M", 1e6), ("k", 1e3)):
         if unit <= abs(value) < 1e3 * unit:
             return f"{value / unit:.6g}{suffix}"
-    if value and not 1e-3 <= abs(value) < 1e3:
+    if value and not small <= abs(value) < 1e3:
         digits, power = f"{value:.5e}".split("e")
         return f"{float(digits):g}e{int(power)}"
     return f"{value:.6g}"

@@ -40,8 +40,10 @@ class Comparison:
         self.replies: dict[str, Rows[Reply]] = _grouped([side.replies for side in self.sides])
         self.settings: Rows[str] = {}
         for kind in _aligned(side.settings for side in self.sides).values():
-            for key, values in _aligned(one or {} for one in kind).items():
-                row = [None if one is None else _spelt(value) for one, value in zip(kind, values, strict=True)]
+            rows = _aligned(one or {} for one in kind)
+            sections = [key.partition(".")[0] for key in rows]
+            for key in sorted(rows, key=lambda key: sections.index(key.partition(".")[0])):
+                row = [None if one is None else _spelt(value) for one, value in zip(kind, rows[key], strict=True)]
                 if len(set(row) - {None}) > 1:
                     self.settings[key] = _shortened(row)
 

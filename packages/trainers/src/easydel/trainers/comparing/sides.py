@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 TRAINING, HELD_OUT, UNNAMED = "Training", "Held-out", "Scores"
 MAX_REPLIES = 20  # of each file or task
-_ALWAYS_DIFFERENT = ("format_version", "trainer.save_directory")
+_UNTOLD = ("format_version", "trainer.save_directory", "model.extra_kwargs.label2id")
 _DEEPEST = 6  # levels of a config that get rows of their own
 
 
@@ -65,7 +65,7 @@ def _run(folder: Path) -> Side:
     if not config.keys() >= {"format_version", "trainer"}:
         raise ValueError(f"{folder} is not a run folder: it has no config.json that `easydel train` wrote.")
     side = Side(_text(lookup(config, "model.name_or_path")))
-    side.settings["config"] = {key: value for key, value in _flat(config) if key not in _ALWAYS_DIFFERENT}
+    side.settings["config"] = {key: value for key, value in _flat(config) if key not in _UNTOLD}
     for line in _lines(folder / "metrics.jsonl", "step"):
         if (step := _number(line.pop("step"))) is not None:
             for name, value in line.items():  # A null is a value that was not finite.
@@ -109,6 +109,8 @@ def _add_record(side: Side, record: Json) -> None:
     group, figures = _text(record.get("data")) or UNNAMED, _mapping(record.get("figures"))
     side.model = side.model or _text(record.get("model"))
     side.figures[group] = _figures({"step": record.get("step")} | figures, figures.get("rows"))
+    if settings := _mapping(record.get("settings")):
+        side.settings[f"of {group}"] = {f"{key}, for {group}": value for key, value in settings.items()}
     side.replies[group] = {
         f"{index} {prompt}": Reply(prompt, _text(row.get("prediction")) or "", _text(row.get("reference")))
         for index, row in enumerate(_rows(record.get("samples"))[:MAX_REPLIES])
@@ -158,7 +160,7 @@ def _sign(name: str) -> int:
 
 
 def _flat(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if depth < _DEEPEST and isinstance(value, dict):
+    if depth < _DEEPEST and isinstance(value, dict) and not key.endswith(("id2label", "label2id")):
         for name, item in value.items():
             yield from _flat(item, f"{key}.{name}" if key else name, depth + 1)
     elif key == "mixture.informs" and isinstance(value, list):

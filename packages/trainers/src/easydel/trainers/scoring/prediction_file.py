@@ -19,6 +19,7 @@ from easydel.trainers.scoring.predictor import Answer
 logger = logging.getLogger(__name__)
 
 _ADDED = ("prediction", "probability", "error")
+_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".zst", ".zip")
 _CURE = "Delete it, or name another file"
 
 
@@ -42,6 +43,8 @@ class PredictionFile:
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a plain file. Name one for the output, such as predictions.jsonl.")
+        if path.suffix.lower() in _OTHER_FORMATS:
+            raise ValueError(f"Predictions are written as lines of JSON, and not as {path.suffix}. Name a .jsonl file.")
         self.path, self._end = path, 0
         self._record = cache_folder() / "predictions" / digest(str(path.resolve()))
 

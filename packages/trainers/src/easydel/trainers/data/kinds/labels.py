@@ -99,7 +99,8 @@ class Head:
         problem = problem or (MULTI if widths else REGRESSION if "fraction" in notes else SINGLE)
         if problem == REGRESSION:
             if word := next((label for label in sorted(single) if not _are_numbers(label)), None):
-                raise ValueError(f"some labels have fractions, as in a regression, but {word!r} is no number")
+                cure = f"with model.extra_kwargs.problem_type: {REGRESSION}, its row is named and can be skipped"
+                raise ValueError(f"some labels have fractions, as in a regression, but {word!r} is no number; {cure}")
             names = _columns(widths | ({1} if single or "fraction" in notes else set()) or {len(own) or 1}, own)
         elif "fraction" in notes:
             raise ValueError(f"some labels are lists, and others numbers with fractions; mend them, {_CURE}")
