@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
-from easydel.infra.elarge_model.exports import ExportForm
 from easydel.core.hypergraph import lock_run_folder
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.exports import ExportForm
 from easydel.infra.elarge_model.files.document import read
 from easydel.infra.elarge_model.schema import MethodSettings
 from easydel.infra.elarge_model.validation import inspect_config

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from easydel.infra.elarge_model.exports import ExportForm
 from easydel.inference.loading import Opened, open_config, open_settings
 from easydel.infra.base_module.quant.choice import take_quantization
 from easydel.infra.elarge_model import Settings, load_settings
 from easydel.infra.elarge_model.builders import hf_config_of
+from easydel.infra.elarge_model.exports import ExportForm
 from easydel.infra.elarge_model.values import lookup
 from easydel.infra.factory.hub import Json
 from easydel.trainers.run.folder import read_config
@@ -36,13 +36,21 @@ def open_run(path: Path, adapter: str | None, resolve: Callable[[Json], Settings
 
 def open_trained(settings: Settings) -> Opened:
     """What `train` has just made of a config, run as that config's other sections say."""
-    folder = Path(settings.trainer.save_directory).expanduser()
-    saved = read_config(folder)
-    # Quantizing the merged weights would round away much of what the adapter has learnt.
-    published = is_adapted(saved) and take_quantization(hf_config_of(settings, "model"))
-    apart = settings.quantization.model or published or ExportForm.configured(settings.trainer.built_in).format != "hf"
-    model = saved["model"] | {"adapter": str(folder / "adapter")} if apart else _exported(folder, saved)
+    model = trained_model(Path(settings.trainer.save_directory).expanduser(), settings)
     return open_config(settings.with_value("model", load_settings({"model": model}).model))
+
+
+def trained_model(folder: Path, settings: Settings) -> Json:
+    """The `model` section that loads what the run in `folder` has made of the model of `settings`."""
+    saved = read_config(folder)
+    is_merged = ExportForm.configured(settings.trainer.built_in).format == "hf"
+    if not (is_merged or is_adapted(saved)):
+        raise ValueError(f"{folder / 'export'} is GGUF, which only llama.cpp reads. Name the run folder as the model.")
+    # Quantizing the merged weights would round away much of what the adapter has learnt.
+    packed = is_adapted(saved) and (settings.quantization.model or take_quantization(hf_config_of(settings, "model")))
+    if packed or not is_merged:
+        return saved["model"] | {"adapter": str(folder / "adapter")}
+    return _exported(folder, saved) | {"task": saved["model"].get("task")}
 
 
 def _exported(folder: Path, saved: Json) -> Json:

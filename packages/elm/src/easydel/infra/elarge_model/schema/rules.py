@@ -2,10 +2,10 @@
 
 from datetime import date
 
-from ..exports import ExportForm
 from easydel.infra.factory import TaskType
 
 from ..compat import upstream
+from ..exports import ExportForm
 from ..functions import IMPORT_PATH, PLACEHOLDER
 from ..problems import Findings, shown, split
 from ..values import lookup
