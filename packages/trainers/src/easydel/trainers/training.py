@@ -57,7 +57,7 @@ def train(
     if model is None:  # The bound is for a model that is laid out as the config says.
         check_memory(job)
     evaluations = Evaluations(job, folder)
-    export, form = folder / "export", ExportForm.configured(settings.trainer.built_in)
+    export, form = folder / "export", ExportForm.configured(settings.trainer)
     exporter = Exporter(form, job.tokenizer, job.resolved.model, folder)
     with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
         resumption = Resumption(job, folder)

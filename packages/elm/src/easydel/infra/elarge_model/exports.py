@@ -1,6 +1,5 @@
 """The formats of an export, and the types that each can hold."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 EXPORT_DTYPES = {
@@ -30,6 +29,6 @@ class ExportForm(NamedTuple):
         return cls(format, dtype and EXPORT_DTYPES[dtype.lower()])
 
     @classmethod
-    def configured(cls, built_in: Callable[[str], Any]) -> Self:
-        """`built_in` is that of a config's `trainer`."""
-        return cls.of(built_in("export_format"), built_in("export_dtype"))
+    def configured(cls, trainer: Any) -> Self:
+        """From the `trainer` section of a config's settings."""
+        return cls.of(trainer.built_in("export_format"), trainer.built_in("export_dtype"))

@@ -52,7 +52,7 @@ def run(argv: list[str]) -> int:
             case "eval":
                 say(json.dumps(_run_tasks(settings, trained, options) if options else trainers.evaluate(settings)))
             case "export":
-                form = ExportForm.configured(settings.trainer.built_in)._asdict()
+                form = ExportForm.configured(settings.trainer)._asdict()
                 say(f"The model is in {trainers.export(folder, folder / 'export', **form)}")
             case "serve":
                 served = settings.trainer.save_directory if trained else settings.model.name_or_path

@@ -43,7 +43,7 @@ def open_trained(settings: Settings) -> Opened:
 def trained_model(folder: Path, settings: Settings) -> Json:
     """The `model` section that loads what the run in `folder` has made of the model of `settings`."""
     saved = read_config(folder)
-    is_merged = ExportForm.configured(settings.trainer.built_in).format == "hf"
+    is_merged = ExportForm.configured(settings.trainer).format == "hf"
     if not (is_merged or is_adapted(saved)):
         raise ValueError(f"{folder / 'export'} is GGUF, which only llama.cpp reads. Name the run folder as the model.")
     # Quantizing the merged weights would round away much of what the adapter has learnt.

@@ -157,7 +157,7 @@ def _export(settings: Settings, found: Findings) -> None:
     if not found.sound("trainer"):
         return
     try:
-        format = ExportForm.configured(settings.trainer.built_in).format
+        format = ExportForm.configured(settings.trainer).format
     except ValueError as error:
         found.error("trainer.export_dtype", str(error))
         return
