@@ -1,5 +1,6 @@
 """ModernBERT and XLM-RoBERTa: tiny random ones, and the published base models."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -50,20 +51,48 @@ def test_a_pretrained_checkpoint_gets_a_new_head_and_keeps_the_rest(name, tmp_pa
         assert key in caplog.text if key in report["missing_keys"] else torch.equal(ours[key], tensor), key
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "FacebookAI/xlm-roberta-base"])
-def test_a_published_encoder(name, tmp_path):
-    """The long text reaches beyond ModernBERT's window. The classifier's last layer is new, so both load our export."""
+MODERNBERT, XLM = "answerdotai/ModernBERT-base", "FacebookAI/xlm-roberta-base"
+
+
+def real_text(name):
+    """The long one reaches beyond ModernBERT's window."""
     texts = ["The capital of France is Paris, und der Rhein fließt nach Norden. " * 12, "Short."]
-    inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="np"))
-    real = inputs["attention_mask"] == 1
-    load_model(name, "sequence-classification", num_labels=3).save_pretrained(tmp_path)
+    return dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="np"))
+
+
+@functools.cache
+def hidden_states(name):
+    """Of real tokens: ours, transformers', and transformers' in float64."""
+    inputs, reference = real_text(name), transformers.AutoModel.from_pretrained(name)
     with torch.no_grad():
-        hidden = transformers.AutoModel.from_pretrained(name)(**suite.tensors(inputs)).last_hidden_state
-        logits = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)(
-            **suite.tensors(inputs)
-        ).logits
+        theirs = [reference.to(t)(**suite.tensors(inputs)).last_hidden_state for t in (torch.float32, torch.float64)]
     ours = load_model(name, "base-module")(**inputs).last_hidden_state
-    print(name, abs(ours[real] - hidden.numpy()[real]).max(), abs(hidden).max())
-    np.testing.assert_allclose(ours[real], hidden[real], atol=1e-4, rtol=1e-4)
-    np.testing.assert_allclose(load_model(tmp_path)(**inputs).logits, logits, **suite.TOLERANCE)
+    return [np.asarray(hidden)[inputs["attention_mask"] == 1] for hidden in (ours, *theirs)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [MODERNBERT, XLM])
+def test_a_published_encoder_classifies_alike(name, tmp_path):
+    """The classifier's last layer is new, so both load our export."""
+    load_model(name, "sequence-classification", num_labels=3).save_pretrained(tmp_path)
+    inputs, reference = real_text(name), transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = reference(**suite.tensors(inputs)).logits
+    np.testing.assert_allclose(load_model(tmp_path)(**inputs).logits, expected, **suite.TOLERANCE)
+
+
+# Its activations reach 33,000, and transformers' own two forms of attention differ by 5e-3.
+ROUNDING = pytest.mark.xfail(reason="2 of 180,480 values differ by up to 4.3e-4", raises=AssertionError, strict=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [pytest.param(MODERNBERT, marks=ROUNDING), XLM])
+def test_a_published_encoder_has_the_same_hidden_states(name):
+    ours, theirs, _ = hidden_states(name)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_published_modernbert_is_as_near_to_float64_as_in_transformers():
+    ours, theirs, exact = hidden_states(MODERNBERT)
+    assert np.linalg.norm(ours - exact) < 1.5 * np.linalg.norm(theirs - exact)
