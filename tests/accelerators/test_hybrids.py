@@ -26,7 +26,9 @@ def test_a_long_row_compiles_for_an_h100_in_little_memory(operation):
 
 @each
 def test_a_step_lowers_for_tpus(operation):
-    done = run(HYBRIDS[operation], *mesh(2, fsdp=2, tp=2), command=[sys.executable, "-m", "tests.accelerators.lower_for_tpu"])
+    done = run(
+        HYBRIDS[operation], *mesh(2, fsdp=2, tp=2), command=[sys.executable, "-m", "tests.accelerators.lower_for_tpu"]
+    )
     assert done.returncode == 0, done.stderr
     assert kernels_in(done.stdout)[operation] == ["chunked"]
 

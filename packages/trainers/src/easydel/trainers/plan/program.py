@@ -10,7 +10,8 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-_KERNEL = re.compile(r"\bkernel\.(attention|grouped_matmul|loss|paged_attention|rms_norm)\.(\w+)")
+_OPERATIONS = "attention|gated_delta_rule|grouped_matmul|loss|mamba2_scan|paged_attention|rms_norm"
+_KERNEL = re.compile(rf"\bkernel\.({_OPERATIONS})\.(\w+)")
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z\-]+)\((.*)")
 
