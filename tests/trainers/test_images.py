@@ -45,9 +45,10 @@ def test_packed_chats_teach_what_the_engine_then_says(family, tmp_path):
         {"image": task_types.picture(tmp_path, n), "question": "?", "answer": task_types.WORDS[n % 2]} for n in range(8)
     ]
     length = 180 if family == "gemma4" else 64
-    trainer = {"learning_rate": 1e-2, "total_batch_size": 4, "max_length": length, "max_training_steps": 120}
+    trainer = {"learning_rate": 1e-2, "total_batch_size": 4, "max_length": length}
+    trainer |= {"max_training_steps": None, "num_train_epochs": 120}
     run = train(tiny.config(tmp_path, write_model(tmp_path / "model", family), rows, trainer=trainer)).folder
-    assert tiny.metrics(run)[-1]["epoch"] > 100  # One step holds all eight.
+    assert tiny.metrics(run)[-1]["step"] == 120  # The four rows of one step hold all eight.
     parts = [
         [{"type": "image", "image": Image.open(tmp_path / row["image"])}, {"type": "text", "text": "?"}] for row in rows
     ]

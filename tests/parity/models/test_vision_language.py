@@ -163,7 +163,7 @@ FAMILIES = {
     "qwen3_5_moe": model(
         "qwen3_5_moe",
         qwen_inputs,
-        HYBRID | EXPERTS | {"shared_expert_intermediate_size": 13},
+        HYBRID | EXPERTS | {"shared_expert_intermediate_size": 13, "eos_token_id": None},  # It would stop at once.
         STRETCHED,
         without=["intermediate_size"],
     ),
