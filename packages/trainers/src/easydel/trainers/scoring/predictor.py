@@ -42,7 +42,7 @@ class Subject(NamedTuple):
     def context(self) -> int | None:
         """The positions of its decoder, or of its only stack. T5's are relative, and have no limit."""
         sizes = self.hf_config.get("text_config") or self.hf_config
-        if sizes.get("is_encoder_decoder"):
+        if self.task in (TaskType.SEQUENCE_TO_SEQUENCE, TaskType.SPEECH_SEQUENCE_TO_SEQUENCE):
             return sizes.get("max_target_positions")
         return sizes.get("max_position_embeddings") or sizes.get("n_positions")
 

@@ -25,7 +25,7 @@ Batch = dict[str, Any]
 
 
 def ids_of(tokens: np.ndarray) -> np.ndarray:
-    return (tokens & ~TARGET).view(np.int32)
+    return (tokens.astype(np.uint32, copy=False) & ~TARGET).view(np.int32)  # A view would split a wider id in two.
 
 
 def is_target(tokens: np.ndarray) -> np.ndarray:
