@@ -98,7 +98,11 @@ def theirs(model: str, folder: Path, seconds: Counter, batch_size: int) -> dict:
     return evaluate(lm=peer, task_dict=tasks)["samples"]
 
 
-def run(side: str, folder: Path) -> tuple[dict[str, float], list]:
+def answers_in(samples: list[dict]) -> list[str | float]:
+    return [one[0] if isinstance(one, list | tuple) else one for sample in samples for (one,) in sample["resps"]]
+
+
+def run(side: str, folder: Path) -> tuple[dict[str, float], dict[str, list]]:
     command = [sys.executable, "-m", "benchmarks.harness_speed", *sys.argv[1:], "--side", side, str(folder)]
     caches = {"JAX_COMPILATION_CACHE_DIR": str(folder / "programs"), "HF_DATASETS_CACHE": str(folder / side)}
     caches["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"  # as in our own cache
@@ -122,18 +126,20 @@ def main() -> None:
     if args.side:
         seconds = Counter()
         samples = {"ours": ours, "hf": theirs}[args.side[0]](args.model, Path(args.side[1]), seconds, args.batch_size)
-        answers = [one for name in ROWS for sample in samples[name] for (one,) in sample["resps"]]
-        return print(json.dumps([seconds, [one[0] if isinstance(one, list | tuple) else one for one in answers]]))
+        return print(json.dumps([seconds, {name: answers_in(samples[name]) for name in ROWS}]))
     with tempfile.TemporaryDirectory() as name:
         write_tasks(folder := Path(name), args.data, args.scale)
         (first, answers), (peer, expected), (second, _) = (run(side, folder) for side in ("ours", "hf", "ours"))
     table(["hf", "first run", "second run"], {f"{key}, s": [peer[key], first[key], second[key]] for key in peer})
-    pairs = list(zip(answers, expected, strict=True))
-    replies = [one == other for one, other in pairs if isinstance(one, str)]
-    gaps = [abs(one - other) for one, other in pairs if not isinstance(one, str)]
     print(
-        f"{sum(replies)} of {len(replies)} replies are equal; {len(gaps)} log-likelihoods differ by {max(gaps):.1e} at most"
+        "As a whole, {:.2f} and {:.2f} times as fast".format(*(peer["whole"] / one["whole"] for one in (first, second)))
     )
+    for name in ROWS:
+        pairs = list(zip(answers[name], expected[name], strict=True))
+        if isinstance(pairs[0][0], str):
+            print(f"{name}: {sum(one == other for one, other in pairs)} of {len(pairs)} replies are equal")
+        else:
+            print(f"{name}: {len(pairs)} log-likelihoods differ by {max(abs(a - b) for a, b in pairs):.1e} at most")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """lm-eval's tasks on the engine, against lm-eval's own `hf` model through `simple_evaluate`."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
@@ -18,10 +20,17 @@ from tests.trainers.tiny import write_model
 CHAT = {"apply_chat_template": True, "system_instruction": "Be brief.", "num_fewshot": 1}
 
 
+class Reference(HFLM):
+    def loglikelihood_rolling(self, requests):
+        """torch's float32 log_softmax is about 5e-6 a token too high on SmolLM2's vocabulary, which a document sums."""
+        with mock.patch.object(self, "softmax_dtype", torch.float64):
+            return super().loglikelihood_rolling(requests)
+
+
 def check(model, folder, names, max_length, **options):
     # AutoTokenizer would drop SmolLM2's splitting of digits, which its tokenizer.json has.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
-    reference = HFLM(str(model), tokenizer=tokenizer, dtype="float32", device="cpu", max_length=max_length)
+    reference = Reference(str(model), tokenizer=tokenizer, dtype="float32", device="cpu", max_length=max_length)
     manager = TaskManager(include_path=folder, include_defaults=False)
     expected = simple_evaluate(model=reference, tasks=names, task_manager=manager, **options)
     config = {
