@@ -16,7 +16,8 @@ from easydel.infra.base_module.text import Tokenizer
 from easydel.trainers.shipping.gguf.network import Network
 from easydel.trainers.shipping.gguf.vocabulary import Vocabulary
 
-_Type, _File = gguf.GGMLQuantizationType, gguf.LlamaFileType
+_Type = gguf.GGMLQuantizationType
+_File = gguf.LlamaFileType
 _TYPES = {
     "fp32": (_Type.F32, _File.ALL_F32),
     "fp16": (_Type.F16, _File.MOSTLY_F16),
