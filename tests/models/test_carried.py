@@ -55,6 +55,12 @@ def test_they_keep_their_types_and_outlive_their_folder(source, tmp_path):
     )
 
 
+def test_fp8_tells_readers_that_they_are_not_quantized(source, tmp_path):
+    load_model(source).save_pretrained(tmp_path / "out", dtype="fp8")
+    ignored = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]
+    assert "model.layers.1.eh_proj" in ignored
+
+
 def test_a_model_is_saved_over_its_source_again_and_again(source):
     model, before = load_model(source), load_file(source / "model.safetensors")
     for _ in range(2):

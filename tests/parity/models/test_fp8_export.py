@@ -7,10 +7,13 @@ import transformers
 from safetensors.torch import load_file
 
 from easydel.modules import load_model
+from tests.parity.models import suite, test_decoders, test_hybrids, test_vision_language
 from tests.parity.trainers.test_gguf import SIZES
 
 IDS = np.arange(40).reshape(2, 20)
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+CASES = test_decoders.FAMILIES | test_hybrids.FAMILIES | test_vision_language.FAMILIES | test_vision_language.VARIANTS
+WITH_MORE = ("deepseek_v3", "gemma4-causal-with-audio", "mixtral", "qwen3_next", "llava", "qwen2_5_vl", "qwen3_5_moe")
 
 
 def saved(folder, family, **settings):
@@ -20,6 +23,12 @@ def saved(folder, family, **settings):
     )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return load_model(folder)
+
+
+def assert_rounded(decoded, weight):
+    """Half a step of e4m3, whose smallest is 2^-9 of a row's scale, and then bfloat16's rounding."""
+    floor = weight.nan_to_num(posinf=0, neginf=0).abs().max().item() / 448 * 2**-9
+    torch.testing.assert_close(decoded.float(), weight, rtol=2**-4 + 2**-8, atol=floor)
 
 
 @pytest.mark.parametrize(
@@ -36,9 +45,7 @@ def test_the_library_decodes_it(family, settings, tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8", quantization_config=decoding)
     decoded = theirs.state_dict()
     for name, weight in wide.items():
-        # Half a step of e4m3, whose smallest is 2^-9 of a row's scale, and then bfloat16's rounding.
-        floor = weight.abs().max().item() / 448 * 2**-9
-        torch.testing.assert_close(decoded[name].float(), weight, rtol=2**-4 + 2**-8, atol=floor)
+        assert_rounded(decoded[name], weight)
 
 
 def test_experts_are_quantized_and_their_router_is_not(tmp_path):
@@ -50,6 +57,22 @@ def test_experts_are_quantized_and_their_router_is_not(tmp_path):
     assert stored[f"{block}.gate.weight"].dtype == torch.bfloat16 and f"{block}.gate" in ignored
     again, before = (np.ravel(one(IDS).logits) for one in (load_model(tmp_path / "fp8"), model))
     assert np.corrcoef(again, before)[0, 1] > 0.99
+
+
+@pytest.mark.parametrize("case", suite.sampled({name: CASES[name] for name in WITH_MORE}, WITH_MORE[:2]))
+def test_transformers_loads_experts_and_towers(case, tmp_path):
+    case.save(tmp_path / "wide")
+    load_model(tmp_path / "wide").save_pretrained(tmp_path / "fp8", dtype="fp8")
+    options = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} | suite.PLAIN
+    theirs, report = getattr(transformers, case.auto).from_pretrained(
+        tmp_path / "fp8", output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    for name, weight in case.load_reference(tmp_path / "wide").state_dict().items():
+        if name.endswith("e_score_correction_bias"):  # Rounded, it would choose other experts.
+            assert torch.equal(theirs.state_dict()[name], weight)
+        else:
+            assert_rounded(theirs.state_dict()[name], weight)
 
 
 def test_a_family_without_linear_layers_is_refused(tmp_path):

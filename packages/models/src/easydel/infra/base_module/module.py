@@ -176,7 +176,7 @@ class EasyDeLBaseModule(NamedWeights):
         """
         if "://" in os.fspath(folder):
             raise ValueError(f"{folder} is a URL: save to a local or mounted folder, and copy it from there")
-        precision = precision_for(self, dtype)
+        precision = precision_for(self, dtype, self._carried.tensors)
         config = self.config.exported() | {"architectures": [type(self).__name__]} | precision.config()
         for stale in ("auto_map", "_name_or_path"):
             config.pop(stale, None)

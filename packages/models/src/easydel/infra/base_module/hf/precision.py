@@ -1,6 +1,6 @@
 """The type that an export stores its weights in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 
 from easydel.infra.factory.hub import Json
 
-from .packed import is_quantizable
+from ..params import Buffer
+from .packed import Tensor, is_quantizable
 from .table import Entry, NamedWeights, entries, matches
 
 Tensors = Iterator[tuple[str, np.ndarray]]
@@ -29,7 +30,7 @@ def rounded(name: str, tensor: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
 
 class Precision:
-    """Weights in the parameter dtype go to `dtype`. Those that a family keeps wider, or as integers, stay."""
+    """Weights go to `dtype`. Buffers, such as the bias by which experts are chosen, stay in float32."""
 
     def __init__(self, model: NamedWeights, dtype: DTypeLike) -> None:
         self._own, self._dtype = jnp.dtype(model.runtime.param_dtype), jnp.dtype(dtype)
@@ -39,13 +40,14 @@ class Precision:
         return dict.fromkeys(("dtype", "torch_dtype"), self._dtype.name)
 
     def encode(self, entry: Entry, name: str, tensor: np.ndarray) -> Tensors:
-        yield name, rounded(name, tensor, self._dtype) if tensor.dtype == self._own else tensor
+        stays = tensor.dtype != self._own or (not entry.linear and isinstance(entry.variable, Buffer))
+        yield name, tensor if stays else rounded(name, tensor, self._dtype)
 
 
 class Float8(Precision):
     """compressed-tensors' FP8_DYNAMIC: projections in e4m3 with a scale for each output, and the rest in bfloat16."""
 
-    def __init__(self, model: NamedWeights) -> None:
+    def __init__(self, model: NamedWeights, carried: Iterable[Tensor]) -> None:
         super().__init__(model, jnp.bfloat16)
         in_layers = (entry for entry in entries(model) if entry.indices and is_quantizable(entry))
         chosen = [entry for entry in in_layers if not matches(_KEPT_WIDE, entry.template)]
@@ -57,7 +59,9 @@ class Float8(Precision):
                 )
         self._chosen = {entry.template for entry in chosen}
         table = model.weight_table
-        names = (name for entry in entries(model) if entry.template not in self._chosen for name in _matrices(entry))
+        others = (entry for entry in entries(model) if entry.template not in self._chosen)
+        shapes = {name: entry.stored_shape(entry.shape) for entry in others for _, name in entry.tensors()}
+        names = _matrices(shapes | {tensor.name: tensor.shape for tensor in carried})
         self._ignored = sorted({"lm_head", *(spelling for name in names for spelling in (name, table.module(name)))})
 
     def config(self) -> Json:
@@ -82,17 +86,17 @@ class Float8(Precision):
         yield f"{name}_scale", scales
 
 
-def precision_for(model: NamedWeights, dtype: DTypeLike | None) -> Precision:
-    """None is the parameter dtype."""
+def precision_for(model: NamedWeights, dtype: DTypeLike | None, carried: Iterable[Tensor] = ()) -> Precision:
+    """None is the parameter dtype. `carried` are written beside the weights, as they are."""
     dtype = model.runtime.param_dtype if dtype is None else _FP8 if dtype == "fp8" else dtype
     if (name := jnp.dtype(dtype).name) == jnp.dtype(_FP8).name:
-        return Float8(model)
+        return Float8(model, carried)
     if name not in _WIDE and dtype != model.runtime.param_dtype:
         raise ValueError(f"An export's dtype is {', '.join(_WIDE)} or fp8, not {name}.")
     return Precision(model, dtype)
 
 
-def _matrices(entry: Entry) -> list[str]:
+def _matrices(shapes: dict[str, tuple[int, ...]]) -> list[str]:
     """The modules that transformers may make linear layers of, such as routers."""
-    is_matrix = len(entry.stored_shape(entry.shape)) == 2
-    return [name.removesuffix(".weight") for _, name in entry.tensors() if is_matrix and name.endswith(".weight")]
+    names = (name for name, shape in shapes.items() if len(shape) == 2 and name.endswith(".weight"))
+    return [name.removesuffix(".weight") for name in names]
