@@ -111,7 +111,10 @@ def write_tokenizer(folder, kind):
         made = generic(tokenizer_object=backend, bos_token="<|begin|>", add_bos_token=True)
     made.add_tokens([tokenizers.AddedToken(text, special=True, normalized=False, rstrip=strips) for text in MARKERS])
     made.add_tokens([tokenizers.AddedToken("<think>", normalized=False, rstrip=strips)])
+    if kind == "gemma":  # The published file lists its runs of spaces and of line breaks so.
+        runs = sorted(token for token in made.get_vocab() if len(token) > 1 and not token.strip("▁"))
+        made.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in (*runs, "\n", "\n\n")])
     made.add_special_tokens({"eos_token": "<|endoftext|>"})
-    made.chat_template = CHATML
+    made.chat_template = CHATML if kind == "llama3" or not made.bos_token else "{{ bos_token }}" + CHATML
     made.save_pretrained(folder)
     return len(made)

@@ -86,10 +86,13 @@ def test_llama_cpp_tokenizes_and_continues_as_we_do(family, vocabulary, settings
     prompt = tokenizer.encode_prompt(messages)
     with serving(tmp_path / "model.gguf") as ask:
         rendered = ask("/apply-template", messages=messages)["prompt"]
-        assert ask("/tokenize", content=rendered)["tokens"] == prompt
+        assert ask("/tokenize", content=rendered, add_special=True)["tokens"] == prompt  # as it does for a chat
         # This kind puts a space before a text but not after a special token, and the file follows its chats.
         for text in (f"<|im_end|>{text}" if vocabulary == "mistral" else text for text in TEXTS):
-            assert ask("/tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text)
+            # The template of this one writes no BOS.
+            ids = tokenizer.encode(text)[vocabulary == "llama3" :]
+            assert ask("/tokenize", content=text, add_special=True)["tokens"] == ids
+        assert "if x:\n    y" in ask("/detokenize", tokens=tokenizer.encode("if x:\n    y"))["content"]
         tokens, first = continue_greedily(ask, prompt, 12, not_text(tokenizer))
     logits = np.asarray(model(np.array([prompt + tokens])).logits)[0, len(prompt) - 1 : -1]
     allowed = ~np.isin(range(logits.shape[1]), not_text(tokenizer))

@@ -71,8 +71,8 @@ class Vocabulary:
             plain = not step.get("add_prefix_space") and step.get("individual_digits", True)
             return step["type"] if plain else f"another {step['type']}"
 
-        splits = [step for step in self._steps if step["type"] != "NFC" and step.get("use_regex", True)]
-        labels = tuple(map(label, splits))
+        splits = (step for step in self._steps if step.get("use_regex", True) or step["add_prefix_space"])
+        labels = tuple(label(step) for step in splits if step["type"] != "NFC")
         if labels not in _RULES or not any(step["type"] == "ByteLevel" for step in self._steps):
             raise _refusal(f"splits text by a rule that we know no name for in llama.cpp ({', '.join(labels) or None})")
         # The same rule, but a word that is a token is taken whole, whatever the merges say.
@@ -104,9 +104,14 @@ class Vocabulary:
     def _type(self, index: int, token: str | None) -> gguf.TokenType:
         if token is None:
             return gguf.TokenType.UNUSED
-        if index in self._added:
+        if index in self._added and not self._is_merged_spaces(self._added[index]):
             return gguf.TokenType.CONTROL if self._added[index]["special"] else gguf.TokenType.USER_DEFINED
         return gguf.TokenType.BYTE if not self._rule and _BYTE.fullmatch(token) else gguf.TokenType.NORMAL
+
+    def _is_merged_spaces(self, added: Json) -> bool:
+        """Gemma lists its runs of spaces as added tokens, but merges make them. llama.cpp would print their marks."""
+        is_plain = not (self._rule or added["special"] or added["normalized"])
+        return is_plain and _SPACE in added["content"] and added["content"] in self._model["vocab"]
 
     def _scores(self) -> list[float]:
         """SentencePiece first joins the pair whose result scores highest, where BPE takes the earliest merge."""
@@ -129,6 +134,9 @@ class Vocabulary:
         for token in [*before, *tokenizer.bos, *tokenizer.eos][:1]:  # Unset, it would be an ordinary token.
             writer.add_bos_token_id(token)
         writer.add_pad_token_id(tokenizer.pad_id)
+        if tokenizer.has_template:  # llama.cpp adds these to a chat too, where we have only what the template writes.
+            starts = tuple(tokenizer.encode_prompt("a")[: len(before)]) == before
+            before, after = before if starts else (), ()
         writer.add_add_bos_token(bool(before))
         writer.add_add_eos_token(bool(after))
 
