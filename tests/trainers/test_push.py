@@ -1,14 +1,17 @@
 """`easydel push` with the real client, against a stand-in for the Hub's upload API on the loopback address."""
 
 import base64
+import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_url
 
-from easydel.trainers import push, train
+from easydel.trainers import export, push, train
+from easydel.trainers.cli.commands import push as main
 from tests.trainers.test_ownership import contents, settings
 
 
@@ -30,7 +33,10 @@ class Hub(ThreadingHTTPServer):
             case ["api", "validate-yaml"]:
                 return 200, {"errors": [], "warnings": []}
             case ["api", "models", "me", "model"]:
-                return 200, {"id": "me/model", "private": self.private}
+                siblings = [{"rfilename": name} for name in self.files]
+                return 200, {"id": "me/model", "private": self.private, "siblings": siblings}
+            case ["me", "model", "resolve", _, name]:
+                return 200, self.files[name]
             case [*_, "tree", "main"]:
                 return 200, [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.files]
             case [*_, "preupload", "main"]:
@@ -65,12 +71,16 @@ class Handler(BaseHTTPRequestHandler):
         body, path = self.rfile.read(int(self.headers["Content-Length"] or 0)), self.path.partition("?")[0]
         allowed = self.headers["Authorization"] == "Bearer hf_right" or self.command == "PUT"
         status, answer = self.server.answer(path, body) if allowed else (401, {"error": "Invalid credentials"})
+        content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("X-Repo-Commit", "0" * 40)
         self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        self.wfile.write(content * (self.command != "HEAD"))
 
-    do_POST = do_PUT = do_GET
+    do_HEAD = do_POST = do_PUT = do_GET
 
     def log_message(self, *_):
         pass
@@ -81,9 +91,11 @@ def hub(monkeypatch, tmp_path):
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         changed = {"ENDPOINT": server.url, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}
+        changed["HUGGINGFACE_CO_URL_TEMPLATE"] = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in (changed | {"HF_TOKEN_PATH": str(tmp_path / "no token")}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_TOKEN", "hf_right")
+        assert hf_hub_url("me/model", "README.md").startswith(server.url)
         yield server
         server.shutdown()
 
@@ -100,6 +112,27 @@ def test_a_run_gives_its_export_and_nothing_else(hub, run):
     assert push(run, "model") == f"{hub.url}/me/model" and hub.private
     ours = {name: data for name, data in contents(run / "export").items() if name[0] != "." and name != "notes.txt"}
     assert hub.files == ours | {"LICENSE": b"stays"} and {"README.md", "model.safetensors"} < ours.keys()
+
+
+def test_a_card_that_was_edited_on_the_hub_stays(hub, run, tmp_path):
+    export(run, tmp_path, dtype="bf16")
+    push(tmp_path, "me/model")
+    push(run, "me/model")
+    assert hub.files["README.md"] == (run / "export/README.md").read_bytes()
+    hub.files["README.md"] = edited = hub.files["README.md"].replace(b"A trained model", b"My model")
+    push(tmp_path, "me/model")
+    assert hub.files["README.md"] == edited and hub.files["config.json"] == (tmp_path / "config.json").read_bytes()
+
+
+def test_only_a_model_is_sent_from_a_folder_of_the_users(hub, run, tmp_path):
+    for name in "demo.gguf", "rows.jsonl", "config.json":
+        (tmp_path / name).write_text(name)
+    with pytest.raises(FileNotFoundError, match="holds no model"):
+        push(tmp_path, "me/model")
+    assert main([str(tmp_path / "demo.gguf"), "me/model"]) is None and hub.files == {"demo.gguf": b"demo.gguf"}
+    shutil.copy(run / "export/model.safetensors", tmp_path)
+    push(tmp_path, "me/model")
+    assert hub.files.keys() == {"demo.gguf", "config.json", "model.safetensors"}
 
 
 def test_nothing_becomes_public_unasked(hub, run):

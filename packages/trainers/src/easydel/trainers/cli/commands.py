@@ -58,7 +58,7 @@ def export(argv: list[str]) -> None:
 def push(argv: list[str]) -> None:
     """Uploads a model to the Hugging Face Hub, with the token of `hf auth login` or HF_TOKEN."""
     parser = _parser("push", push)
-    parser.add_argument("folder", metavar="FOLDER", help="an export, an adapter, or a run folder")
+    parser.add_argument("folder", metavar="FOLDER", help="an export, an adapter, a run folder or a GGUF file")
     parser.add_argument("repo", metavar="REPO", help="OWNER/NAME; it is made if it doesn't exist")
     parser.add_argument("--public", action="store_true", help="let anyone see it")
     args = parser.parse_args(argv)

@@ -36,11 +36,11 @@ def check(folder: Path, names: Collection[str], read: Collection[Path], force: b
     lost = sorted(_present(folder, [*names, *ours, *OVERRIDING]))
     if needed := [name for name in lost if {(folder / name).resolve(), (folder / name).parent.resolve()} & read]:
         raise FileExistsError(
-            f"An export to {folder} would replace what the run reads ({_listed(needed)}). Choose another folder."
+            f"An export to {folder} would replace what the run reads ({shortened(needed)}). Choose another folder."
         )
     if (foreign := [name for name in lost if name not in ours]) and not force:
         raise FileExistsError(
-            f"An export to {folder} would replace files that are not of an earlier export ({_listed(foreign)}). "
+            f"An export to {folder} would replace files that are not of an earlier export ({shortened(foreign)}). "
             "Choose another folder, or replace them with --force."
         )
     for format, name in MAIN_FILES.items():
@@ -145,5 +145,5 @@ def _present(folder: Path, patterns: Collection[str]) -> set[str]:
     return {path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern)}
 
 
-def _listed(names: list[str]) -> str:
+def shortened(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

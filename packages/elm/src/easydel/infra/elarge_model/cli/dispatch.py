@@ -23,7 +23,8 @@ _ELSEWHERE = {
     "eval": ("easydel-trainers", "evaluate on held-out rows"),
     "run": ("easydel-trainers", "carry out a config's actions"),
     "generate": ("easydel-trainers", "stream a model's reply"),
-    "export": ("easydel-trainers", "write a checkpoint as a Hugging Face folder"),
+    "export": ("easydel-trainers", "write a checkpoint as a Hugging Face folder, an adapter or GGUF"),
+    "push": ("easydel-trainers", "upload a model to the Hugging Face Hub"),
     "chat": ("easydel-inference", "talk with a model"),
     "serve": ("easydel-inference", "serve a model through OpenAI's API"),
 }
