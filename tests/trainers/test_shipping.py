@@ -11,7 +11,7 @@ import yaml
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
-from easydel.infra.elarge_model import load_settings, to_jsonable
+from easydel.infra.elarge_model import eLargeModel, load_settings, to_jsonable
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model
 from easydel.trainers import export, train
@@ -84,6 +84,21 @@ def test_a_finished_run_exports_again_as_its_config_now_says(run, base, tmp_path
     assert contents(folder / "export").keys() == {"model.gguf", "README.md", ".easydel-export.json"}
 
 
+@pytest.mark.parametrize("form", [{"export_format": "adapter"}, {"export_format": "gguf"}, {"export_dtype": "fp8"}])
+def test_what_was_trained_is_loaded_again_whatever_its_export(run, base, tmp_path, form):
+    shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("export"))
+    large = eLargeModel(settings(tmp_path, base, trainer=LORA | form))
+    trained = large.train().model
+    large.clear_cache()
+    ids = np.arange(8)[None]
+    np.testing.assert_allclose(large.build_model()(ids).logits, trained(ids).logits, atol=1e-6)
+
+
+def test_a_gguf_name_needs_its_format(run, tmp_path):
+    with pytest.raises(ValueError, match="add --format gguf"):
+        export(run, tmp_path / "demo.gguf")
+
+
 def test_an_export_replaces_only_one_of_its_own_format(run, tmp_path):
     export(run, out := tmp_path / "out")
     with pytest.raises(FileExistsError, match="an export in the format hf"):
@@ -148,7 +163,7 @@ def test_a_card_names_what_is_public_and_nothing_private():
     informs = [
         {"type": "openai/gsm8k", "name": "main", "revision": COMMIT, "split": "a|`\n# b"},
         {"data_files": {"train": ["/home/secret/a.jsonl", "https://me:secret@example.com/b.csv?token=secret"]}},
-        {"data_files": "secret/folder"},
+        {"type": "secret/folder", "revision": "main"},
         {"data_files": [{"text": "secret.txt"}]},
     ]
     config = {
@@ -164,3 +179,5 @@ def test_a_card_names_what_is_public_and_nothing_private():
     assert "secret" not in card and card.count(COMMIT) == 2 and "\n# b" not in card
     for wanted in "`a.jsonl`, `b.csv`", "`warmup_steps` | `7`", "`lora.rank` | `4`", "`2 at step 1` | `0.5 at step 4`":
         assert wanted in card
+    local = to_jsonable(load_settings(config | {"model": {"name_or_path": "secret/model"}}))
+    assert "secret" not in model_card(local, history, 4, "hf", None)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -26,13 +27,13 @@ _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
 def model_card(config: Json, history: list[Json], step: int | None, format: str, dtype: str | None) -> str:
     """`config` is a run's stored config, and `history` the lines of its metrics."""
     model, informs = config["model"], config["mixture"]["informs"] or []
-    base = model["name_or_path"] if _is_on_the_hub(model["name_or_path"]) else None
+    base = _on_the_hub(model["name_or_path"], model)
     header = {"library_name": _LIBRARIES[format], "tags": ["easydel"]}
     if base and not model["from_scratch"]:
         header |= {"base_model": base, "base_model_relation": "adapter" if format == "adapter" else "finetune"}
     if data_sets := list(filter(None, map(_hub_data_set, informs))):
         header["datasets"] = list(dict.fromkeys(data_sets))
-    origin = _code(base) + _at_commit(model) if base else "a local model"
+    origin = _at_commit(base, model) if base else "a local model"
     start = f"random weights, with the architecture of {origin}" if model["from_scratch"] else origin
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
@@ -65,30 +66,29 @@ def is_unedited(card: Path) -> bool:
     return _sealed(text.rpartition(_SEAL.partition("{")[0])[0]) == text
 
 
-def _is_on_the_hub(name: str) -> bool:
-    """A stored config has the whole path of a local model."""
-    return bool(_HUB_ID.fullmatch(name))
+def _on_the_hub(name: str | None, section: Json) -> str | None:
+    """A path may look like an id, but only what is on the Hub is pinned to a commit."""
+    is_pinned = re.fullmatch("[0-9a-f]{40}", section.get("revision") or "")
+    return name if name and is_pinned and _HUB_ID.fullmatch(name) and not os.path.exists(name) else None
 
 
 def _hub_data_set(inform: Json) -> str | None:
-    """A folder's name may look like an id, but only a data set on the Hub has a commit."""
-    name = inform["data_files"] if isinstance(inform["data_files"], str) else inform["type"]
-    return name if inform.get("revision") and _HUB_ID.fullmatch(name or "") else None
+    return _on_the_hub(inform["data_files"] if isinstance(inform["data_files"], str) else inform["type"], inform)
 
 
-def _at_commit(section: Json) -> str:
-    return f" at {_code(section['revision'])}" if section.get("revision") else ""
+def _at_commit(name: str, section: Json) -> str:
+    return f"{_code(name)} at {_code(section['revision'])}"
 
 
 def _source(inform: Json) -> str:
     if name := _hub_data_set(inform):
         parts = (f", {key} {_code(inform[key])}" for key in ("name", "split") if inform.get(key))
-        return _code(name) + _at_commit(inform) + "".join(parts)
+        return _at_commit(name, inform) + "".join(parts)
     names = sorted(
         {PurePosixPath(urlsplit(path.replace("\\", "/")).path).name for path in _paths(inform["data_files"])}
     )
     files = [_code(name) for name in names if re.search(r".\.(jsonl?|csv|tsv|txt|parquet|arrow)(\.\w+)?$", name)]
-    return ", ".join(files[:5]) + f" and {len(files) - 5} more" * (len(files) > 5) if files else "local data"
+    return ", ".join(files[:5]) + f" and {len(files) - 5} more" * (len(files) > 5) if files else "unnamed data"
 
 
 def _paths(given: object) -> list[str]:

@@ -51,7 +51,10 @@ def export(
     """
     if "://" in os.fspath(out):
         raise ValueError(f"{out} is a URL: export to a local or mounted folder, and copy it from there.")
-    form, stored, out = ExportForm.of(format, dtype), StoredRun(run, checkpoint), Path(out).expanduser()
+    form, out = ExportForm.of(format, dtype), Path(out).expanduser()
+    if form.format != "gguf" and out.suffix.lower() == ".gguf" and not out.is_dir():
+        raise ValueError(f"{out} names a GGUF file, and the format {form.format} is a folder: add --format gguf.")
+    stored = StoredRun(run, checkpoint)
     if out.resolve() == stored.folder.resolve():
         raise ValueError(
             f"An export would replace the run's own config.json: choose a folder such as {out / 'export'}."
@@ -107,8 +110,7 @@ class Exporter:
         Unless `inside`, an adapter goes to the run's own `adapter` instead, and the format "adapter" writes only that.
         """
         writes, format = jax.process_index() == 0, self.form.format
-        config, history = (read_config(self.run), read_history(self.run)) if writes else ({}, [])
-        describe = functools.partial(model_card, config, history, step) if writes else lambda *_: ""
+        describe = self._cards(step) if writes else lambda *_: ""
         card = describe(format, self.form.dtype)
         # First, since it is small, and a disk may have no room for the merged weights.
         if lora.has_adapter(model) and not inside:
@@ -134,6 +136,12 @@ class Exporter:
                     write_card(card, staging, out)
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("exported")
+
+    def _cards(self, step: int | None) -> Callable[[str, str | None], str]:
+        """From a format and a dtype to the model card."""
+        config = read_config(self.run)
+        config["model"]["revision"] = self.base.revision  # Format 1 stored no commit.
+        return functools.partial(model_card, config, read_history(self.run), step)
 
     def _write_adapter(
         self, model: EasyDeLBaseModule, staging: Path, folder: Path, describe: Callable[[str, str | None], str]

@@ -7,7 +7,6 @@ from easydel.inference.loading import Opened, open_config, open_settings
 from easydel.infra.base_module.quant.choice import take_quantization
 from easydel.infra.elarge_model import Settings, load_settings
 from easydel.infra.elarge_model.builders import hf_config_of
-from easydel.infra.elarge_model.exports import ExportForm
 from easydel.infra.elarge_model.values import lookup
 from easydel.infra.factory.hub import Json
 from easydel.trainers.run.folder import read_config
@@ -43,12 +42,12 @@ def open_trained(settings: Settings) -> Opened:
 def trained_model(folder: Path, settings: Settings) -> Json:
     """The `model` section that loads what the run in `folder` has made of the model of `settings`."""
     saved = read_config(folder)
-    is_merged = ExportForm.configured(settings.trainer).format == "hf"
-    if not (is_merged or is_adapted(saved)):
-        raise ValueError(f"{folder / 'export'} is GGUF, which only llama.cpp reads. Name the run folder as the model.")
-    # Quantizing the merged weights would round away much of what the adapter has learnt.
-    packed = is_adapted(saved) and (settings.quantization.model or take_quantization(hf_config_of(settings, "model")))
-    if packed or not is_merged:
+    # Rounding or quantizing the merged weights would take away much of what the adapter has learnt.
+    if is_adapted(saved) and (
+        not export_is_current(folder)
+        or settings.quantization.model
+        or take_quantization(hf_config_of(settings, "model"))
+    ):
         return saved["model"] | {"adapter": str(folder / "adapter")}
     return _exported(folder, saved) | {"task": saved["model"].get("task")}
 
