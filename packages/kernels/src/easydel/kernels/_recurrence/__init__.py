@@ -138,8 +138,8 @@ def _run(
     precision = current_device().precision(v.dtype, precision)
     trial = RecurrenceTrial(delta, tuple(local), (key_dim, value_dim), v.dtype, precision, chunk_size)
     name = _choice.choose(trial, [mechanism if mechanism != "auto" else "chunked" if length > 1 else "reference"])
-    scan = functools.partial(FORMS[name], options=trial.options)
-    scan = _mesh.on_shards(scan, (states, Tokens(keys, keys, values, values, values, P(rows))), (states, values))
+    specs = states, Tokens._make([keys, keys, values, values, values, P(rows)])
+    scan = _mesh.on_shards(functools.partial(FORMS[name], options=trial.options), specs, (states, values))
     with _choice.scope(trial.operation, name):
         state, out = scan(state.reshape(batch, groups, -1, key_dim, value_dim).swapaxes(2, 3), tokens)
     return out.reshape(v.shape), state.swapaxes(2, 3).reshape(shape)
