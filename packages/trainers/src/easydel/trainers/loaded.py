@@ -116,7 +116,7 @@ def put_on_record(settings: Settings, model: EasyDeLBaseModule, folder: Path) ->
     if not (name and _is_named(base, settings, folder)):
         copy = _keep(folder / "starting_model", _content(base), base.save_pretrained)
         tokenizer = section.tokenizer or (None if any((copy / file).exists() for file in FILES) else name)
-        whole = {"revision": None, "from_scratch": False, "extra_kwargs": {}}
+        whole: dict[str, object] = {"revision": None, "from_scratch": False, "extra_kwargs": {}}
         section = section.model_copy(update={"name_or_path": str(copy), "tokenizer": tokenizer, **whole})
         # The copy has the values that quantized weights stand for, and quantizing those again would round them.
         settings = settings.with_value("quantization", type(settings.quantization)())

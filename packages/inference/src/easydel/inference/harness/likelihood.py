@@ -7,7 +7,8 @@ from ..outputs import RequestOutput
 from ..params import SamplingParams
 
 Pair = tuple[Sequence[int], Sequence[int]]  # a context, and its continuation
-Run = Callable[[list[Sequence[int]], list[SamplingParams]], list[RequestOutput]]
+Run = Callable[[Sequence[Sequence[int]], list[SamplingParams]], list[RequestOutput]]
+_Stem = tuple[tuple[int, ...], int]  # a pair's tokens but the last, and where its continuation starts
 
 _LEAD = 4096  # tokens of other contexts that come between a context's first continuation and the rest
 
@@ -17,7 +18,8 @@ def likelihoods(pairs: Sequence[Pair], max_length: int, run: Run) -> list[tuple[
 
     The model reads at most `max_length` tokens: a longer context loses its start.
     """
-    keys, endings = [], {}  # Pairs that differ only in their last token are one request.
+    keys = []
+    endings: dict[_Stem, dict[int, None]] = {}  # Pairs that differ only in their last token are one request.
     for context, continuation in pairs:
         ids = (*context, *continuation)[-max_length - 1 :]
         keys.append((stem := (ids[:-1], len(ids) - len(continuation)), ids[-1]))
@@ -38,9 +40,10 @@ def likelihoods(pairs: Sequence[Pair], max_length: int, run: Run) -> list[tuple[
     return [found[key] for key in keys]
 
 
-def _staggered(stems: list[tuple[tuple[int, ...], int]]) -> list[tuple[tuple[int, ...], int]]:
+def _staggered(stems: list[_Stem]) -> list[_Stem]:
     """A request waits until its context is in the prefix cache, and holds up all behind it. This keeps steps full."""
-    read, ends, turns = 0, {}, {}
+    read, turns = 0, {}
+    ends: dict[tuple[int, ...], int] = {}
     for ids, start in stems:
         if (context := ids[:start]) in ends:
             turns[ids, start] = ends[context] + _LEAD

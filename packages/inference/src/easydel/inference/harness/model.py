@@ -186,7 +186,7 @@ class EasyDeLLM(LM):
 
 
 def _run(
-    engine: eSurge, bar: tqdm, requests: int, prompts: list[Sequence[int]], params: list[SamplingParams]
+    engine: eSurge, bar: tqdm, requests: int, prompts: Sequence[Sequence[int]], params: list[SamplingParams]
 ) -> list[RequestOutput]:
     def advance(delta: Delta) -> None:
         if delta.finish_reason:

@@ -129,6 +129,7 @@ def load_guide(
     method: Method,
     model: EasyDeLBaseModule,
     loaded: EasyDeLBaseModule | None = None,
+    /,
     **options: object,
 ) -> EasyDeLBaseModule | None:
     """The frozen model that the method consults. None if there is none, or if `model` serves with its adapter off."""
