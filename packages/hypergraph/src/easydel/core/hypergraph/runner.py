@@ -455,8 +455,8 @@ class Runner:
         global_shared_events["stop"].clear()
         causes = {_STOP_EVENT: "the stop event", _STOP_CALL: self.cause or "another process"}
         cause = causes.get(reason) or signal.Signals(reason).name
-        causes: dict[int, bool | str | None] = {_STOP_EVENT: True, _STOP_CALL: cause}
-        self.graph.interrupted = causes.get(reason, reason)
+        marks: dict[int, bool | str] = {_STOP_EVENT: True, _STOP_CALL: cause}
+        self.graph.interrupted = marks.get(reason, reason)
         if self.leads:
             saved = not self.graph.dry_run and self.options.out_dir
             advice = f"Saved in {saved}: run the same command again to resume." if saved else "Nothing is saved."
