@@ -68,6 +68,13 @@ def test_the_summary_says_what_the_labels_were_taken_for(bench, labels, config, 
     assert data.summary().endswith(f"labels: {summary}")
 
 
+def test_a_pair_that_is_cut_at_the_model_s_positions_is_not_told_to_raise_max_length(bench, caplog):
+    write_tokenizer(bench.model)
+    rows = [{"text": "a" * 40, "text_pair": "b", "label": label} for label in range(2)]
+    bench.prepare(rows, "labelled", max_length=32, hf_config={"max_position_embeddings": 32})
+    assert "the model's 32 positions" in caplog.text
+
+
 def test_a_score_beside_an_empty_label_is_not_the_label(bench):
     rows = [{"text": "a", "label": label, "score": 7} for label in ("x", "y", None)]
     with pytest.raises(ValueError, match="row 3: 'label' is"):

@@ -42,6 +42,7 @@ def regression(folder, **sections):
     rows = [{"sentence1": "ab"[n % 2] * (1 + n % 3), "sentence2": "c", "score": n % 2 + 0.5} for n in range(16)]
     folder.mkdir(exist_ok=True)
     trainer = WATCHING | {"metric_for_best_model": "mae", "total_batch_size": 8, "max_length": 16}
+    trainer["adam_epsilon"] = 1e-4  # A key's bias has no gradient but rounding, which Adam would make into steps.
     config = task_types.SETUPS["bert"].config(folder, **trainer) | sections
     config["mixture"]["informs"] = [{"data_files": rows, "eval_files": rows[:5]}]
     return config

@@ -162,7 +162,7 @@ def _column_names(inform: Json) -> set[str]:
     rows = source.rows()
     if (first := next(rows, None)) is None:
         raise ValueError(f"{source.name} is empty: it has no rows.")
-    values = next((row.values for row in chain([first], rows) if not isinstance(row.values, ValueError)), {})
+    values: Any = next((row.values for row in chain([first], rows) if not isinstance(row.values, ValueError)), {})
     return set(map(column_name, values)) if isinstance(values, Mapping) else {"text"}
 
 

@@ -46,7 +46,8 @@ def evaluate(argv: list[str]) -> int | None:
     if why := objection(args.metrics or []):
         raise ValueError(f"--metric: {why}")
     if args.data is None:
-        return say(json.dumps(_evaluate_config(args)))
+        say(json.dumps(_evaluate_config(args)))
+        return None
     if args.output:
         check_report(args.output, _MARK)
 

@@ -19,7 +19,8 @@ class Scores(NamedTuple):
 
 
 class Classifier(Protocol):
-    config: Any
+    @property
+    def config(self) -> Any: ...
 
     def __call__(self, *args: jax.Array | np.ndarray, **inputs: jax.Array | np.ndarray) -> Logits: ...
 

@@ -1,6 +1,7 @@
 """The output of `easydel predict`: a line for each row, which a stopped job goes on from."""
 
 import contextlib
+import io
 import json
 import logging
 import math
@@ -60,7 +61,7 @@ class PredictionFile:
     def done(self, rows: Iterable[Row], origin: Json) -> int:
         """How many of the rows have their lines. Raises unless the file has only such lines, from this `origin`."""
         count, self._end, rows = 0, 0, iter(rows)
-        with self.path.open("rb") if self.path.exists() else contextlib.nullcontext([]) as lines:
+        with self.path.open("rb") if self.path.exists() else io.BytesIO() as lines:
             for line in lines:
                 if (row := next(rows, None)) is None or not _is_for(line, row):
                     whose = f"the prediction for {row.where}" if row else "a prediction for any of the rows"

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import jax
 
@@ -54,7 +54,8 @@ class Writer(Predictor):
             "max_model_len": min(needed, self._context or needed),
             "max_num_seqs": self._subject.batch_size(self.reading),
         }
-        options = self._subject.settings.esurge.to_dict() | sizes | {"own_weights": spend, "precompile": False}
+        options: dict[str, Any] = self._subject.settings.esurge.to_dict() | sizes
+        options |= {"own_weights": spend, "precompile": False}
         engine = eSurge(cast(GenerativeModule, model), tokenizer=self._subject.tokenizer, **options)
         waiting: deque[tuple[Item, Request | None]] = deque()
         with engine.running():

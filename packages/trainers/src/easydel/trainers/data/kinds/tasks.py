@@ -46,7 +46,7 @@ class Encoded(Kind):
             positions = positions or self.hf_config.get("n_positions")
         if positions and "roberta" in self.hf_config.get("model_type", ""):  # Its positions start after the pad id.
             positions -= self.hf_config.get("pad_token_id", 1) + 1
-        self.max_length = min(self.max_length, positions or self.max_length)
+        self._positions, self.max_length = positions, min(self.max_length, positions or self.max_length)
 
     def survey(self, notes: Mapping[str, set[Any]]) -> None:
         if self.media:
@@ -59,7 +59,7 @@ class Encoded(Kind):
     def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
         if draft.example.truncated:
             return "their recordings are longer than the model can hear; cut them into pieces"
-        if self.max_length < self.limits.max_length:
+        if self.max_length < self.limits.max_length or self.max_length == self._positions:
             return f"they don't fit in the model's {self.max_length} positions, whatever trainer.max_length is"
         return super().cause(draft, tokens)
 
