@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from easydel.inference import SamplingParams, eSurge
 from easydel.infra.base_module.lora.projections import projections
 from easydel.modules import load_model, lora
 from tests.models import towers
@@ -74,6 +75,15 @@ def test_single_tokens_follow_the_decoded_weights(name, tmp_path):
     tokens = load_model(FIXTURES / name).generate(IDS[:1], max_new_tokens=6, do_sample=False, eos_token_id=[])
     expected = load_model(unquantized(name, tmp_path / "plain"))(tokens).logits.argmax(-1)
     np.testing.assert_array_equal(tokens[:, 8:], expected[:, 7:-1])
+
+
+@pytest.mark.parametrize("name", cases(["fp8_blocks", "gptq_v2", "mxfp4"]))
+def test_the_engine_follows_the_decoded_weights(name, tmp_path):
+    prompt, greedy = IDS[0].tolist(), SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
+    engine = eSurge(load_model(FIXTURES / name), max_model_len=16, max_num_seqs=1, precompile=False)
+    tokens = engine.generate([prompt], greedy)[0].outputs[0].token_ids
+    expected = load_model(unquantized(name, tmp_path / "plain"))(np.array([prompt + tokens])).logits.argmax(-1)
+    assert tokens == expected[0, 7:-1].tolist() and len(tokens) == 6
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def run(folder, model, adapter, **trainer):
     [
         pytest.param("compressed_fp8_channels", {}, marks=pytest.mark.heavy, id="whole"),
         pytest.param("mxfp4", {"lora": {"rank": 2}}, marks=pytest.mark.slow, id="lora"),
+        pytest.param("compressed_fp8_channels", {"lora": {"rank": 2}}, marks=pytest.mark.slow, id="lora-fp8"),
         pytest.param("nf4_with_a_wide_layer", {}, marks=pytest.mark.slow, id="regrouped"),
     ],
 )

@@ -36,7 +36,7 @@ def for_inference(model: Model, leases: list[np.ndarray]) -> tuple[Model, Model]
         leases.append(np.asarray(array)[index])
         # JAX lets go of an input some time after the result is ready, so it gets the address and not the lease.
         address = types.SimpleNamespace(__array_interface__=leases[-1].__array_interface__, owner=array)
-        return jax.device_put(np.asarray(address))
+        return jax.device_put(np.asarray(address).view(array.dtype))  # The address can't spell float8.
 
     return reader, unstacked(reader, take)
 
