@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -111,7 +111,7 @@ class ChatImages:
         if self._family not in _EXPANSIONS:
             raise ValueError(f"chats with images work for {', '.join(_EXPANSIONS)}, but not for {self._family}")
         self.token = self.named("image")
-        self.token_id = int(tokenizer.backend.token_to_id(self.token))
+        self.token_id = cast(int, tokenizer.backend.token_to_id(self.token))
         self.mark = self.named("boi", 255999) if self._family == "gemma3" else self.token
 
     def named(self, name: str, default: int | None = None) -> str:

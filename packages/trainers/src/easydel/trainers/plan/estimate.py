@@ -104,7 +104,7 @@ def lower_step(settings: Settings, options: Mapping[str, object], scaled: bool) 
     model = load_trained_model(settings, **options)
     check_model(settings, model)
     batch = _longest_batch(method.kind, trainer, hf_config)
-    graph, guide = new_graph(trainer, model, scaled), load_guide(settings, method, model, **options)
+    graph, guide = new_graph(trainer, model, scaled), load_guide(settings, method, model, None, **options)
     graph.add("data", DatasetNode([batch]))
     add_objective(graph, trainer, method, model, guide, "data", trainer.max_training_steps or 1000, text_only=True)
     lowered = graph.lower(Task(train=True, steps=1), {"data": batch})
@@ -125,7 +125,7 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
             judge = cast(EasyDeLBaseModule, build_model(settings, "reward_model", **options))
         plain = settings.with_value("quantization.model", None)
         unquantized = load_trained_model(plain, **options, widen=True)
-        guide = load_guide(plain, method, unquantized, **options, widen=True)
+        guide = load_guide(plain, method, unquantized, None, **options, widen=True)
         on_gpu = kernels.current_device().backend == "gpu"
     text = (program.as_text() or "") if program else lowered.as_text()
     if dump:

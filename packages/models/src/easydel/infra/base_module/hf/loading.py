@@ -49,7 +49,7 @@ def separate_layers(model: NamedWeights, format: WeightFormat | None) -> None:
                 if not covers_tensor(format, name, table):
                     skipped[entry.indices[0][position[0]]].add(entry.template)
         if any(skipped[layer] != skipped[span[0]] for span in stack.spans for layer in span):
-            stack.separate(skipped)
+            stack.separate(list(map(frozenset, skipped)))
             declare(model)
 
 

@@ -43,7 +43,7 @@ class PackedTensor:
         if format.keeps_layout and not self.transposed:
             tensors = {role: one.mT if one.ndim == len(self.shape) else one for role, one in tensors.items()}
 
-        def unpack(index: tuple[int, ...]) -> Arrays:
+        def unpack(index: Any) -> Arrays:
             own = {role: tensor[*index, ...] if tensor.ndim else tensor for role, tensor in tensors.items()}
             parts = format.unpack(own, inputs, outputs)
             for name, wanted in format.parts(inputs, outputs).items():

@@ -70,9 +70,9 @@ def _method(quantization: Any) -> str | None:
 
 
 def _stored_format(quantization: Any, known: Mapping[str, EntryPoint], source: object) -> WeightFormat:
-    method = _method(quantization)
+    method = _method(quantization) or ""
     scheme = f"the quant_method {method!r}" if method else "a quantization_config that has no quant_method"
-    cls = known[method].load() if method in known else _PUBLISHED.get(method or "")
+    cls = known[method].load() if method in known else _PUBLISHED.get(method)
     try:
         if found := cls and cls.from_checkpoint(quantization):
             return found
