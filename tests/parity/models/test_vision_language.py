@@ -220,7 +220,7 @@ VARIANTS = {
     ),
 }
 
-family = suite.each(FAMILIES, slow=("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"))
+family = suite.each(FAMILIES, slow=("qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"))
 variant = suite.each(VARIANTS, slow=("qwen2_5_vl-flat-config", "qwen3_vl_moe-as-saved", "mistral3-untied-unsaid"))
 # The penalty keeps a random model from repeating one token. transformers penalizes padding too, so it is banned.
 GREEDY = {"max_new_tokens": 10, "repetition_penalty": 1.5, "suppress_tokens": [0, IMAGE]}
