@@ -30,6 +30,7 @@ class NemotronHConfig(Mamba2Config, HybridConfig):
     own_names = _KEYS
     layer_kinds = tuple(_LETTERS.values())
     layers_block_type: list[str] | None = None
+    mtp_layers_block_type: list[str] | None = None  # of layers that only pass through
     hybrid_override_pattern = "ME*-"
     vocab_size = 131072
     intermediate_size = 21504
