@@ -20,7 +20,8 @@ GREEDY = SamplingParams(max_tokens=NEW, temperature=0, repetition_penalty=1.5, l
 # Four such sequences need more than twice these pages, and a prompt takes several steps.
 SMALL = {"max_model_len": 40, "max_num_seqs": 4, "page_size": 4, "num_pages": 14, "max_num_batched_tokens": 8}
 decoder = suite.each(
-    test_decoders.FAMILIES | test_rotary.BY_LENGTH, slow=(*test_decoders.RECOMBINED, "gemma4_text-experts")
+    test_decoders.FAMILIES | test_rotary.BY_LENGTH,
+    slow=(*test_decoders.RECOMBINED, "gemma4_text", "gemma4_text-experts", "ministral3"),
 )
 two_sided = suite.each(test_encoder_decoders.FAMILIES)
 QUICK_WITH_IMAGES = ("llava", "idefics3", "qwen2_vl", "gemma4", "qwen3_vl")

@@ -29,6 +29,7 @@ TINY = {
 AWKWARD = {"hidden_size": 36, "intermediate_size": 37, "num_attention_heads": 6, "num_hidden_layers": 3}
 EXPERTS = {"moe_intermediate_size": 11, "n_routed_experts": 6, "num_experts_per_tok": 2, "routed_scaling_factor": 1.7}
 LATENT = {"kv_lora_rank": 14, "qk_nope_head_dim": 2, "qk_rope_head_dim": 6, "v_head_dim": 7, "num_key_value_heads": 6}
+ENDLESS = {"eos_token_id": None}  # for a random model that would stop before it has filled the engine's pages
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -147,7 +148,13 @@ FAMILIES = {
     ),
     "glm4": awkward("glm4", head_dim=12),
     "glm4_moe": awkward(
-        "glm4_moe", published={"head_dim": 128}, **EXPERTS, head_dim=12, use_qk_norm=True, attention_bias=True
+        "glm4_moe",
+        published={"head_dim": 128},
+        **EXPERTS,
+        **ENDLESS,
+        head_dim=12,
+        use_qk_norm=True,
+        attention_bias=True,
     ),
     "glm4_moe_lite": awkward(
         "glm4_moe_lite", **EXPERTS, **LATENT, q_lora_rank=13, mlp_layer_types=["sparse", "dense", "sparse"]
@@ -195,6 +202,7 @@ FAMILIES = {
     "minimax_m2": awkward(
         "minimax_m2",
         version_4(rope_theta=500.0, partial_rotary_factor=None),
+        **ENDLESS,
         head_dim=12,
         rotary_dim=6,
         num_local_experts=6,
@@ -229,10 +237,14 @@ for name, case in FAMILIES.items():
     if transformers.CONFIG_MAPPING[case.model_type] in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         labelled = case.config | {"num_labels": 3}
         HEADS[f"{name}-classifier"] = replace(case, auto="AutoModelForSequenceClassification", config=labelled)
+# As transformers starts it, this one's gradients reach 28, and its own float32 is 3e-4 from its float64.
+HEADS["gemma4_text-base"] = replace(
+    HEADS["gemma4_text-base"], config=FAMILIES["gemma4_text"].config | {"initializer_range": 0.2}
+)
 # Families share the heads' code and differ in their names, so the quick tier runs a few and exports all.
 QUICK_HEADS = ("llama-base", "llama-classifier", "gpt2-classifier", "gpt_neox-base", "mixtral-classifier")
 
-family = suite.each(FAMILIES, slow=RECOMBINED)
+family = suite.each(FAMILIES, slow=(*RECOMBINED, "gemma4_text-experts"))
 quick = suite.each(
     VARIANTS | {name: HEADS[name] for name in QUICK_HEADS} | {name: FAMILIES[name] for name in RECOMBINED}
 )

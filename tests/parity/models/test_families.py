@@ -29,8 +29,8 @@ _WITH_TEXT = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelF
 # For each argument, the cases that it takes and those that are not slow.
 CASES = {
     "declared": (None, ("gemma4_text", "ministral3", "llama4_text", "modernbert", "qwen3_5_text", "gemma4", "mamba2")),
-    "packed": (_WITH_TEXT, ("llama4_text", "modernbert")),
-    "trained": (None, ("gemma4_text-experts",)),
+    "packed": (_WITH_TEXT, ("llama4_text", "modernbert", "qwen3_5_text", "mamba2")),
+    "trained": (None, ("lfm2_moe",)),
     "sharded": (None, ()),
 }
 

@@ -134,7 +134,7 @@ VARIANTS = {
 }
 BASES = {f"{name}-base": replace(case, auto="AutoModel", output="last_hidden_state") for name, case in FAMILIES.items()}
 
-family = suite.each(FAMILIES, slow=("qwen3_5_moe_text", "lfm2_moe", "mamba2"))
+family = suite.each(FAMILIES, slow=("qwen3_5_moe_text", "qwen3_next", "lfm2_moe", "mamba2", "granitemoehybrid"))
 other = suite.each(VARIANTS | BASES, slow=VARIANTS | BASES)
 
 
@@ -155,7 +155,19 @@ def test_other_heads_and_variants(other, tmp_path):
     suite.check_export(other, tmp_path)
 
 
-@pytest.mark.parametrize("case", suite.sampled(FAMILIES, ("qwen3_5_text", "nemotron_h")))
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["", "nothing_saveable"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "granitemoehybrid"])
+def test_gradients_through_a_scan_of_layers(name, policy, tmp_path):
+    """Published models are deep enough to be scanned, and the two layers of the other cases are not."""
+    case = variant(name, num_hidden_layers=4, layer_types=[LINEAR, FULL] * 2)
+    case.save(tmp_path)
+    model = load_model(tmp_path, base_config={"gradient_checkpointing": policy})
+    assert list(map(len, model.model.layers.spans)) == [2, 2]
+    suite.check_outputs_and_gradients((case, tmp_path, case.load_reference(tmp_path), model), tmp_path / "gradients")
+
+
+@pytest.mark.parametrize("case", suite.sampled(FAMILIES, ("qwen3_5_text",)))
 def test_the_engine(case, tmp_path):
     """Prompts take several steps, and there are more of them than slots or pages, so states are used again."""
     _, _, reference, model = suite.made(case, tmp_path)
