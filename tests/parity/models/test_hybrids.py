@@ -191,7 +191,7 @@ def test_experts_in_two_tensors_load_export_and_adapt(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "falcon_h1"])
 def test_bfloat16_is_as_close_as_in_transformers(name, tmp_path):
-    case, _, reference, _ = suite.made(FAMILIES[name], tmp_path)
+    _, _, reference, _ = suite.made(FAMILIES[name], tmp_path)
     inputs = suite.padded_text(reference.config, rows=1, length=60)
     with torch.no_grad():
         exact, theirs = (
