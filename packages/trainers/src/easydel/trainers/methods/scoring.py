@@ -1,6 +1,6 @@
 """What models say of whole batches. Log-probabilities come from the chunked kernels, which never form logits."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -19,9 +19,6 @@ class Scores(NamedTuple):
 
 
 class Classifier(Protocol):
-    @property
-    def config(self) -> Any: ...
-
     def __call__(self, *args: jax.Array | np.ndarray, **inputs: jax.Array | np.ndarray) -> Logits: ...
 
 

@@ -1,7 +1,7 @@
 """`sft` and `base`: supervised training, with the loss that the model's task calls for."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,11 @@ def _next_token(model: GenerativeModule, batch: Batch, inputs: Batch) -> Terms:
     return Terms({"objective": term, "perplexity": term}, features.aux_loss)
 
 
-def _classification(model: Classifier, batch: Batch, inputs: Batch) -> Terms:
+class _Configured(Classifier, Protocol):
+    config: Any
+
+
+def _classification(model: _Configured, batch: Batch, inputs: Batch) -> Terms:
     output = model(**inputs)
     losses, correct = judge_logits(output.logits, batch["labels"], model.config.problem_type)
     valid = batch["valid"]
