@@ -84,7 +84,8 @@ class DecoderLayer(nnx.Module):
         where = where._replace(angles=shared.tables and tuple(t[rotary][..., :pairs] for t in shared.tables), **own)
         if spec.attention:
             h = _normed(self.input_layernorm, x)
-            mixed, state = self._mix(h, shared.lent[spec.lender] if shared.lent else state, where)
+            state = shared.lent[spec.lender] if shared.lent and spec.lender is not None else state
+            mixed, state = self._mix(h, state, where)
             y = self._add(x, _normed(self.attention_output_norm, mixed))
         if spec.mlp:
             h = h if spec.one_norm else _normed(self.post_attention_layernorm, x if spec.parallel else y)

@@ -196,7 +196,7 @@ class Decoder(nnx.Module):
         x = self.runtime.constrain(self.dropout(x), "batch", "sequence")
         kinds = list(dict.fromkeys(spec.rotaries))
         widest = max(len(kind.frequencies) if kind else 0 for kind in kinds)
-        gains = {gain: gain(positions) for gain in spec.gains or () if isinstance(gain, GrowingGain)}
+        gains: dict[Any, Any] = {gain: gain(positions) for gain in spec.gains or () if isinstance(gain, GrowingGain)}
         per_layer = [
             {
                 "window": spec.windows[index] or NO_WINDOW,

@@ -1,6 +1,7 @@
 """DeepSeek-V2: as V3, but its router takes a softmax, has no bias, and ranks a group by its best expert."""
 
 from dataclasses import replace
+from typing import Any
 
 from ..decoder import register_decoder
 from ..layers import RouterSpec
@@ -19,7 +20,9 @@ class DeepseekV2Config(DeepseekV3Config):
     moe_intermediate_size = 1407
     n_routed_experts = 64
     n_shared_experts = 2
-    num_experts_per_tok = n_group = topk_group = None  # type: ignore[assignment]
+    num_experts_per_tok: Any = None
+    n_group: Any = None
+    topk_group: Any = None
     routed_scaling_factor = 1.0
     topk_method = "greedy"
 

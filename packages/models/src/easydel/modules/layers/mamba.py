@@ -83,7 +83,8 @@ class Mamba2(RecurrentMixer):
     def extend(self, x: Hidden, state: State, where: Where) -> tuple[Hidden, State]:
         spec, rows, projected = self.spec, x.shape[:2], self.in_proj(x)
         if spec.gains:
-            projected = (projected * np.repeat(np.float32(spec.gains), self.widths)).astype(projected.dtype)
+            gains = jnp.asarray(np.repeat(spec.gains, self.widths), jnp.float32)
+            projected = (projected * gains).astype(projected.dtype)
         gate, xbc, dt = jnp.split(projected, [self.value_width, sum(self.widths[:-1])], -1)
         xbc, recent = self.convolved(xbc, state[0], where)
         x, b, c = jnp.split(xbc, np.cumsum(self.widths[1:3]), -1)

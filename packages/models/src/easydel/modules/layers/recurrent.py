@@ -54,9 +54,9 @@ class RecurrentMixer(Mixer):
 
 
 def _first_rates(shape: tuple[int, ...]) -> np.ndarray:
-    return np.log(np.linspace(1, 16, *shape))
+    return np.log(np.linspace(1, 16, shape[0]))
 
 
 def _first_steps(shape: tuple[int, ...]) -> np.ndarray:
     """With those rates, the heads start out remembering from one token to a thousand."""
-    return np.log(np.expm1(np.geomspace(1e-3, 1e-1, *shape)))
+    return np.log(np.expm1(np.geomspace(1e-3, 1e-1, shape[0])))
