@@ -28,15 +28,16 @@ def likelihoods(pairs: Sequence[Pair], max_length: int, run: Run) -> list[tuple[
     for ids, start in stems:
         last, *others = endings[ids, start]
         prompts.append((*ids, last))
-        asked = {"prompt_logprobs": 1, "prompt_logprobs_from": start, "last_token_alternatives": others}
-        params.append(SamplingParams(max_tokens=0, **asked))
+        params.append(
+            SamplingParams(max_tokens=0, prompt_logprobs=1, prompt_logprobs_from=start, last_token_alternatives=others)
+        )
     found = {}
     for stem, result in zip(stems, run(prompts, params), strict=True):
         count = len(endings[stem])
-        for last in result.prompt_logprobs[-count:]:
-            scored = [*result.prompt_logprobs[:-count], last]
+        for ending in result.prompt_logprobs[-count:]:
+            scored = [*result.prompt_logprobs[:-count], ending]
             greedy = all(one.token_id in one.top for one in scored)
-            found[stem, last.token_id] = math.fsum(one.logprob for one in scored), greedy
+            found[stem, ending.token_id] = math.fsum(one.logprob for one in scored), greedy
     return [found[key] for key in keys]
 
 

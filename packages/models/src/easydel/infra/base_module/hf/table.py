@@ -92,7 +92,7 @@ class Entry:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of its value, even if it is held quantized."""
-        quantized = self.linear and self.linear.quantized
+        quantized = self.linear.quantized if self.linear else None
         return (self.variable if quantized is None else quantized).shape
 
     @property
