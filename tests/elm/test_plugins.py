@@ -144,12 +144,12 @@ def test_a_plugins_method_wins_over_a_newer_one_of_ours(simpo, install, monkeypa
 
 
 def test_a_plugins_command_wins_over_a_newer_one_of_ours(write, install, easydel, monkeypatch):
-    for name in ("convert", "compare"):
+    for name in ("convert", "sweep"):
         monkeypatch.setitem(commands.BUILT_IN, name, lambda argv: print("ours"))
     write("their_command.py", "def main(argv):\n    print('theirs')")
     install("a_newer_part", {"easydel.commands": {"serve": "easydel.trainers.absent:main"}})
     install("theirs", {"easydel.commands": dict.fromkeys(("convert", "serve", "schema"), "their_command:main")})
-    assert [easydel(name).out for name in ("convert", "serve", "compare")] == ["theirs\n", "theirs\n", "ours\n"]
+    assert [easydel(name).out for name in ("convert", "serve", "sweep")] == ["theirs\n", "theirs\n", "ours\n"]
     assert "ELM config" in easydel("schema").out
     assert "\n  serve      from their_command\n" in easydel("--help").out
 

@@ -83,7 +83,7 @@ def test_it_may_multiply_in_its_own_way(tmp_path, monkeypatch):
         ("1.mlp.up_proj", {}, r"lacks model.layers.1.mlp.up_proj.weight_scale, which the quantization_config"),
         ("o_proj", {"intermediate_size": 8}, r"codes of model.layers.0.mlp.gate_proj.weight has shape \(16, 24\)"),
         ("nothing", {}, "doesn't use: model.layers.0.self_attn.o_proj.weight_scale"),
-        ("o_proj", {"quantization_config": {"quant_method": "gptq"}}, "holds quantized weights"),
+        ("o_proj", {"quantization_config": {"quant_method": "hqq"}}, "holds quantized weights"),
         ("o_proj", {"quantization_config": {"quant_method": "int8"}}, "holds quantized weights"),
     ],
 )

@@ -176,7 +176,7 @@ def test_a_stalled_run_stops_and_keeps_its_best_checkpoint(tmp_path, llama):
         ("trainer.save_directory={tmp}/rows.jsonl/run", "trainer.save_directory: can't write"),
         ("trainer.save_directory={model}", "is not a run folder"),
         ("trainer.keep_best=true", "trainer.keep_best: needs held-out rows"),
-        ("trainer.metric_for_best_model=bleu", "this method has eval_loss, eval_perplexity"),
+        ("trainer.metric_for_best_model=speed", "this method has eval_loss, eval_perplexity"),
         ("trainer.lora.target_modules=[q_prj]", "q_prj"),
         ("trainer={sample_prompts: a, sample_system_prompt: Refuse.}", "no system role"),
         ("platform.platform=pallas", "TPU"),

@@ -131,7 +131,8 @@ class EasyDeLBaseModule(NamedWeights):
             for entry in list(entries(model)):
                 quantize(entry, held_as, model.weight_table)
         else:
-            heads, tensors = stored.task_heads() if stored else {}, None
+            heads = stored.task_heads() if stored else {}
+            tensors, model._carried = None, Carried()  # It is set either way, so that both share compiled code.
             if not from_scratch:
                 tensors, model._carried = set_aside(source.tensors() | heads, model, stored_as)
             fill(model, tensors, seed, held_as, stored_as, warn_of_new_weights)
