@@ -120,7 +120,11 @@ trainer:
         ("trainer.label_smoothing=0.1", "only trainer_type dpo"),
         ("trainer.trainer_type=grpo trainer.reward_funcs.0.type=regex", "pattern: is required"),
         ("trainer.trainer_type=grpo trainer.reward_funcs.0.type=regex trainer.reward_funcs.0.pattern=(", "regular"),
-        ("trainer.frozen_parameters=embed", "would change the result; use lora"),
+        ("trainer.custom_scheduler=mine", "would change the result; use scheduler"),
+        ("trainer.frozen_parameters=['*.mlp']", "is not a regular expression"),
+        ("model.special_tokens={eos: x}", "is no role; use bos_token, eos_token"),
+        ("model.special_tokens={eos_token: [a, b]}", "eos_token is one token"),
+        ("model.special_tokens=['']", "has an empty token"),
         ("trainer.warmup_steps=1 trainer.warmup_ratio=0.1", "keep one"),
         ("mixture.informs.0.split=train", "mixture.informs[0]: needs data_files"),
         ("mixture.informs.0.type=org/set mixture.streaming=true", "set trainer.max_training_steps"),
@@ -307,7 +311,7 @@ def test_the_json_schema_agrees():
     checker = jsonschema.Draft202012Validator(json_schema())
     for good in (MODEL, yaml.safe_load(EASYDEL_CONFIG), to_jsonable(resolve_config(MODEL)), {"extends": "a.yaml"}):
         checker.validate(good)
-    for section in ({"lerning_rate": 1}, {"seed": -1}, {"optimizer": "adam"}, {"frozen_parameters": "a"}):
+    for section in ({"lerning_rate": 1}, {"seed": -1}, {"optimizer": "adam"}, {"custom_scheduler": "a"}):
         assert not checker.is_valid(MODEL | {"trainer": section})
     assert not checker.is_valid({"model": {}})
 

@@ -62,6 +62,9 @@ def trainer_keys(settings: Settings) -> Json:
         if declared(type(settings.trainer))[name].key is declared(MethodSettings)[name].key:
             del trainer[name]
         del defaults[name]
+    for name in "modules_to_save", "use_rslora":
+        if trainer["lora"] and trainer["lora"][name] is None:
+            del trainer["lora"][name]
     trainer["reward_funcs"] = [_by_name(reward) for reward in trainer["reward_funcs"]]
     return {key: value for key, value in trainer.items() if key not in FREE_TO_CHANGE and value != defaults.get(key)}
 
@@ -99,12 +102,17 @@ def check_same_model(checkpoint: Path, settings: Settings, commits: dict[str, st
 def warn_of_other_files(checkpoint: Path, settings: Settings, tokenizer: Tokenizer) -> None:
     """An export takes config.json and the tokenizer from the base as it is now, which its user may have edited."""
     saved, config = read_fingerprint(checkpoint) or {}, hf_config_of(settings, "model")
-    unstable = {"transformers_version": None, "vocab_size": None}  # An adapter may have resized the vocabulary.
-    changes = list(differences(saved.get("config.json", config) | unstable, config | unstable, "config.json"))
+    changes = list(differences(_stable(saved.get("config.json", config)), _stable(config), "config.json"))
     if not changes and saved.get("record", {}).get("tokenizer", tokenizer.digest) != tokenizer.digest:
         changes = ["its tokenizer, chat template or generation config differs"]
     if changes:
         logger.warning("%s is not as the run read it: %s.", settings.model.name_or_path, "; ".join(changes))
+
+
+def _stable(config: Json) -> Json:
+    """An adapter or new tokens may have resized the vocabulary."""
+    inner = {"text_config": _stable(config["text_config"])} if config.get("text_config") else {}
+    return config | inner | {"transformers_version": None, "vocab_size": None}
 
 
 def _by_name(reward: object) -> object:

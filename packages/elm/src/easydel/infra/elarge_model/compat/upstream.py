@@ -114,7 +114,6 @@ REFUSED: dict[str, dict[str, Refusal]] = {
         **_each("disable_dropout", "set the dropout rates in model.extra_kwargs", True),
         **_each("do_train", "choose what runs with actions", True),
         **_each("extra_optimizer_kwargs", "use adam_beta1, adam_beta2 and adam_epsilon", {}),
-        **_each("frozen_parameters", "use lora"),
         **_each("grain_shard_count grain_shard_index jax_distributed_config", "use the options of `easydel train`"),
         **_each("max_evaluation_steps per_epoch_evaluation_steps", "evaluation covers every held-out row"),
         **_each("per_epoch_training_steps", "use max_training_steps"),

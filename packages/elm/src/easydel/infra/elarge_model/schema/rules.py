@@ -1,5 +1,6 @@
 """The rules that span keys and hold for every method."""
 
+import re
 from datetime import date
 
 from easydel.infra.factory import TaskType
@@ -13,6 +14,8 @@ from .obstacles import check_obstacles
 from .settings import MODEL_SECTIONS, Settings
 from .sources import check_source
 
+_TOKEN_ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _LACKING = {
     "lion": ("adam_epsilon",),
     "rmsprop": ("adam_beta1",),
@@ -59,6 +62,20 @@ def _models(settings: Settings, found: Findings) -> None:
             found.error(f"{section}.task", why)
         if (day := model.chat_template_date) is not None and not _is_date(day):
             found.error(f"{section}.chat_template_date", f"{shown(day)} is not a date, written as YYYY-MM-DD")
+        if section == "reward_model" and model.special_tokens:
+            found.error(f"{section}.special_tokens", "a reward model isn't trained, so it can't learn new tokens")
+    _special_tokens(settings.model.special_tokens or {}, found)
+
+
+def _special_tokens(given: list[str] | dict[str, str | list[str]], found: Findings) -> None:
+    path = "model.special_tokens"
+    for role, tokens in given.items() if isinstance(given, dict) else [(_TOKEN_LISTS[0], given)]:
+        if role not in (*_TOKEN_ROLES, *_TOKEN_LISTS):
+            found.error(path, f"{shown(role)} is no role; use {', '.join(_TOKEN_ROLES)} or {_TOKEN_LISTS[0]}")
+        elif role in _TOKEN_ROLES and not isinstance(tokens, str):
+            found.error(path, f"{role} is one token, not a list")
+        elif "" in ([tokens] if isinstance(tokens, str) else tokens):
+            found.error(path, "has an empty token")
 
 
 def _is_date(text: str) -> bool:
@@ -140,6 +157,12 @@ def _run(settings: Settings, found: Findings) -> None:
     for name in _LACKING.get(trainer.optimizer, ()):
         if getattr(trainer, name) is not None:
             found.error(f"trainer.{name}", f"means nothing to the {trainer.optimizer} optimizer; leave it out")
+    for index, pattern in enumerate(trainer.built_in("frozen_parameters") or ()):
+        try:
+            re.compile(pattern), re.compile(f"(?:{pattern})")
+        except re.error as error:
+            why = f"{shown(pattern)} is not a regular expression ({error.msg}); any text is written .*"
+            found.error(("trainer", "frozen_parameters", index), why)
     if trainer.lora and settings.model.adapter:
         found.error("trainer.lora", "model.adapter is trained further with its own settings; leave this out")
     if (mechanism := settings.base_config.values.attn_mechanism) in upstream.MISSING_MECHANISMS:

@@ -34,6 +34,9 @@ class ModelSettings(Section):
     chat_template: str | None = key("A Jinja template, a file that holds one, or a model to borrow it from.")
     chat_template_kwargs: dict[str, Any] | None = key("Variables for the template, such as `enable_thinking`.")
     chat_template_date: str | None = key("The template's today, as YYYY-MM-DD. Unset: the day on which the run began.")
+    special_tokens: list[str] | dict[str, str | list[str]] | None = key(
+        "Tokens to add, as a list or by role, such as `eos_token`. Training grows the embedding for them."
+    )
     processor_kwargs: dict[str, Any] | None = key(
         "Changes to the image processor, such as `do_image_splitting: false`. Exported too."
     )
@@ -186,6 +189,8 @@ class LoraSettings(Section):
     dropout: float = key("On the adapter's input.", 0.0, ge=0, lt=1, aliases=("lora_dropout",))
     target_modules: str | list[str] | None = key("Layers, as PEFT names them. Unset: all but the head.")
     trainable_tokens: list[int | str] | None = key("Tokens, as text or ids, whose embeddings are trained too.", ge=0)
+    modules_to_save: list[str] | None = key("Modules that are trained whole, such as `embed_tokens`.")
+    use_rslora: bool = key("Scale the update by `alpha / sqrt(rank)` instead.", usual=False)
 
 
 class RewardSettings(Section):
@@ -220,6 +225,8 @@ class TrainerSettings(Section):
     assistant_only_loss: bool = key("In chats, train on the replies alone.", True)
     router_aux_loss_coef: float | None = key("The weight of expert balancing. Unset: the model's.", ge=0)
     lora: LoraSettings | None = key("Train a LoRA adapter. Unset: train every weight.")
+    frozen_parameters: list[str] | None = key("Regular expressions for the names of weights that stay as they are.")
+    neftune_noise_alpha: float | None = key("NEFTune's noise on the embeddings in training; 5 is usual.", ge=0)
 
     save_directory: str = key("The run folder. A run resumes from it.", "runs/default")
     save_steps: int | None = key("Steps between checkpoints. Unset: only at the end.", ge=1)
