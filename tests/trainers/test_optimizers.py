@@ -113,6 +113,9 @@ def test_decay_can_end_above_zero():
     [
         ({}, 4),
         ({"num_train_epochs": 3}, 15),
+        ({"num_train_epochs": 0.01}, 1),
+        ({"num_train_epochs": 1.5}, 7),
+        ({"num_train_epochs": 1.5, "max_training_steps": 6}, 6),
         ({"max_training_steps": 100}, 100),
         ({"max_training_steps": 100, "num_train_epochs": 2}, 9),
         ({"max_training_steps": 7, "num_train_epochs": 2}, 7),

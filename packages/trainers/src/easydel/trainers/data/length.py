@@ -1,6 +1,7 @@
 """How many steps a run takes."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from easydel.trainers.data.prepare import Data
 logger = logging.getLogger(__name__)
 
 _HANDFUL = 10
+_ENDLESS = 2**128
 # Epochs may differ by a step or so. Those after the planned ones count at the planned ones' mean.
 _PLANNED_EPOCHS = 32
 _MOST_RELEASED_EPOCHS = 10**6  # Edition 1 planned them all, so none of its runs began with more.
@@ -46,7 +48,8 @@ def count_steps(trainer: TrainerSettings, steps_in_epoch: Callable[[int], int | 
     limit, epochs = trainer.max_training_steps, trainer.num_train_epochs or 1
     if limit is not None and trainer.num_train_epochs is None:
         return limit
-    planned = epochs if rules == 1 and epochs <= _MOST_RELEASED_EPOCHS else min(epochs, _PLANNED_EPOCHS)
+    begun = math.ceil(epochs)
+    planned = begun if rules == 1 and begun <= _MOST_RELEASED_EPOCHS else min(begun, _PLANNED_EPOCHS)
     total = 0
     for epoch in range(planned):
         steps = steps_in_epoch(epoch)
@@ -54,8 +57,10 @@ def count_steps(trainer: TrainerSettings, steps_in_epoch: Callable[[int], int | 
             raise ValueError(
                 "Streamed data has no known length: set trainer.max_training_steps and leave out num_train_epochs."
             )
+        if epoch + 1 > epochs:  # Rounded up, from the very product that transformers rounds.
+            return min(total + math.ceil(epochs * steps) - epoch * steps, limit or _ENDLESS)
         total += steps
         if limit is not None and total >= limit:
             return limit
-    total = -(-total * epochs // planned)
-    return min(total, limit or total)
+    whole = -(-total * epochs // planned) if isinstance(epochs, int) else math.ceil(epochs * (total / planned))
+    return min(whole, limit or _ENDLESS)

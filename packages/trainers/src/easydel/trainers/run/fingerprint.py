@@ -30,6 +30,7 @@ FREE_TO_CHANGE = (
 # These came after the first release, so a plug-in may have a key of the same name, which is like its others.
 OURS_FREE_TO_CHANGE = (
     *("deterministic", "save_interval_minutes", "sample_system_prompt", "callbacks"),
+    *("saves_per_epoch", "evals_per_epoch", "training_time_limit"),
     *("export_dtype", "export_format"),
 )
 _BARE = {"model": {"name_or_path": "any"}}

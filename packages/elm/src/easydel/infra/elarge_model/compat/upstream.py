@@ -128,7 +128,7 @@ REFUSED: dict[str, dict[str, Refusal]] = {
             model_parameters presence_penalty pruning_module quantization_bits quantization_group_size
             quantization_mode reference_free rpo_alpha skip_apply_chat_template sparsify_module
             state_apply_fn_kwarguments_to_model straight_through_emulator sync_ref_model tensor_straight_through
-            training_time_limit tx_mu_dtype use_weighting""",
+            tx_mu_dtype use_weighting""",
             _REMOVE,
             False,
             {},
@@ -187,6 +187,9 @@ def drop_implied(config: dict[str, Any]) -> None:
     match config:
         case {"trainer": {"trainer_type": "kto", "loss_type": "kto"} as trainer}:
             del trainer["loss_type"]
+    match config:
+        case {"trainer": {"training_time_limit": False} as trainer}:
+            del trainer["training_time_limit"]
     # It writes null for these when they are unset; here they always have a value.
     for path in ("base_config.values.gradient_checkpointing", "trainer.learning_rate_end", "trainer.max_length"):
         parent, _, name = path.rpartition(".")

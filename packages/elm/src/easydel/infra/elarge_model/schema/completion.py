@@ -23,7 +23,7 @@ def complete(settings: Settings, given: Mapping[str, Any], found: Findings) -> S
     """`given` is the config before defaults, which shows what the user set."""
     for path, value in _synonyms(settings, given, found):
         settings = settings.with_value(path, value)
-    for step in (tidy_actions, _engine, _scoring, _models, _quantization, _other_methods, _no_effect):
+    for step in (tidy_actions, _engine, _scoring, _models, _quantization, _epochs, _other_methods, _no_effect):
         for path, value in step(settings, found):
             settings = settings.with_value(path, value)
     return settings
@@ -91,6 +91,11 @@ def _quantization(settings: Settings, found: Findings) -> Changes:
         yield "quantization.block_size", _DEFAULT_BLOCK_SIZE
 
 
+def _epochs(settings: Settings, found: Findings) -> Changes:
+    if isinstance(epochs := settings.trainer.num_train_epochs, float) and epochs.is_integer():
+        yield "trainer.num_train_epochs", int(epochs)
+
+
 def _other_methods(settings: Settings, found: Findings) -> Changes:
     uses = settings.trainer.method_traits.uses
     for path, one in catalog().items() if uses is not None else ():
@@ -109,6 +114,9 @@ def _no_effect(settings: Settings, found: Findings) -> Changes:
         found.no_effect.append(("trainer", "learning_rate_end"))
         yield "trainer.learning_rate_end", 0.0
     idle = [path for path, one in catalog().items() if one.key.no_effect and "." in path]
+    if settings.trainer.scheduler != "warmup_stable_decay" and found.sound("trainer.scheduler"):
+        names = "decay_steps", "decay_ratio", "decay_type"
+        idle += [f"trainer.{name}" for name in names if settings.trainer.built_in(name) is not None]
     if not settings.base_config.values.gradient_checkpointing.startswith("save_"):
         idle.append("base_config.values.gradient_checkpointing_targets")
     for path in idle:

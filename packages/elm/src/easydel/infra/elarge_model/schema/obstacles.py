@@ -20,8 +20,12 @@ def check_obstacles(settings: Settings, found: Findings) -> None:
     mixture, trainer = settings.mixture, settings.trainer
     if mixture.streaming and trainer.num_train_epochs:
         found.obstacle("trainer.num_train_epochs", "a stream has no length; leave this out")
+    for name, instead in ("saves_per_epoch", "save_steps"), ("evals_per_epoch", "evaluation_steps"):
+        if mixture.streaming and trainer.built_in(name):
+            found.obstacle(f"trainer.{name}", f"a stream has no length; use trainer.{instead}")
     held_out = mixture.eval_fraction or any(one.eval_files is not None or one.eval_split for one in mixture.informs)
-    for path in ("trainer.evaluation_steps", "trainer.keep_best", "eval.metrics"):
+    per_epoch = ["trainer.evals_per_epoch"] if trainer.built_in("evals_per_epoch") else []
+    for path in ("trainer.evaluation_steps", *per_epoch, "trainer.keep_best", "eval.metrics"):
         if lookup(settings, path) and mixture.informs and not held_out and found.sound("mixture"):
             cure = "set mixture.eval_fraction, or give a source eval_files or eval_split"
             found.obstacle(path, f"needs held-out rows: {cure}")

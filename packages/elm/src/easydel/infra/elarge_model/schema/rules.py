@@ -6,6 +6,7 @@ from datetime import date
 from easydel.infra.factory import TaskType
 
 from ..compat import upstream
+from ..durations import seconds_of
 from ..exports import ExportForm
 from ..functions import IMPORT_PATH, PLACEHOLDER
 from ..problems import Findings, shown, split
@@ -146,6 +147,10 @@ def _run(settings: Settings, found: Findings) -> None:
     trainer = settings.trainer
     if trainer.warmup_steps and trainer.warmup_ratio:
         found.error("trainer.warmup_ratio", "conflicts with trainer.warmup_steps; keep one of them")
+    if None not in (trainer.built_in("decay_steps"), trainer.built_in("decay_ratio")):
+        found.error("trainer.decay_ratio", "conflicts with trainer.decay_steps; keep one of them")
+    if (limit := trainer.built_in("training_time_limit")) is not None and not seconds_of(limit):
+        found.error("trainer.training_time_limit", f"{shown(limit)} is not a time above 0, such as 2h30m or 90s")
     if (trainer.learning_rate or 0) >= 1:
         found.caution("trainer.learning_rate", f"{trainer.learning_rate:g} ruins a model; is a minus sign missing?")
     if trainer.save_directory == "":
@@ -167,8 +172,10 @@ def _run(settings: Settings, found: Findings) -> None:
         found.error("trainer.lora", "model.adapter is trained further with its own settings; leave this out")
     if (mechanism := settings.base_config.values.attn_mechanism) in upstream.MISSING_MECHANISMS:
         found.error("base_config.values.attn_mechanism", f"EasyDeL's {mechanism!r} has no kernel here; use auto")
-    if trainer.early_stopping_patience and not trainer.evaluation_steps and found.sound("trainer"):
-        found.error("trainer.early_stopping_patience", "counts evaluations; set trainer.evaluation_steps")
+    evaluates = trainer.evaluation_steps or trainer.built_in("evals_per_epoch")
+    if trainer.early_stopping_patience and not evaluates and found.sound("trainer"):
+        cure = "set trainer.evaluation_steps or trainer.evals_per_epoch"
+        found.error("trainer.early_stopping_patience", f"counts evaluations; {cure}")
     for index, one in enumerate(trainer.built_in("callbacks")):
         if isinstance(one, str) and not (IMPORT_PATH.fullmatch(one) or PLACEHOLDER.fullmatch(one)):
             found.error(

@@ -14,13 +14,17 @@ from easydel.infra.factory import TaskType
 
 from ..exports import EXPORT_DTYPES, EXPORT_FORMATS
 from ..values import DTYPES, PRECISIONS
-from .keys import Section, key
+from .keys import Section, declared, key
 
 PartitionAxis = dict[str, MeshAxis | list[MeshAxis] | None]
 Rows = Iterable[Mapping[str, Any]]
 DataFiles = Rows | dict[str, Rows | str | list[str]] | str | list[str]
 
-_SCHEDULES = {one.value: one.value for one in etils.EasyDeLSchedulers} | dict.fromkeys(("none", "constant"), "None")
+_SCHEDULES = {
+    **{one.value: one.value for one in etils.EasyDeLSchedulers},
+    **dict.fromkeys(("none", "constant", "constant_with_warmup"), "None"),
+    **dict.fromkeys(("warmup_stable_decay", "wsd"), "warmup_stable_decay"),
+}
 _OPTIMIZERS = tuple(sorted([*(one.value for one in etils.EasyDeLOptimizers), "adamw_8bit"]))
 _FORMATS = {"choices": {"nf4": "nf4", "int8": "int8", "8bit": "int8"}, "plugins": "easydel.weight_formats"}
 
@@ -209,6 +213,9 @@ class TrainerSettings(Section):
     learning_rate_end: float = key("The rate at which decay ends.", 0.0, ge=0)
     warmup_steps: int = key("Steps over which the rate rises from 0.", 0, ge=0)
     warmup_ratio: float | None = key("The same, as a share of all steps.", ge=0, le=1)
+    decay_steps: int | None = key("`warmup_stable_decay`: the last steps, over which the rate falls.", ge=0, le=10**15)
+    decay_ratio: float | None = key("The same, as a share of all steps. With neither: 0.1.", ge=0, le=1)
+    decay_type: str | None = key("The shape of that fall. Unset: cosine.", choices=("cosine", "linear", "1-sqrt"))
     weight_decay: float = key("Decoupled; skips norms and biases.", 0.0, ge=0)
     clip_grad: float | None = key("The largest gradient norm; null or 0 is off.", 1.0, ge=0)
     adam_beta1: float | None = key("Unset: the optimizer's own (AdamW: 0.9).", ge=0, lt=1)
@@ -218,7 +225,8 @@ class TrainerSettings(Section):
     gradient_accumulation_steps: int = key("Micro-batches per update.", 1, ge=1)
     max_length: int = key("Tokens per row.", 1024, ge=2, aliases=("max_sequence_length",))
     max_training_steps: int | None = key("Stop after this many updates.", ge=1, aliases=("max_steps",))
-    num_train_epochs: int | None = key("Stop after this many passes. With neither limit: one.", ge=1)
+    num_train_epochs: int | float | None = key("Stop after this many passes, as in 0.5. With neither limit: one.", gt=0)
+    training_time_limit: float | str | None = key("Save, export and stop after this long: `2h30m`, or seconds.", gt=0)
     shuffle_train_dataset: bool = key("Shuffle each epoch.", True)
     seed: int = key("Fixes every random choice.", 0, ge=0, lt=2**32)
     deterministic: bool = key("On a GPU, ask XLA for repeatable sums, at some cost in speed.", False)
@@ -230,6 +238,7 @@ class TrainerSettings(Section):
 
     save_directory: str = key("The run folder. A run resumes from it.", "runs/default")
     save_steps: int | None = key("Steps between checkpoints. Unset: only at the end.", ge=1)
+    saves_per_epoch: int | None = key("Checkpoints in each epoch, the last at its end.", ge=1)
     save_interval_minutes: float | None = key("Between timed checkpoints; null or 0 is off.", 10.0, ge=0)
     save_total_limit: int | None = key("Checkpoints to keep. Unset: all.", ge=1)
     export_format: str = key("Of the final export.", "hf", choices=tuple(EXPORT_FORMATS))
@@ -241,6 +250,7 @@ class TrainerSettings(Section):
         "`Callback` classes, as `package.module:Class`. Only `train` imports them.", []
     )
     evaluation_steps: int | None = key("Steps between evaluations.", ge=1)
+    evals_per_epoch: int | None = key("Evaluations in each epoch, the last at its end.", ge=1)
     eval_batch_size: int | None = key("Unset: `total_batch_size`.", ge=1)
     early_stopping_patience: int | None = key("Stop after this many evaluations with no gain.", ge=1)
     keep_best: bool = key("Keep the checkpoint with the best evaluation.", False)
@@ -255,3 +265,8 @@ class TrainerSettings(Section):
     packing: bool | None = key(read_as="mixture.pack_tokens")
     shuffle_seed_train: int | None = key(ge=0, lt=2**32, read_as="trainer.seed")
     backend: str | None = key(choices=etils.EasyDeLBackends, read_as="platform.backend")
+
+    def built_in(self, name: str) -> Any:
+        """A shared key's value, or its default where a plug-in has given that name a meaning of its own."""
+        shared = declared(TrainerSettings)[name].key
+        return getattr(self, name) if declared(type(self))[name].key is shared else shared.default

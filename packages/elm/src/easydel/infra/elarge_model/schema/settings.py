@@ -48,11 +48,6 @@ class MethodSettings(sections.TrainerSettings):
     def check_task(self, settings: "Settings", task: TaskType, found: Findings) -> None:
         """The rules that need the model's task. They are tried once the config or config.json shows it."""
 
-    def built_in(self, name: str) -> Any:
-        """A shared key's value, or its default where a plug-in has given that name a meaning of its own."""
-        shared = declared(sections.TrainerSettings)[name].key
-        return getattr(self, name) if declared(type(self))[name].key is shared else shared.default
-
 
 class Settings(Section):
     """A whole config, as `load_settings` gives it."""
