@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as TYPE_CHECKING
 from .checkpoint.description import differences
 from .checkpoint.run_folder import check_resume, find_checkpoint, read_fingerprint
 from .graph.dataset import DatasetNode
+from .graph.epochs import PerEpoch
 from .graph.graph import ExecutableGraph
 from .graph.module import ModuleNode
 from .graph.nodes import LossNode, MetricNode, Node
@@ -32,6 +33,7 @@ __all__ = [
     "MetricNode",
     "ModuleNode",
     "Node",
+    "PerEpoch",
     "Repeat",
     "ResumeTaskFailed",
     "SaveCheckpointTask",

@@ -40,7 +40,7 @@ class HyperGraph(Graph):
 
     `resume_from`, `resume_tags`, `strict`, `save_to` and `save_tags` are the defaults for loading and saving.
     `dry_run` turns saving off, and `verbose` shows progress. `interrupted` is the number of the signal that stopped
-    the last run, True if the stop event did, the cause if `stop` did, and otherwise None.
+    the last run, True if the stop event did, the cause if `stop` or the time limit did, and otherwise None.
     """
 
     _launcher = ElasticLauncher()
@@ -86,6 +86,9 @@ class HyperGraph(Graph):
         check_fingerprint: Callable[[Path, Any], None] | None = None,
         after_step: Callable[[Line], object] | None = None,
         after_save: Callable[[int, Path], object] | None = None,
+        before_compile: Callable[[Task, jax.stages.Lowered], object] | None = None,
+        saves_per_epoch: int | None = None,
+        time_limit: float | None = None,
         **launch_options: Any,
     ) -> list[Any]:
         """Runs a task or a list of tasks, repeats and callables, and returns that list.
@@ -94,6 +97,8 @@ class HyperGraph(Graph):
             out_dir: The run folder. It is locked, resumed from its newest whole checkpoint, and saved to every
                 `save_steps` training steps and at the end. `save_total_limit` checkpoints are kept.
             save_interval_minutes: After this long with no checkpoint, one is saved that stays until the next.
+            saves_per_epoch: Checkpoints in each epoch too, evenly spaced, the last at its end.
+            time_limit: Seconds after which the run saves and stops, though never before its first training step.
             weight_limit: A run with a trained weight beyond it, or that ends on a skipped step, has diverged.
             resume_from: A checkpoint or run folder to start from.
             fingerprint: JSON values that define the run; resuming with different ones is refused.
@@ -102,6 +107,7 @@ class HyperGraph(Graph):
             trackers: Each gets the lines of `metrics.jsonl`, with a run folder or without.
             after_step: Gets the figures of each training step, in every process. The next step waits for it.
             after_save: Gets the step and the path of each numbered checkpoint once it is whole, in every process.
+            before_compile: Gets a task and its lowered step, each time that one is about to be compiled.
             devices, run_id, launch_options: The arguments of an `ElasticLauncher`, in place of `launcher`.
         """
         if isinstance(devices, ElasticLauncher):
@@ -114,8 +120,9 @@ class HyperGraph(Graph):
         source = None if resume_from is None else local_path("resume_from", resume_from).resolve()
         settings = source, seed, save_steps, save_total_limit, log_steps, fingerprint, wandb, trackers
         folder = None if out_dir is None else local_path("out_dir", out_dir).resolve()
-        functions = check_fingerprint, after_step, after_save
-        options = RunOptions(folder, *settings, save_interval_minutes, weight_limit, *functions)
+        functions = check_fingerprint, after_step, after_save, before_compile
+        limits = save_interval_minutes, weight_limit
+        options = RunOptions(folder, *settings, *limits, *functions, saves_per_epoch, time_limit)
         program = self._program(tasks, launcher)
         listed = [item for item in program.walk() if isinstance(item, Task) and not isinstance(item, Action)]
         self.tasks = {task.name or str(index): task for index, task in enumerate(listed)}

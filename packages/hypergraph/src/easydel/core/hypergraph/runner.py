@@ -20,22 +20,24 @@ from .checkpoint.keeper import Capture, Keeper
 from .checkpoint.regrouping import moved_rows
 from .checkpoint.writer import Writer
 from .graph.dataset import DatasetNode
+from .graph.epochs import PerEpoch
 from .graph.graph import Graph
 from .graph.module import ModuleNode
 from .graph.nodes import LossNode, MetricNode, current_scope
 from .graph.tasks import Action, Repeat, SaveCheckpointTask, Task
 from .launch.cluster import exchange, is_restart
 from .run_options import RunOptions
-from .signals import catching_signals, global_shared_events
+from .signals import acknowledging_ctrl_c, catching_signals, global_shared_events
 from .step.bound import BoundGraph
 from .step.divergence import Diverged, Health
 from .tracking.figures import means_of, sum_and_weight
-from .tracking.progress import Progress
+from .tracking.progress import Progress, notify
 from .tracking.trackers import Line, LossPlot, MetricsFile, TensorBoard, Tracker, WeightsAndBiases
 
 logger = logging.getLogger(__name__)
 
-_STOP_EVENT, _STOP_CALL = 1000, 1001  # These stand beside signal numbers when processes compare reasons to stop.
+# These stand beside signal numbers when processes compare reasons to stop.
+_STOP_EVENT, _STOP_CALL, _STOP_TIME = 1000, 1001, 1002
 _RESCUED = "the run has failed. Step %d is saved: the same command resumes it."
 
 
@@ -59,6 +61,9 @@ class Runner:
         self._owned: set[int] = set()
         self._signal = 0
         self._stop, self._save, self._pause, self._overdue = 0, False, False, False  # As all processes have agreed.
+        self._late = False  # The same. It stops only a run that has steps left.
+        self._deadline = time.monotonic() + (math.inf if options.time_limit is None else options.time_limit)
+        self._has_trained = False
         self._unsaved, self._reported_save = False, -1
         self._size, self._since = 0.0, time.perf_counter()
 
@@ -85,6 +90,8 @@ class Runner:
                 self._start_tracking(stack, log_bytes or 0)
             stack.callback(self.writer.wait)
             stack.enter_context(catching_signals(functools.partial(setattr, self, "_signal")))
+            if self.leads:
+                stack.enter_context(acknowledging_ctrl_c(self._acknowledge))
             try:
                 self._run_and_save()
             except Diverged:
@@ -99,6 +106,10 @@ class Runner:
             if self._stop:
                 self._announce_stop()
             return self._progress()
+
+    def _acknowledge(self) -> None:
+        saving = " and saving it" if self.keeper else ""
+        notify(f"Ctrl-C: finishing the step in hand{saving}. A second Ctrl-C gives that up.")
 
     def _run_and_save(self) -> None:
         first = self.step
@@ -281,6 +292,8 @@ class Runner:
                 if bound is None:
                     bound = BoundGraph(egraph, task)
                     bound.prepare_donation(self._owned)
+                    if bound.step:
+                        bound.step.before_compile = functools.partial(self._before_compile, task, progress)
                     self._size, self._since = 0.0, time.perf_counter()
                 self._run_step(bound, progress, nested)
                 if task.train and self.options.after_step:
@@ -288,13 +301,21 @@ class Runner:
                 if due := task.due_hooks():
                     self._run_hooks(task, progress, nested, len(due))
                     bound = None
-                every = self.options.save_steps
-                if task.train and not nested and every and self.step % every == 0:
+                if task.train and not nested and self._save_is_due(task):
                     self.save()
             self._read()
             self._conclude(task, egraph.nodes)
             results = task.results if task.print_results and not task.train else None
         return True
+
+    def _before_compile(self, task: Task, progress: Progress, lowered: jax.stages.Lowered, again: bool) -> None:
+        if self.options.before_compile:
+            self.options.before_compile(task, lowered)
+        progress.compiling(again)
+
+    def _save_is_due(self, task: Task) -> bool:
+        every, times = self.options.save_steps, self.options.saves_per_epoch
+        return bool((every and self.step % every == 0) or (times and PerEpoch(times).is_due(task.place)))
 
     def _run_hooks(self, task: Task, progress: Progress, nested: bool, count: int) -> None:
         """Runs the last `count` of the hooks that are due. If one fails, a resumed run owes it and the rest."""
@@ -327,12 +348,14 @@ class Runner:
         counters.steps[task.mode] = number
         task.steps_done += 1
         self._unsaved = True
-        if pacer and pacer.batches_per_epoch:
-            task.epoch_size = math.ceil(pacer.batches_per_epoch / bound.accumulation)
+        self._has_trained |= task.train
+        task.place = pacer.place(task.mode, bound.accumulation) if pacer else None
+        if task.place:
+            task.epoch_size = task.place.steps
         self._read(next_began=began)
         # Other processes hear of a request with the step's numbers, so agreeing never stalls the device.
         shared = None if self.alone else exchange([result.size, *self._requests()])
-        self._unread = bound, progress, number, task.steps_done, result, shared
+        self._unread = bound, progress, number, task.steps_done, task.place, result, shared
         if result.ends_epoch:
             counters.epochs[task.mode] += 1
             task.epochs_done += 1
@@ -343,7 +366,7 @@ class Runner:
         """Waits for the last step's numbers, and reports them."""
         if self._unread is None:
             return
-        (bound, progress, number, steps_done, result, shared), self._unread = self._unread, None
+        (bound, progress, number, steps_done, place, result, shared), self._unread = self._unread, None
         task = bound.task
         # If the device is ahead, the time since the next step began on the host belongs to that step.
         was_ready = result.report.is_ready()
@@ -365,7 +388,7 @@ class Runner:
         if logged:
             self._size, self._since = 0.0, now
             self._record(line)
-        progress.update(steps_done, line if logged else None)
+        progress.update(steps_done, line if logged else None, place.epochs_done if place else None)
         if after_step:
             self._call(after_step, dict(line))
         if skipped:
@@ -414,15 +437,16 @@ class Runner:
         if save := events["save"].is_set():
             events["save"].clear()
         overdue = bool(self.keeper and self.keeper.is_due())
+        late = self._has_trained and time.monotonic() >= self._deadline
         stop = events["stop"].is_set() or self._tracker_error is not None
         reason = self._signal or stop * _STOP_EVENT or bool(self.cause) * _STOP_CALL
-        return [reason, save, events["pause"].is_set(), overdue]
+        return [reason, save, events["pause"].is_set(), overdue, late]
 
     def _confer(self) -> None:
         self._agree(*exchange(self._requests())().max(axis=0))
 
-    def _agree(self, stop: float, save: float, pause: float, overdue: float) -> None:
-        self._overdue = bool(overdue)
+    def _agree(self, stop: float, save: float, pause: float, overdue: float, late: float) -> None:
+        self._overdue, self._late = bool(overdue), self._late or bool(late)
         self._stop, self._save, self._pause = self._stop or int(stop), self._save or bool(save), bool(pause)
 
     def _attend(self) -> bool:
@@ -433,6 +457,7 @@ class Runner:
         elif self.options.after_step or self.options.after_save:  # They may stop the run at this very step.
             self._confer()
         while True:
+            self._stop = self._stop or self._late * _STOP_TIME
             if self._save:
                 self._read()
                 self._save = False
@@ -453,9 +478,13 @@ class Runner:
     def _announce_stop(self) -> None:
         reason = self._stop
         global_shared_events["stop"].clear()
-        causes = {_STOP_EVENT: "the stop event", _STOP_CALL: self.cause or "another process"}
+        causes = {
+            _STOP_EVENT: "the stop event",
+            _STOP_CALL: self.cause or "another process",
+            _STOP_TIME: "the time limit",
+        }
         cause = causes.get(reason) or signal.Signals(reason).name
-        marks: dict[int, bool | str] = {_STOP_EVENT: True, _STOP_CALL: cause}
+        marks: dict[int, bool | str] = {_STOP_EVENT: True, _STOP_CALL: cause, _STOP_TIME: cause}
         self.graph.interrupted = marks.get(reason, reason)
         if self.leads:
             saved = not self.graph.dry_run and self.options.out_dir

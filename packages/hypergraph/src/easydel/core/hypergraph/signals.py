@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 
@@ -40,6 +41,37 @@ def catching_signals(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, old in previous.items():
             signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+@contextlib.contextmanager
+def acknowledging_ctrl_c(acknowledge: Callable[[], None]) -> Iterator[None]:
+    """Calls `acknowledge` at the first Ctrl-C, on a thread: a handler would wait for a compilation or a step to end."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def listen() -> None:
+        heard = False
+        while (number := reader.recv(1)) != b"\0":
+            if previous >= 0:  # An event loop, as in a notebook, learns of its signals the same way.
+                with contextlib.suppress(OSError):
+                    os.write(previous, number)
+            if number[0] == signal.SIGINT and not heard:
+                heard = True
+                acknowledge()
+
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        listener = threading.Thread(target=listen, name="hypergraph-ctrl-c", daemon=True)
+        try:
+            listener.start()
+            yield
+        finally:
+            signal.set_wakeup_fd(previous)
+            writer.send(b"\0")
+            listener.join()
 
 
 def _discard_output_if_closed() -> None:

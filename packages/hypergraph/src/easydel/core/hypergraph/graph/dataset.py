@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from ..arguments import whole_number
+from .epochs import EpochPlace
 from .nodes import Node
 from .placement import Placement, is_array
 
@@ -75,6 +76,15 @@ class DatasetNode(Node):
 
     def starts_epoch(self, mode: str) -> bool:
         return self._positions[mode]["index"] == 0
+
+    def place(self, mode: str, accumulation: int) -> EpochPlace | None:
+        """Of the step that has just been read. None if the epoch's length is unknown."""
+        if not self.batches_per_epoch:
+            return None
+        steps, position = -(-self.batches_per_epoch // accumulation), self._positions[mode]
+        if position["index"] == 0:
+            return EpochPlace(position["epoch"] - 1, steps, steps)
+        return EpochPlace(position["epoch"], -(-position["index"] // ((self.batch_size or 1) * accumulation)), steps)
 
     def next_batch(self, mode: str, seed: int, placement: Placement, accumulation: int) -> Batch:
         if mode not in self._readers:

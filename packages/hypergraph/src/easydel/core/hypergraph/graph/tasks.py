@@ -10,6 +10,7 @@ from typing import Any
 from ..arguments import PathLike, Tags, parse_tags, whole_number
 from ..launch.launcher import ElasticLauncher
 from ..signals import global_shared_events
+from .epochs import EpochPlace, PerEpoch
 
 Owner = Any  # The HyperGraph that holds a node or runs a task. Its class is built on theirs.
 
@@ -74,6 +75,7 @@ class Task(_Runnable):
         name: A label for progress lines.
         config: Values that nodes read as `node.config`.
         every: Pairs `(n, tasks)`: those tasks and callables run after every n-th step, before its checkpoint.
+            `n` may be a `PerEpoch`.
         print_results: False keeps an evaluation's results off the console, for a caller that prints its own.
 
     `results` holds the mean loss and metrics once the task has ended. They are logged with any figures that the
@@ -90,7 +92,7 @@ class Task(_Runnable):
         epochs: int | None = None,
         tags: Tags = "*",
         config: Mapping[str, Any] | None = None,
-        every: Iterable[tuple[int, Any]] = (),
+        every: Iterable[tuple[int | PerEpoch, Any]] = (),
         print_results: bool = True,
         total_steps: int | None = None,
         total_epochs: int | None = None,
@@ -102,7 +104,10 @@ class Task(_Runnable):
         self.total_epochs = None if epochs is None else whole_number("epochs", epochs, minimum=0)
         self.node, self.name, self.train, self.tags = node, name, bool(train), parse_tags(tags)
         self.config, self.print_results = dict(config or {}), print_results
-        self.every = [(whole_number("the interval in every", n), Repeat(tasks, 1)) for n, tasks in every]
+        self.every = [
+            (n if isinstance(n, PerEpoch) else whole_number("the interval in every", n), Repeat(tasks, 1))
+            for n, tasks in every
+        ]
         self.epoch_size: int | None = None
         self.results: dict[str, float] = {}
         self.measured: dict[str, float] = {}
@@ -129,7 +134,7 @@ class Task(_Runnable):
         return {"structure": self.structure(), **{key: copy.deepcopy(getattr(self, key)) for key in _TASK_STATE}}
 
     def state_to_retry(self) -> dict[str, Any]:
-        return self.state_dict() | {"hooks_owed": self.hooks_owed}
+        return self.state_dict() | {"hooks_owed": self.hooks_owed, "place": self.place and list(self.place)}
 
     def load_state_dict(self, _state_dict: Mapping[str, Any], dry_run: bool = False) -> None:
         """Takes a saved progress, or raises `ResumeTaskFailed`. With `dry_run` it only checks."""
@@ -138,6 +143,7 @@ class Task(_Runnable):
             for key in _TASK_STATE:
                 setattr(self, key, copy.deepcopy(_state_dict[key]))
             self.hooks_owed = _state_dict.get("hooks_owed", 0)
+            self.place = EpochPlace(*place) if (place := _state_dict.get("place")) else None
 
     @property
     def narrowed_to(self) -> str | None:
@@ -152,10 +158,15 @@ class Task(_Runnable):
     def rewind(self) -> None:
         self.steps_done = self.epochs_done = self.hooks_owed = 0
         self.ended_early = False
+        self.place: EpochPlace | None = None  # of the last step
         self.sums: dict[str, list[float]] = {}  # name: [sum, count]
 
     def due_hooks(self) -> list[Repeat]:
-        return [hooks for interval, hooks in self.every if self.steps_done % interval == 0]
+        return [
+            hooks
+            for n, hooks in self.every
+            if (n.is_due(self.place) if isinstance(n, PerEpoch) else self.steps_done % n == 0)
+        ]
 
     def has_work(self) -> bool:
         limits = (self.steps_done, self.total_steps), (self.epochs_done, self.total_epochs)

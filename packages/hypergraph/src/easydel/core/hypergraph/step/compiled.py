@@ -129,6 +129,7 @@ class Step:
             if name not in self.trained and not isinstance(variable, nnx.RngState)
         }
         self.programs: dict[Any, Any] = {}
+        self.before_compile: Callable[[jax.stages.Lowered, bool], None] | None = None  # True: it has another shape.
 
     def identity(self) -> list[Any]:
         """Two steps with equal identities may share their compiled programs."""
@@ -142,7 +143,10 @@ class Step:
         slots = {name: node.optimizer_slots for name, node in self.optimized.items()}
         arguments = self._arguments(slots, batches, clock)
         if (program := self.programs.get(signature := _signature(batches))) is None:
-            program = self.programs[signature] = self._lower(arguments).compile()
+            lowered = self._lower(arguments)
+            if self.before_compile:
+                self.before_compile(lowered, bool(self.programs))
+            program = self.programs[signature] = lowered.compile()
         trained, slots, changed, scale, report, outputs = program(*arguments)
         if changed and self.placement.mesh:
             changed = jax.device_put(changed, _shardings({name: value_of(self.fixed[name]) for name in changed}))

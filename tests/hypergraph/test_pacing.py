@@ -1,0 +1,94 @@
+"""Intervals within an epoch, the time limit, and what a run says while it keeps its user waiting."""
+
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+
+import pytest
+
+from easydel.core.hypergraph import Node, PerEpoch, Task
+from tests.hypergraph.toys import host_graph, regression, rows, saved_steps
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+@pytest.mark.parametrize(
+    ("times", "accumulation", "steps"),
+    [(1, 1, [7, 10]), (2, 1, [4, 7, 9, 10]), (2, 2, [2, 4, 5, 6]), (99, 3, [1, 2, 3, 4])],
+)
+def test_hooks_follow_each_epochs_own_length(times, accumulation, steps):
+    graph, _ = host_graph(lambda epoch: rows([13, 6][epoch]))
+    graph.set_gradient_accumulate(accumulation)
+    called = []
+    graph.run(Task(epochs=2, every=[(PerEpoch(times), lambda g: called.append(g.global_counters.steps.train))]))
+    assert called == steps
+
+
+def test_saves_and_a_failed_hook_keep_their_places_across_a_resume(tmp_path):
+    called = []
+
+    def hook(graph):
+        called.append(graph.global_counters.steps.train)
+        assert len(called) > 1
+
+    def run():
+        host_graph(rows(10))[0].run(Task(steps=7, every=[(PerEpoch(2), hook)]), out_dir=tmp_path, saves_per_epoch=1)
+
+    with pytest.raises(AssertionError):
+        run()
+    run()
+    assert (called, saved_steps(tmp_path)) == ([3, 3, 5], [3, 5, 7])
+
+
+def test_each_start_makes_a_step_and_the_last_is_not_called_late(tmp_path):
+    for step, cause in (1, "the time limit"), (2, None):
+        graph, seen = host_graph()
+        graph.run(Task(steps=2), out_dir=tmp_path, time_limit=0)
+        assert (graph.interrupted, seen, saved_steps(tmp_path)[-1]) == (cause, [[2 * step - 2, 2 * step - 1]], step)
+    graph.run(Task(steps=3), time_limit=600)
+    assert graph.interrupted is None and len(seen) == 4
+    with pytest.raises(ValueError, match="time_limit must be a number of seconds"):
+        graph.run([], time_limit="1h")
+
+
+def test_ctrl_c_is_acknowledged_before_its_handler_can_run(monkeypatch):
+    ours, theirs = socket.socketpair()
+    said = []
+
+    def wait_outside_python(node, x):
+        # With the signal blocked here, this call is as deaf to it as a compilation.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            sender.start()
+            said.append(ours.recv(200))
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+    monkeypatch.setattr("easydel.core.hypergraph.runner.notify", lambda text: theirs.send(text.encode()))
+    sender = threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT])
+    graph, seen = host_graph()
+    graph.add("wait", Node(wait_outside_python))
+    with ours, theirs:
+        ours.settimeout(20)
+        graph.run(Task(steps=9))
+    assert said[0].startswith(b"Ctrl-C: finishing the step") and (graph.interrupted, len(seen)) == (signal.SIGINT, 1)
+    assert signal.set_wakeup_fd(-1) == -1
+
+
+def test_compiling_the_epoch_and_the_rate_are_shown(capsys, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    graph = regression(rows(6), learning_rate=0.1)
+    graph.verbose = True
+    graph.run(Task(name="fit", steps=3))
+    lines = capsys.readouterr().err.splitlines()
+    notices = ["Compiling the fit step.", "Compiling the fit step for another shape of batch."]
+    assert [line for line in lines if "Compiling" in line] == notices and lines[-1].endswith("epoch 1.50")
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    graph.run(Task(name="fit", steps=1))
+    assert "epoch 2.00" in (bar := sys.stderr.getvalue()) and "lr 0.1" in bar and "Compiling" not in bar
