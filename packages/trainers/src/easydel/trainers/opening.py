@@ -87,7 +87,8 @@ def open_exam(
     subject = Subject(settings, opened.tokenizer, task, hf_config)
     if "max_length" not in settings.trainer.model_fields_set:
         settings = settings.with_value("trainer.max_length", min(subject.context or _LONGEST_ROW, _LONGEST_ROW))
-    if not inform.get("content_field") and {"chosen", "rejected"} <= _column_names(inform):
+    sides = () if inform.get("content_field") else [name.removesuffix("_messages") for name in _column_names(inform)]
+    if "chosen" in sides and "rejected" in sides:
         if task in WRITES_TEXT:
             inform["content_field"] = "chosen"
         else:

@@ -80,7 +80,36 @@ def _content(value: Any) -> Any:
     return as_text(value, "content")
 
 
+def _is_valued(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("text") is None and None not in (part.get("type"), part.get("value"))
+
+
+def _from_valued_parts(turn: dict[str, Any], parts: list[Any]) -> dict[str, Any]:
+    """LLaMA-Factory writes a part as {type, value}, and has reasoning and calls among the parts."""
+    content, reasoning, calls = [], [], []
+    for part in parts:
+        if not _is_valued(part):
+            content.append(part)
+        elif part["type"] == "reasoning":
+            reasoning.append(as_text(part["value"], "reasoning"))
+        elif part["type"] == "tool_call":
+            calls += objects(part["value"], "tool_call")
+        else:
+            rest = {key: value for key, value in part.items() if key != "value"}
+            if "image" not in str(part["type"]):
+                _refuse_media(without_nulls(rest))
+            content.append(rest | {"image" if "image" in str(part["type"]) else "text": part["value"]})
+    turn = turn | {"content": content or ""}
+    if reasoning:
+        turn["reasoning_content"] = (turn.get("reasoning_content") or "") + "".join(reasoning)
+    if calls:
+        turn["tool_calls"] = [*objects(turn.get("tool_calls") or [], "tool_calls"), *calls]
+    return turn
+
+
 def _message(turn: dict[str, Any]) -> Message:
+    if isinstance(given := turn.get("content"), list) and any(map(_is_valued, given)):
+        turn = _from_valued_parts(turn, given)
     speaker, content = turn.get("role") or turn.get("from"), turn.get("content", turn.get("value"))
     role = _ROLES.get(speaker := column_name(str(speaker)))
     if role is None:
