@@ -12,6 +12,7 @@ from tokenizers import normalizers
 
 from easydel.infra.base_module.text import RULES, Tokenizer
 from easydel.infra.base_module.text.tokenizer import ALL_FILES, VOCABULARIES
+from easydel.infra.elarge_model.runs import declared_model
 from easydel.infra.elarge_model.schema import LoaderSettings, ModelSettings
 from easydel.infra.factory.hub import ModelFiles
 
@@ -24,8 +25,8 @@ def load_tokenizer(
     rules: int | None = None,
 ) -> Tokenizer:
     """Load the tokenizer that a config's `model` section names, from a folder or the Hugging Face Hub."""
-    given = dict(model) | dict(loader or {})
-    keys = "tokenizer", "chat_template", "processor_kwargs", "revision", "token", "cache_dir"
+    given = dict(declared_model(model) if isinstance(model, ModelSettings) else model) | dict(loader or {})
+    keys = "tokenizer", "chat_template", "special_tokens", "processor_kwargs", "revision", "token", "cache_dir"
     options: dict[str, Any] = {key: given.get(key) for key in (*keys, "chat_template_kwargs", "chat_template_date")}
     return Tokenizer.from_pretrained(given["name_or_path"], convert=_convert, rules=rules or RULES, **options)
 

@@ -29,7 +29,7 @@ from .hf.loading import declare, fill, quantize, separate_layers
 from .hf.precision import precision_for
 from .hf.source import Source
 from .hf.table import NamedWeights, entries
-from .lora.factors import trainable_filter
+from .lora.factors import IN_USE, trainable_filter
 from .lora.reading import AdapterSource, StoredAdapter
 from .quant.choice import find_formats, take_quantization
 from .runtime import Runtime
@@ -81,7 +81,7 @@ class EasyDeLBaseModule(NamedWeights):
 
     def row_flops(self, length: int) -> tuple[int, int]:
         """Of the forward and the backward pass over one row, unquantized. Frozen weights cost no weight gradient."""
-        every, trained = (weight_flops(self, which) for which in (nnx.Param, trainable_filter(self)))
+        every, trained = (weight_flops(self, which) for which in (IN_USE, trainable_filter(self)))
         mixing = mixing_flops(self, length)
         return length * (every + mixing), length * (every + trained + 2 * mixing)
 

@@ -17,6 +17,7 @@ from ..inputs import check_aligned, check_ids, segment_starts
 from ..layers import Dropout, Embed, NormSpec, Rotary, Stack, Where
 from ..layers.attention import NO_WINDOW
 from ..layers.experts import balancing_loss
+from ..layers.noise import EmbeddingNoise
 from ..layers.rotary import GrowingGain
 from ..layers.state import with_room
 from .layer import LayerSpec, Shared
@@ -40,6 +41,7 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     float32_residual: bool = False  # the sum that passes from layer to layer is never rounded
+    scales_noise: bool = True  # whether transformers applies `embedding_scale` after the place where NEFTune adds noise
 
     def build(self, runtime: Runtime) -> "Decoder":
         return Decoder(self, runtime)
@@ -82,9 +84,15 @@ class Decoder(nnx.Module):
         self.embed_tokens = Embed(spec.vocabulary, spec.width, runtime, padding_id=spec.padding_id)
         if spec.learned_positions:
             self.embed_positions = Embed(spec.learned_positions, spec.width, runtime)
+        self.noise: EmbeddingNoise | None = nnx.data(None)
         self.dropout = Dropout(spec.embedding_dropout)
         self.layers = Stack(spec.layers, lambda layer: layer.build(spec.width, runtime), runtime)
         self.norm = spec.norm.build(spec.width, runtime)
+
+    def add_noise(self, alpha: float) -> None:
+        """Switches NEFTune on, until `eval()`. It leaves generation alone."""
+        self.noise = EmbeddingNoise(alpha * (self.spec.embedding_scale if self.spec.scales_noise else 1))
+        self.noise.deterministic = False
 
     def embed(self, input_ids: Ids) -> Hidden:
         """What `inputs_embeds` would be for these tokens."""
@@ -107,6 +115,8 @@ class Decoder(nnx.Module):
         segments, index = segment_ids, jnp.arange(x.shape[1])[None]
         if attention_mask is not None:
             segments = jnp.where(attention_mask != 0, 1 if segment_ids is None else segment_ids, 0)
+        if self.noise is not None:
+            x = self.noise.added_to(x, segments, _with(input_ids, extras).ids)
         within = index if segments is None else index - segment_starts(segments)
         extents = positions = within if position_ids is None else position_ids
         if position_ids is None and segment_ids is None:

@@ -28,7 +28,7 @@ class GemmaConfig(DecoderConfig):
         return MLPSpec(self.intermediate_size, "gelu_pytorch_tanh" if self.hidden_act == "gelu" else self.hidden_act)
 
     def decoder_spec(self) -> DecoderSpec:
-        return replace(super().decoder_spec(), embedding_scale=self.hidden_size**0.5)
+        return replace(super().decoder_spec(), embedding_scale=self.hidden_size**0.5, scales_noise=False)
 
 
 GemmaModel, GemmaForCausalLM, GemmaForSequenceClassification = register_decoder(GemmaConfig)

@@ -228,7 +228,8 @@ class Gemma4TextConfig(TwoRopesConfig):
 
     def decoder_spec(self) -> DecoderSpec:
         spec, width = super().decoder_spec(), self.hidden_size_per_layer_input
-        spec = replace(spec, embedding_scale=self.hidden_size**0.5, logit_softcap=self.final_logit_softcapping)
+        spec = replace(spec, embedding_scale=self.hidden_size**0.5, scales_noise=False)
+        spec = replace(spec, logit_softcap=self.final_logit_softcapping)
         if not width:
             return spec
         return PerLayerEmbeddingsSpec(**vars(spec), own_width=width, own_vocabulary=self.vocab_size_per_layer_input)

@@ -15,6 +15,7 @@ from flax import nnx
 from easydel import kernels
 from easydel.core.hypergraph import DatasetNode, Task
 from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.base_module.lora.factors import IN_USE
 from easydel.infra.base_module.parallel.mesh import build_mesh
 from easydel.infra.elarge_model import Settings, build_model
 from easydel.infra.elarge_model.fit import check_batch
@@ -26,7 +27,14 @@ from easydel.trainers.methods import Method, find_method
 from easydel.trainers.plan.program import kernels_in, product_flops
 from easydel.trainers.plan.target import Target
 from easydel.trainers.step.assembly import add_objective, new_graph
-from easydel.trainers.step.models import check_model, find_models, load_guide, load_trained_model, trained_filter
+from easydel.trainers.step.models import (
+    check_model,
+    find_models,
+    load_guide,
+    load_trained_model,
+    trained_count,
+    trained_filter,
+)
 
 _MEDIA_KEYS = ("vision_config", "image_size", "patch_size", "num_mel_bins")
 _TOO_LARGE = re.compile(r"(?is)out of memory.{0,30}?hbm.{0,80}?([\d.]+)([KMGT])\b")
@@ -143,8 +151,8 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
     by_kind["activations and buffers"] = round((by_kind["activations and buffers"] + stacked) * more_rows)
     return Estimate(
         mesh=dict(model.mesh.shape) if model.mesh else {},
-        parameters=_count(unquantized, nnx.Param),
-        trained_parameters=_count(model, trained_filter(model, text_only=True)),
+        parameters=_count(unquantized, IN_USE),
+        trained_parameters=trained_count(model, text_only=True),
         tokens_per_step=sequences * length,
         flops_per_step=sequences * flops,
         bytes_by_kind=by_kind,

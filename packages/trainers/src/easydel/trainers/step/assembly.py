@@ -16,10 +16,11 @@ from flax import nnx
 from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, MetricNode, ModuleNode, Node
 from easydel.inference.host.process import DETERMINISTIC_FLAGS
 from easydel.infra.base_module import EasyDeLBaseModule
+from easydel.infra.base_module.frozen import stop_frozen_gradients
 from easydel.infra.elarge_model.schema import MethodSettings, TrainerSettings
 from easydel.kernels import current_device
 from easydel.modules import lora
-from easydel.modules.vision_language import VisionLanguageModel
+from easydel.modules.decoder.tasks import DecoderModule
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term, Terms
@@ -67,7 +68,7 @@ def add_data(graph: HyperGraph, split: Split, tag: str, trainer: TrainerSettings
 
 def add_objective(
     graph: HyperGraph,
-    trainer: TrainerSettings,
+    trainer: MethodSettings,
     method: Method,
     model: EasyDeLBaseModule,
     guide: EasyDeLBaseModule | None,
@@ -84,6 +85,9 @@ def add_objective(
         if method.needs_guide:
             guidance = x["guide"] if guide is not None else method.consult(lora.without_adapter(traced), batch)
         lora.set_adapter_dropout(traced, node.training)
+        stop_frozen_gradients(traced)
+        if node.training and (alpha := trainer.built_in("neftune_noise_alpha")):
+            cast(DecoderModule, traced).model.add_noise(alpha)
         values, balance = _checked(method, method.terms(traced, batch, jax.lax.stop_gradient(guidance)))
         if balance is not None:
             # Micro-batches count alike, but for those that only pad the last step of an epoch.
@@ -95,7 +99,6 @@ def add_objective(
         return values
 
     trainable, schedule = trained_filter(model, text_only), build_schedule(trainer, steps)
-    idle = text_only and isinstance(model, VisionLanguageModel)
     node = ModuleNode(
         model,
         forward,
@@ -105,7 +108,7 @@ def add_objective(
         clip_grad=trainer.clip_grad,
         dropout=method.dropout,
         stochastic_rounding=trainer.optimizer == "adamw_8bit",
-        save_frozen=idle and not lora.has_adapter(model),  # A full run's checkpoint stays whole.
+        save_frozen=not lora.has_adapter(model),  # A full run's checkpoint stays whole.
     )
     graph.add("model", node)
 

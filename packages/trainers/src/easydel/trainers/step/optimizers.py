@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
+from easydel.infra.base_module.frozen import frozen_part
 from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.etils import EasyDeLOptimizers
 from easydel.kernels import current_device
@@ -30,17 +32,28 @@ def build_optimizer(
     trainer: TrainerSettings, schedule: optax.Schedule, parameters: nnx.State, precision: jax.lax.PrecisionLike = None
 ) -> Transform:
     """The optimizer that a config's `trainer` section describes. `precision` is that of its own products, if any."""
-    roles = {
-        ".".join(map(str, path)): Role(getattr(leaf, "kind", "other"), getattr(leaf, "stacked", 0))
-        for path, leaf in nnx.to_flat_state(parameters)
-    }
+    leaves = {".".join(map(str, path)): leaf for path, leaf in nnx.to_flat_state(parameters)}
+    roles = {name: Role(getattr(leaf, "kind", "other"), getattr(leaf, "stacked", 0)) for name, leaf in leaves.items()}
+    frozen = {name: mask for name, leaf in leaves.items() if (mask := frozen_part(leaf)) is not None}
     decayed = {name: role.kind not in ("norm", "bias") for name, role in roles.items()}
     chain = optax.chain(
         _direction(trainer, roles),
         optax.add_decayed_weights(trainer.weight_decay, decayed),
         optax.scale_by_learning_rate(schedule),
     )
-    return _by_name(chain, list(roles), precision)
+    return _by_name(_sparing(chain, frozen), list(roles), precision)
+
+
+def _sparing(inner: Transform, frozen: dict[str, np.ndarray]) -> Transform:
+    """The frozen layers of a stack have no gradient, but weight decay would still move them."""
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> Any:
+        updates: Any
+        updates, state = inner.update(gradients, state, parameters)
+        # Adding -0.0 changes no bit, even of a -0.0.
+        return updates | {name: jnp.where(mask, -0.0, updates[name]) for name, mask in frozen.items()}, state
+
+    return Transform(inner.init, update)
 
 
 def _direction(trainer: TrainerSettings, roles: dict[str, Role]) -> Transform:

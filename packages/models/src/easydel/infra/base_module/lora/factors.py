@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ..dropout import Dropout
+from ..frozen import is_frozen
 from ..hf.loading import place
 from ..hf.table import Entry, NamedWeights, entries
 from ..linear import GroupSizes, Inputs, Kernel, Linear, Outputs, multiply
@@ -23,6 +24,7 @@ from .projections import Projection, is_abstract, is_task_head, kernel_of, linea
 from .tokens import checked_tokens, token_tables, train_tokens
 
 Model = TypeVar("Model", bound=NamedWeights)
+IN_USE = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("replaced")))  # not those kept for `without_adapter` alone
 
 
 class Pair(NamedTuple):
@@ -82,12 +84,15 @@ def add_lora(
     target_modules: str | Sequence[str] | None = None,
     seed: int = 0,
     trainable_tokens: Iterable[int] | None = None,
+    modules_to_save: Sequence[str] | None = None,
+    use_rslora: bool = False,
 ) -> None:
     """Gives `model` a new adapter, which changes no output until it is trained.
 
     `target_modules` is PEFT's: a list of endings of module names, or a regular expression for whole names.
     The default is every linear layer but the head. A task head, such as a classifier's, is trained whole.
-    So are the rows of the ids `trainable_tokens`, in the embedding and in the head.
+    So are the rows of the ids `trainable_tokens`, in the embedding and in the head, and the modules whose names end
+    in one of `modules_to_save`, which then get no factors. `use_rslora` divides `alpha` by the rank's square root.
     """
     if not isinstance(rank, int) or rank < 1 or not 0 < alpha < math.inf:
         raise ValueError(f"LoRA needs a whole rank of at least 1 and a positive alpha, not {rank!r} and {alpha!r}")
@@ -100,9 +105,16 @@ def add_lora(
         if not abstract:
             random = np.random.default_rng([seed, zlib.crc32(projection.name.encode()), *projection.position])
             a = (random.uniform(-1, 1, a.shape) / inputs**0.5).astype(np.float32)
-        return Pair(a, b, alpha / rank)
+        return Pair(a, b, alpha / (rank**0.5 if use_rslora else rank))
 
-    attach(model, [(target, first_values(target)) for target in _targets(model, target_modules)], dropout)
+    whole = _saved_whole(model, [modules_to_save] if isinstance(modules_to_save, str) else modules_to_save or ())
+    saved = {entry.linear for entry in whole}
+    if not (targets := [target for target in _targets(model, target_modules) if target.linear not in saved]):
+        raise ValueError("modules_to_save holds every layer of target_modules, which leaves LoRA none to adapt")
+    attach(model, [(target, first_values(target)) for target in targets], dropout)
+    for entry in whole:
+        value = entry.variable.get_value()
+        replace_weight(model, entry, value if abstract else jnp.copy(value))  # A step donates what it trains.
     train_tokens(model, tokens)
 
 
@@ -149,7 +161,7 @@ def in_adapter(path: Any, variable: Any) -> bool:
 
 def trainable_filter(model: nnx.Module) -> nnx.filterlib.Filter:
     """Selects the adapter's factors and the weights that it holds whole; with no adapter, all that can be trained."""
-    return nnx.All(nnx.Param, in_adapter if has_adapter(model) else nnx.Not(Packed))
+    return nnx.All(nnx.Param, in_adapter if has_adapter(model) else nnx.Not(Packed), nnx.Not(is_frozen))
 
 
 def without_adapter(model: Model) -> Model:
@@ -189,6 +201,35 @@ def refuse_tied(model: NamedWeights, name: str) -> None:
 
 def _label(entry: Entry) -> str:
     return next(entry.tensors())[1]
+
+
+def _saved_whole(model: NamedWeights, wanted: Sequence[str]) -> list[Entry]:
+    """The weights of these modules, task heads aside. A tied head stands for the embedding, and stays tied to it."""
+    table, weights = model.weight_table, list(entries(model))
+    embedding, _, tied = token_tables(model)
+    chosen: list[Entry] = []
+
+    def holds(module: str, name: str) -> bool:
+        return any(f".{module}." in f".{spelling}" for spelling in (name, table.module(name)))
+
+    for module in wanted:
+        if len(table.tied) > 1:
+            refuse_tied(model, module)
+        found = [entry for entry in weights if any(holds(module, name) for _, name in entry.tensors())]
+        found += [embedding] if embedding and tied and any(holds(module, name) for name in table.tied) else []
+        if not found:
+            known = sorted({table.module(_label(entry)).split(".")[-2:][0] for entry in weights})
+            raise ValueError(f"modules_to_save {module!r} names no module; this model has {', '.join(known)}")
+        for entry in found:
+            if entry.variable is None:
+                raise ValueError(f"modules_to_save {module!r}: {_label(entry)} is quantized, and so can't be trained")
+            if entry.linear and entry.linear.groups:
+                raise ValueError(f"modules_to_save {module!r} holds experts; adapt those with target_modules")
+        chosen += found
+    for name in (name for entry in chosen if entry.indices for _, name in entry.tensors()):
+        if not any(holds(module, name) for module in wanted):
+            raise ValueError(f"modules_to_save must name a module in every layer or in none, and leaves out {name}")
+    return [entry for entry in dict.fromkeys(chosen) if not entry.variable.head]
 
 
 def _targets(model: NamedWeights, wanted: str | Sequence[str] | None) -> list[Projection]:

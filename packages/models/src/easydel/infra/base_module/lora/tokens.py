@@ -118,9 +118,9 @@ def checked_tokens(model: NamedWeights, tokens: Iterable[int]) -> list[int]:
 
 
 def train_tokens(model: NamedWeights, ids: Sequence[int]) -> None:
-    """A head that has factors learns through those: PEFT lets no module have both."""
+    """A table that has factors, or is trained whole, learns through that: PEFT lets no module have both."""
     for entry in token_tables(model).held if ids else ():
-        if not (entry.linear and entry.linear.adapter):
+        if not (entry.linear and entry.linear.adapter) and not getattr(entry.variable, "in_adapter", False):
             give_rows(model, entry, ids)
 
 

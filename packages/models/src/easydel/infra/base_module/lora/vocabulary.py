@@ -6,13 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
+from ..embed import Embed
 from ..hf.export import reader
 from ..hf.loading import place
 from ..hf.source import StoredTensor
 from ..hf.table import Entry, NamedWeights
-from .factors import refuse_tied, replace_weight
+from .factors import has_adapter, refuse_tied, replace_weight
 from .peft_config import CONFIG, PeftConfig
 from .projections import is_abstract
 from .tokens import can_train_tokens, give_rows, table_shape, token_tables
@@ -128,9 +132,9 @@ class StoredVocabulary:
         olds = zip(self.sides, (embedding, head or embedding), strict=False)
         bases = [None if abstract else self._base(side, entry) for side, entry in olds]
         if self.size:
-            _configure(model, vocab_size=self.size)
+            configure(model, vocab_size=self.size)
         if self.unties:
-            _configure(model, tie_word_embeddings=False)
+            configure(model, tie_word_embeddings=False)
             model.untie()
 
         def placed(entry: Entry, values: Any) -> Any:
@@ -178,6 +182,33 @@ class StoredVocabulary:
         return new
 
 
+def grow_vocabulary(model: NamedWeights, size: int) -> range:
+    """Gives the embedding and the head at least `size` rows, and says which are new. Those are the mean of the old."""
+    tables, name = token_tables(model), type(model).__name__
+    if not tables.embedding:
+        raise ValueError(f"{name} reads no text, so it takes no new tokens")
+    if size <= (count := table_shape(tables.embedding)[0]):
+        return range(0)
+    if has_adapter(model):
+        raise ValueError(f"The adapter was trained with {count} tokens, and can't take more: merge it, and start anew")
+    if sum(isinstance(part, Embed) and "tokens" in str(path[-1]) for path, part in nnx.iter_modules(model)) > 1:
+        raise ValueError(f"{name} has a second table of tokens, which can't grow: use tokens that it has reserved")
+    for entry in tables.held:
+        old, axis = entry.variable.get_value(), int(bool(entry.linear))
+
+        def grown(table: jax.Array, axis: int = axis) -> jax.Array:
+            mean = table.mean(axis, jnp.float32, keepdims=True).astype(table.dtype)
+            return jnp.concatenate([table, mean.repeat(size - count, axis)], axis)
+
+        shape = (*old.shape[:axis], size, *old.shape[axis + 1 :])
+        sharding = model.runtime.weight_sharding(shape, entry.variable.axes)
+        declared = jax.ShapeDtypeStruct(shape, old.dtype, sharding=sharding)
+        new = jax.jit(grown, out_shardings=sharding)(old) if isinstance(old, jax.Array) else declared
+        setattr(entry.owner, entry.attribute, entry.variable.replace(new, rebased=True))
+    configure(model, vocab_size=size)
+    return range(count, size)
+
+
 def base_weight(model: NamedWeights, entry: Entry) -> Any:
     """The variable that `without_adapter` has for a table."""
     return vars(model).get("replaced", {}).get(entry.template, entry.variable)
@@ -188,7 +219,7 @@ def _host(entry: Entry, model: NamedWeights) -> np.ndarray:
     return values.T if entry.linear else values
 
 
-def _configure(model: NamedWeights, **values: Any) -> None:
+def configure(model: NamedWeights, **values: Any) -> None:
     """In a new config, since compiled code is known by the old one. A decoder's own may lie inside it."""
     config = model.config = copy.deepcopy(model.config)
     inner = getattr(config, "text_config", None)

@@ -51,6 +51,7 @@ def save_adapter(
         names = {projection.name for projection in factors if projection.packed == packed}
         return sorted({next((suffix for suffix in suffixes(name) if suffix not in taken), name) for name in names})
 
+    saved = {module for module, _, _ in whole}
     experts, task = any(p.linear.groups for p in factors), next(filter(architecture.endswith, _TASKS), None)
     config = {
         "peft_type": "LORA",
@@ -66,7 +67,7 @@ def save_adapter(
         "fan_in_fan_out": not experts and any(matches(table.untransposed, f"{p.stored_name}.weight") for p in factors),
         "bias": "none",
         "target_modules": shortest_names(packed=False),
-        "modules_to_save": sorted({module for module, _, _ in whole}) or None,
+        "modules_to_save": sorted(module for module in saved if saved.isdisjoint(_owners(module))) or None,
     }
     if parameters := shortest_names(packed=True):
         config["target_parameters"] = parameters

@@ -16,6 +16,7 @@ from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
 from ..staging import staged, write_files
 from . import token_lists
+from .special_tokens import Given, SpecialTokens
 from .template import RULES, ChatTemplate, Message, TemplateOptions
 from .token_lists import TokenLists
 from .tokenizer_class import with_same_ids
@@ -52,13 +53,22 @@ class Tokenizer:
         chat_template: str | None = None,
         processor_kwargs: Mapping[str, Any] | None = None,
         template_options: TemplateOptions | None = None,
+        special_tokens: Given | None = None,
     ):
         self.template_options = template_options or TemplateOptions()
         self.rules = self.template_options.rules
         self.processor_kwargs = dict(processor_kwargs or {})
         self._name, self._files, self._template_override = name, files, chat_template
         self._originals: Mapping[str, Path] = {}  # the model's own files, which settings may have replaced
+        self.special_tokens = SpecialTokens.of(special_tokens)
+        self.new_ids: list[int] = []  # of the special tokens that the vocabulary lacked
+        self._edited: dict[str, bytes] = {}  # the files that special tokens change
         self.model_config, self.generation_config = map(self._json, MODEL_FILES)
+        if texts := self.special_tokens.texts:
+            new = [text for text in texts if self.backend.token_to_id(text) is None]
+            self._edited = self.special_tokens.added_to(self.backend, self._lists)
+            del self._lists
+            self.new_ids = [self.backend.token_to_id(text) for text in new]
 
     @classmethod
     def from_pretrained(
@@ -70,6 +80,7 @@ class Tokenizer:
         processor_kwargs: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         chat_template_date: str | None = None,
+        special_tokens: Given | None = None,
         rules: int = RULES,
         revision: str | None = None,
         convert: Callable[[str, Mapping[str, Path]], Mapping[str, Path]] | None = None,
@@ -99,7 +110,7 @@ class Tokenizer:
             except ValueError as error:
                 raise ValueError(f"model.chat_template: {error}") from None
         options = TemplateOptions(dict(chat_template_kwargs or {}), chat_template_date, rules)
-        made = cls(name, files, template, processor_kwargs, options)
+        made = cls(name, files, template, processor_kwargs, options, special_tokens)
         made._originals = originals
         return made
 
@@ -136,11 +147,18 @@ class Tokenizer:
     def _encode_bare(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
+    @property
+    def rows_needed(self) -> int:
+        """How many rows an embedding must have to hold `special_tokens`."""
+        return max((self.backend.token_to_id(text) + 1 for text in self.special_tokens.texts), default=0)
+
     @cached_property
     def pad_id(self) -> int:
         # A tokenizer may name a padding token for which the model has no row.
         size = (self.model_config.get("text_config") or self.model_config).get("vocab_size")
-        pads = [token for token in self._ids("pad") if self.rules == 1 or not size or token < size]
+        pads = [
+            token for token in self._ids("pad") if self.rules == 1 or not size or token < max(size, self.rows_needed)
+        ]
         return next(iter(pads + self._ids("eos")), 0)
 
     @cached_property
@@ -173,7 +191,7 @@ class Tokenizer:
 
     @cached_property
     def _contents(self) -> dict[str, bytes]:
-        files = {name: path.read_bytes() for name, path in self._files.items() if name in FILES}
+        files = {name: path.read_bytes() for name, path in self._files.items() if name in FILES} | self._edited
         changed = {}
         if self._template_override:
             files = {name: content for name, content in files.items() if "chat_template" not in name}
@@ -194,7 +212,7 @@ class Tokenizer:
         if "tokenizer.json" not in self._files:
             raise FileNotFoundError(f"{self._name} has no tokenizer.json; set model.tokenizer to a model that has one")
         path = self._files["tokenizer.json"]
-        return self._lists.load(path.read_bytes(), path)
+        return self._lists.load(self._edited.get("tokenizer.json") or path.read_bytes(), path)
 
     @cached_property
     def eos(self) -> tuple[int, ...]:
@@ -235,7 +253,7 @@ class Tokenizer:
     def digest(self) -> str:
         """Of the files and the settings that replace parts of them. Runs record it, so its form is fixed."""
         files = {name: _digest(path.read_bytes()) for name, path in self._files.items() if name != _UNHASHED}
-        described = [files, self._template_override, self.processor_kwargs]
+        described = [files, self._template_override, self.processor_kwargs, *[self.special_tokens] * bool(self._edited)]
         return _digest(json.dumps(described, sort_keys=True, default=str).encode())
 
     @property
@@ -251,6 +269,8 @@ class Tokenizer:
         return _digest(json.dumps([self.digest, dict(options.kwargs), self.rules, day], default=str).encode())
 
     def _json(self, name: str) -> Json:
+        if name in self._edited:
+            return json.loads(self._edited[name])
         return read_json(self._files[name]) if name in self._files else {}
 
     @cached_property
