@@ -87,6 +87,18 @@ def test_two_processes_share_the_rows_save_on_sigterm_and_resume_as_one(tmp_path
     runs.assert_same_run(run, alone("dense").folder)
 
 
+@pytest.mark.slow
+def test_two_processes_start_from_a_run_and_stop_at_one_step_in_time(tmp_path, alone):
+    config, run = runs.write_config(tmp_path, alone("dense").folder, max_training_steps=3), tmp_path / "run"
+    with launched(config, "--nproc-per-node", 2, "trainer.training_time_limit=1s") as launcher:
+        output = finish(launcher)
+    assert output.count("stopped by the time limit after step 2") == output.count("in 2 processes") == 1
+    assert [path.name for path in run.glob("checkpoints/*")] == ["2"] and (run / "export/model.safetensors").is_file()
+    assert main(["train", config]) == 0
+    assert runs.train(runs.write_config(tmp_path / "one", alone("dense").folder / "export", max_training_steps=3)) == []
+    runs.assert_same_run(run, tmp_path / "one/run")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -1,6 +1,5 @@
 """From what a command takes as MODEL to its settings and tokenizer, and only then to its weights."""
 
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from typing import Any
 from easydel.infra.base_module.generation_settings import from_model_config
 from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model import ConfigError, Settings, build_model, find_model
+from easydel.infra.elarge_model.runs import run_config
 from easydel.infra.elarge_model.validation import Inspection, inspect_config
 from easydel.infra.elarge_model.values import lookup
 from easydel.infra.etils.axes import MESH_AXES
-from easydel.infra.factory.hub import Json, ModelFiles, read_json
+from easydel.infra.factory.hub import Json, ModelFiles
 
 from .host.tokenizer import load_tokenizer
 from .params import SamplingParams
@@ -126,11 +126,7 @@ def _resolve(config: Json, overrides: Sequence[str]) -> Settings:
 
 def is_of_a_run(folder: Path) -> bool:
     """A run folder, or one of its checkpoints. Its `export` and `adapter` stand on their own."""
-    own = any((folder / name).is_file() for name in ("config.json", _ADAPTER_CONFIG))
-    for place in [folder] if own else folder.resolve().parents[:2]:
-        with contextlib.suppress(OSError):
-            return read_json(place / "config.json").keys() >= {"format_version", "trainer"}
-    return False
+    return run_config(folder) is not None
 
 
 def _adapted(adapter: ModelFiles) -> Json:

@@ -12,7 +12,6 @@ from typing import cast
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from easydel.core.hypergraph import find_checkpoint, lock_run_folder
 from easydel.inference.host.cache import digest
@@ -23,12 +22,13 @@ from easydel.infra.base_module.hf.table import entries
 from easydel.infra.base_module.text.tokenizer import FILES
 from easydel.infra.elarge_model import Settings, build_model, check_training, materialize_base_config
 from easydel.infra.elarge_model.functions import PLACEHOLDER
+from easydel.infra.elarge_model.runs import declared_model, run_config
 from easydel.infra.factory import registry
 from easydel.infra.factory.inference import infer_task
 from easydel.modules import lora
+from easydel.trainers.copies import making_copy
 from easydel.trainers.data import check_sources
 from easydel.trainers.process import tell
-from easydel.trainers.run.folder import check_nothing_is_lost
 from easydel.trainers.run.pins import pin
 from easydel.trainers.shipping import export_folder
 
@@ -111,7 +111,7 @@ def put_on_record(settings: Settings, model: EasyDeLBaseModule, folder: Path) ->
     """Names the model's files in the `model` section. Unless those named there hold it, the run folder gets a copy."""
     check_training(settings)  # A copy may take minutes, so what is quick to refuse comes first.
     check_sources(settings)
-    base, section = lora.without_adapter(model), settings.model
+    base, section = lora.without_adapter(model), declared_model(settings.model)
     name = None if PLACEHOLDER.fullmatch(section.name_or_path) else section.name_or_path
     if not (name and _is_named(base, settings, folder)):
         copy = _keep(folder / "starting_model", _content(base), base.save_pretrained)
@@ -131,7 +131,7 @@ def put_on_record(settings: Settings, model: EasyDeLBaseModule, folder: Path) ->
 
 def _is_named(model: EasyDeLBaseModule, settings: Settings, folder: Path) -> bool:
     """Whether `model.name_or_path`, at the commit that the run reads, has this config and every one of these values."""
-    if settings.model.from_scratch:
+    if settings.model.from_scratch or run_config(settings.model.name_or_path):
         return False
     try:
         settings = pin(settings, folder)[0]
@@ -176,18 +176,9 @@ def _keep(copy: Path, content: str, write: Callable[[Path], None]) -> Path:
                 f"can't resume from {saved.folder}, because the model that was passed is not the one that the run "
                 "began with. Pass that one, as it was before training, or start afresh in another folder."
             )
-        check_nothing_is_lost(copy.parent, same_run=False)
-        if any(copy.glob("*")) and not (copy / export_folder.MARK).exists():
-            raise FileExistsError(f"Training would replace {copy}. Move it, or choose another trainer.save_directory.")
-        _meet("checked")
         leads = jax.process_index() == 0
-        with export_folder.replacing(copy, {"content": content}) if leads else contextlib.nullcontext(copy) as staging:
+        replacing = export_folder.replacing(copy, {"content": content}) if leads else contextlib.nullcontext(copy)
+        with making_copy(copy), replacing as staging:
             write(staging)
-        _meet("copied")
     tell(f"The config names no files that hold what was passed, so the run keeps a copy in {copy}")
     return folder / copy.name
-
-
-def _meet(point: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(point)

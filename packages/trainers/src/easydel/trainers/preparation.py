@@ -16,6 +16,7 @@ from easydel.trainers.data.length import run_length
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method, find_method
 from easydel.trainers.run.pins import pin
+from easydel.trainers.starting import copy_runs
 from easydel.trainers.step.models import check_model, find_models, load_trained_model
 
 
@@ -32,7 +33,7 @@ def prepare(
     tune_process(trainer.built_in("deterministic"))
     ElasticLauncher().join()
     check_sources(settings)
-    settings, pins = pin(settings, Path(trainer.save_directory))
+    settings, pins = pin(copy_runs(settings, trains), Path(trainer.save_directory))
     task, hf_config = find_models(settings)
     if trains:
         check_training(settings, task)

@@ -20,7 +20,7 @@ class TrainResult:
     history: list[dict[str, float]] = field(default_factory=list)
     """The lines of metrics.jsonl, those of earlier starts included."""
     stopped_by: str | None = None
-    """The callback that stopped the run, as in `Patience.on_evaluate`. Its last step is exported."""
+    """The callback that stopped the run, as in `Patience.on_evaluate`, or "the time limit". That step is exported."""
 
     @property
     def exit_status(self) -> int:

@@ -1,5 +1,6 @@
 """`easydel train`: the stages that lead from a config to a run folder, in their order."""
 
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
@@ -7,6 +8,7 @@ from typing import cast
 from easydel.core.hypergraph import lock_run_folder
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.durations import seconds_of
 from easydel.infra.elarge_model.exports import ExportForm
 from easydel.infra.elarge_model.files.document import read
 from easydel.infra.elarge_model.schema import MethodSettings
@@ -25,6 +27,7 @@ from easydel.trainers.run.evaluations import Evaluations
 from easydel.trainers.run.folder import check_nothing_is_lost, check_usable, read_history, write_config
 from easydel.trainers.run.loop import fit
 from easydel.trainers.run.resuming import Resumption
+from easydel.trainers.run.summary import describe_run, hint_at_float32
 from easydel.trainers.shipping.export_folder import export_is_current, read_mark
 from easydel.trainers.shipping.exporting import Exporter
 from easydel.trainers.step.assembly import assemble
@@ -47,7 +50,10 @@ def train(
         callbacks: They are called after those of `trainer.callbacks`.
         profile: A trace of the three steps after the first goes to the run folder's `profile`.
     """
+    began = time.monotonic()
     settings = _settings(config, model, method)
+    limit = settings.trainer.built_in("training_time_limit")
+    deadline = began + seconds_of(limit) if limit else None
     folder = Path(settings.trainer.save_directory).expanduser()
     check_usable(folder)
     watching = Callbacks(settings.trainer.built_in("callbacks"), callbacks or ())
@@ -61,16 +67,19 @@ def train(
     exporter = Exporter(form, job.tokenizer, job.resolved.model, folder)
     with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
         resumption = Resumption(job, folder)
-        resumption.check()
+        resumption.check(settings)
         if resumption.saved is None:
             check_nothing_is_lost(folder, same_run=read_mark(export).get("run") == resumption.identity)
         exporter.check(export, job.config, job.hf_config, force=True)
         tell(f"{job.data.summary()}\n{job.length_summary}")
         graph = assemble(job, resumes=resumption.saved is not None)
-        exporter.check_model(graph["*/model"].module)
-        warn_of_untrained_tokens(job, graph["*/model"].module)
+        exporter.check_model(module := graph["*/model"].module)
+        tell(describe_run(job, module))
+        if resumption.saved is None:
+            hint_at_float32(job, module)
+        warn_of_untrained_tokens(job, module)
         write_config(folder, job.resolved)
-        trained, step = fit(graph, job, resumption, evaluations, watching, profile)
+        trained, step = fit(graph, job, resumption, evaluations, watching, profile, deadline)
         called = isinstance(graph.interrupted, str)
         stopped_by = str(graph.interrupted) if called and step < job.total_steps else None
         if not (interrupted := None if called else cast(int | None, graph.interrupted)):

@@ -8,6 +8,7 @@ from easydel.infra.factory.inference import infer_task
 
 from .files.document import ConfigSource
 from .normalizer import materialize_base_config
+from .runs import declared_model, load_run, run_config
 from .schema import MODEL_SECTIONS, ModelSettings, Settings
 from .validation import inspect_config
 
@@ -30,7 +31,7 @@ def find_model(cfg: ConfigSource, section: str = "model") -> tuple[TaskType, Mod
     settings = _resolved(cfg, section, warn=False)
     _require_models()
     hf_config = hf_config_of(settings, section)
-    return *registration_of(getattr(settings, section), hf_config), hf_config
+    return *registration_of(declared_model(getattr(settings, section)), hf_config), hf_config
 
 
 def build_model(cfg: ConfigSource, section: str = "model", **kwargs: Any) -> Model:
@@ -39,6 +40,12 @@ def build_model(cfg: ConfigSource, section: str = "model", **kwargs: Any) -> Mod
     Raises what `find_model` does, before any weights are read.
     """
     settings = _resolved(cfg, section, warn=True)
+    if run_config(name := getattr(settings, section).name_or_path):
+        if kwargs and not kwargs.get("abstract"):
+            raise ValueError(f"{name} is a run folder, which takes no {', '.join(kwargs)}: name an export of it")
+        if not kwargs:
+            return load_run(settings, section)
+        settings = settings.with_value(section, declared_model(getattr(settings, section)))
     _, registration, _ = find_model(settings, section)
     model: ModelSettings = getattr(settings, section)
     base_config = materialize_base_config(settings)
@@ -54,7 +61,7 @@ def build_model(cfg: ConfigSource, section: str = "model", **kwargs: Any) -> Mod
 
 
 def hf_config_of(settings: Settings, section: str) -> Json:
-    model, loader = getattr(settings, section), settings.loader
+    model, loader = declared_model(getattr(settings, section)), settings.loader
     saved = read_hf_config(model.name_or_path, revision=model.revision, token=loader.token, cache_dir=loader.cache_dir)
     return saved | model.to_dict()["extra_kwargs"]
 

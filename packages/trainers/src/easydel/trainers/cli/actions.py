@@ -14,6 +14,7 @@ from easydel.infra.elarge_model.exports import ExportForm
 from easydel.infra.elarge_model.files import storage, writing
 from easydel.infra.elarge_model.validation import inspect_config
 from easydel.infra.etils.terminal import Parser, say
+from easydel.trainers.refusal import suggesting_a_command
 
 if TYPE_CHECKING:
     from easydel.inference.loading import Opened
@@ -46,8 +47,9 @@ def run(argv: list[str]) -> int:
                 storage.write_text(options, writing.dumps_for(options, copy, _COPIES[name]))
                 say(f"The config is in {options}")
             case "train":
-                if status := trainers.train(settings).exit_status:
-                    return status
+                with suggesting_a_command("run", argv):
+                    if status := trainers.train(settings).exit_status:
+                        return status
                 trained = True
             case "eval":
                 say(json.dumps(_run_tasks(settings, trained, options) if options else trainers.evaluate(settings)))

@@ -9,6 +9,7 @@ from easydel.inference.cli import add_model_arguments, add_reply_arguments
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
 from easydel.infra.elarge_model.exports import EXPORT_FORMATS, ExportForm
 from easydel.infra.etils.terminal import Parser, say
+from easydel.trainers.refusal import suggesting_a_command
 
 _LAUNCH_OPTIONS = {
     "nnodes": (str, "N", "machines, or MIN:MAX to take the number that the scheduler gave (default: 1)"),
@@ -38,7 +39,8 @@ def train(argv: list[str]) -> int:
             check_sources(settings)  # No restart would mend this.
             command = [sys.executable, "-m", "easydel.infra.elarge_model", "train", *argv]
             return launcher.launch(command, settings.trainer.save_directory)
-    return trainers.train(settings, profile=args.profile).exit_status
+    with suggesting_a_command("train", argv):
+        return trainers.train(settings, profile=args.profile).exit_status
 
 
 def export(argv: list[str]) -> None:

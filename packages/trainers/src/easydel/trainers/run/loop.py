@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from easydel.core.hypergraph import HyperGraph, Task
+from easydel.core.hypergraph import HyperGraph, PerEpoch, Task
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.kernels import recording_choices
 from easydel.trainers.job import Job
@@ -17,15 +18,25 @@ from easydel.trainers.process import tell
 from easydel.trainers.run.callbacks import EVENTS, Callbacks
 from easydel.trainers.run.evaluations import Evaluations
 from easydel.trainers.run.resuming import Resumption
+from easydel.trainers.run.summary import naming_kernels
 
 _PROFILED_STEPS = 3
 _LARGEST_WEIGHT = 65504.0  # float16's. No sound model comes near it, and one step at 1e5, typed for 1e-5, passes it.
 
 
 def fit(
-    graph: HyperGraph, job: Job, resumption: Resumption, evaluations: Evaluations, callbacks: Callbacks, profile: bool
+    graph: HyperGraph,
+    job: Job,
+    resumption: Resumption,
+    evaluations: Evaluations,
+    callbacks: Callbacks,
+    profile: bool,
+    deadline: float | None = None,
 ) -> tuple[EasyDeLBaseModule, int]:
-    """Goes on from the folder's newest checkpoint, if any. Gives the trained model and the step that it reached."""
+    """Goes on from the folder's newest checkpoint, if any. Gives the trained model and the step that it reached.
+
+    `deadline` is by `time.monotonic`.
+    """
     trainer, model = job.resolved.trainer, graph["*/model"].module
     folder, fingerprint = resumption.folder, resumption.fingerprint
     graph.add("evaluations", evaluations, tags="evaluations")
@@ -47,16 +58,20 @@ def fit(
         recording_choices(folder / "kernels.json"),
         _profiling(folder / "profile") as trace,
         resumption.noting_divergence(graph),
+        naming_kernels() as name_kernels,
     ):
-        every = [(1, trace)] if profile else []
-        if trainer.evaluation_steps:
-            every.append((trainer.evaluation_steps, partial(reported, evaluations.evaluate_and_stop_if_stalled)))
+        every: list[tuple[int | PerEpoch, object]] = [(1, trace)] if profile else []
+        times = trainer.built_in("evals_per_epoch")
+        for interval in trainer.evaluation_steps, times and PerEpoch(times):
+            if interval:
+                every.append((interval, partial(reported, evaluations.evaluate_and_stop_if_stalled)))
         graph.run(
             [review, Task(train=True, steps=job.total_steps, tags="train", name="training", every=every), review],
             devices="auto" if model.mesh else 1,
             out_dir=folder,
             seed=trainer.seed,
             save_steps=trainer.save_steps,
+            saves_per_epoch=trainer.built_in("saves_per_epoch"),
             save_total_limit=trainer.save_total_limit,
             save_interval_minutes=trainer.built_in("save_interval_minutes") or None,
             weight_limit=_LARGEST_WEIGHT,
@@ -66,6 +81,8 @@ def fit(
             wandb=trainer.use_wandb and {"project": trainer.wandb_project, "config": fingerprint},
             after_step=on_step and (lambda line: on_step(line["step"], line)),
             after_save=on_save,
+            before_compile=name_kernels,
+            time_limit=deadline and max(0.0, deadline - time.monotonic()),
         )
     model.eval()
     step, saved = graph.global_counters.steps["train"], resumption.saved

@@ -1,6 +1,7 @@
 """Whether a run goes on from what its folder holds, and what it may change after it has diverged."""
 
 import contextlib
+import itertools
 import json
 import logging
 from collections.abc import Iterator
@@ -10,14 +11,24 @@ import jax
 
 from easydel.core.hypergraph import Diverged, HyperGraph, differences, find_checkpoint
 from easydel.inference.host.cache import digest
+from easydel.infra.elarge_model import Settings
 from easydel.infra.factory.hub import Json
 from easydel.trainers.job import Job
+from easydel.trainers.refusal import CannotResume
 from easydel.trainers.run.fingerprint import check_same_run, decisive, fingerprint_of
 from easydel.trainers.run.folder import check_length
 
 logger = logging.getLogger(__name__)
 
 _RATE_KEYS = ("learning_rate", "learning_rate_end", "warmup_steps", "warmup_ratio")
+
+
+def going_on(folder: Path, given: Settings) -> list[str]:
+    """The overrides that start a new run, in an unused folder beside this one, from this one's weights."""
+    folder = folder.resolve()
+    unused = next(path for n in itertools.count(2) if not (path := Path(f"{folder}-{n}")).exists())
+    weights = [f"model.name_or_path={folder}", *["model.from_scratch=false"] * given.model.from_scratch]
+    return [*weights, f"trainer.save_directory={unused}"]
 
 
 class Resumption:
@@ -32,12 +43,20 @@ class Resumption:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             self._diverged_at = int(json.loads(self._note.read_bytes())["step"])
 
-    def check(self) -> None:
-        """Raises if the newest checkpoint is another run's, and warns of what differs though it may."""
+    def check(self, given: Settings) -> None:
+        """Raises if the newest checkpoint is another run's, and warns of what differs though it may.
+
+        `given` are the settings as the user wrote them.
+        """
         if (saved := self.saved) is None:
             return
-        self.check_fingerprint(saved.folder, saved.fingerprint)
-        check_length(self.folder, saved.step, self._job.total_steps, self._job.resolved.trainer)
+        try:
+            self.check_fingerprint(saved.folder, saved.fingerprint)
+            check_length(self.folder, saved.step, self._job.total_steps, self._job.resolved.trainer)
+        except ValueError as error:
+            if self._job.loaded is not None:  # It would stand in for whatever the config named.
+                raise
+            raise CannotResume(str(error), going_on(self.folder, given)) from None
         for change in differences(saved.fingerprint["trainer"], self.fingerprint["trainer"], "trainer"):
             logger.warning("The run had diverged, and goes on from step %d with a change: %s.", saved.step, change)
         if "record" not in saved.fingerprint:

@@ -1,0 +1,124 @@
+"""A run that starts from another run, or consults one. It keeps a copy of those weights in its own folder.
+
+The other run may then go on, or be deleted, and this one still resumes and exports.
+"""
+
+import gc
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import jax
+
+from easydel.core.hypergraph import find_checkpoint
+from easydel.inference.host.cache import digest
+from easydel.infra.base_module.quant.choice import take_quantization
+from easydel.infra.elarge_model import Settings, check_training
+from easydel.infra.elarge_model.builders import hf_config_of
+from easydel.infra.elarge_model.exports import ExportForm
+from easydel.infra.elarge_model.runs import on_base, run_config
+from easydel.infra.elarge_model.schema import MODEL_SECTIONS, ModelSettings
+from easydel.infra.elarge_model.validation import inspect_config
+from easydel.infra.factory.hub import Json
+from easydel.trainers.copies import making_copy
+from easydel.trainers.process import tell
+from easydel.trainers.refusal import CannotResume
+from easydel.trainers.run.resuming import going_on
+from easydel.trainers.run.stored import StoredRun, is_adapted, locate
+from easydel.trainers.run.weights import local_folder
+from easydel.trainers.shipping import export_folder
+from easydel.trainers.shipping.exporting import Exporter
+
+logger = logging.getLogger(__name__)
+
+
+def copy_runs(settings: Settings, trains: bool) -> Settings:
+    """With each model that is a run replaced by the copy, which is made now unless this run has begun from it."""
+    folder, given = Path(settings.trainer.save_directory).expanduser(), settings
+    for section in filter(settings.__getattribute__, MODEL_SECTIONS):
+        name = getattr(given, section).name_or_path
+        if (kept := _kept(given, section, folder)) is None:
+            if (saved := run_config(name)) is None:
+                continue
+            if trains:  # A copy may take minutes, so what is quick to refuse comes first.
+                check_training(given)
+            kept = _copy(given, section, saved, folder)
+            gc.collect()
+        settings = _naming(settings, section, *kept)
+    return settings
+
+
+def _kept(settings: Settings, section: str, folder: Path) -> tuple[Path, Json] | None:
+    """The copy of the section's run that the folder's checkpoints were trained from, and its mark."""
+    name = getattr(settings, section).name_or_path
+    for copy in folder / f"starting_{section}", folder / "starting_adapter":
+        mark = export_folder.read_mark(copy, verify=False)
+        if mark.get("source") == [section, _source(name)] and find_checkpoint(folder):
+            same = "asked" not in mark or mark["asked"] == _adapter_of(settings.to_dict())
+            return (copy, mark) if same else None
+    return None
+
+
+def _source(name: str) -> str:
+    return os.path.realpath(os.path.expanduser(name))
+
+
+def _copy(settings: Settings, section: str, saved: Json, folder: Path) -> tuple[Path, Json]:
+    model: ModelSettings = getattr(settings, section)
+    run, source = locate(Path(model.name_or_path).expanduser(), None)
+    if run.resolve() == folder.resolve():
+        raise ValueError(
+            f"{section}.name_or_path is this run's own folder. To go on from its weights, set trainer.save_directory "
+            "to a new folder. To resume it, name the model that it began with."
+        )
+    if resumed := find_checkpoint(folder):
+        reason = f"can't resume from {resumed.folder}, because it began with another {section} or adapter."
+        raise CannotResume(f"{reason} Undo the change, or start afresh in another folder.", going_on(folder, settings))
+    checkpoint, asked = find_checkpoint(source), _adapter_of(settings.to_dict())
+    only_exported = not checkpoint and export_folder.export_is_current(run)
+    origin: Json = {"source": [section, _source(model.name_or_path)], "base": saved["model"]}
+    if section == "model" and is_adapted(saved) and not only_exported:
+        if asked == _adapter_of(saved) and not saved["model"]["from_scratch"]:
+            origin["asked"] = asked
+        elif settings.quantization.model or take_quantization(hf_config_of(settings, section)):
+            logger.warning(
+                f"The adapter of {run} is merged, since trainer.lora differs, and quantizing would round away much of "
+                "what it has learnt. Leave trainer.lora as that run had it, or leave quantization out."
+            )
+    copy = folder / ("starting_adapter" if "asked" in origin else f"starting_{section}")
+    stored = None if only_exported else StoredRun(source)
+    with making_copy(copy):
+        if stored:
+            form = ExportForm("adapter" if "asked" in origin else "hf")
+            Exporter(form, stored.tokenizer, stored.settings.model, run).write(*stored.load(), copy, origin)
+        elif jax.process_index() == 0:
+            with export_folder.replacing(copy, origin) as staging:
+                ignored = shutil.ignore_patterns(export_folder.MARK, "adapter")
+                shutil.copytree(run / "export", staging, ignore=ignored, dirs_exist_ok=True)
+    what = f"step {checkpoint.step}" if checkpoint else "the export"
+    further = ", whose adapter is trained further" * ("asked" in origin)
+    tell(f"{section}: {what} of {run}{further}. The run keeps a copy in {copy}")
+    return copy, origin
+
+
+def _adapter_of(config: Json) -> str:
+    """Stands for the adapter that a config asks for. One that went on from a run asked for what that run did."""
+    adapter = local_folder(config["model"]["adapter"])
+    if adapter and (asked := export_folder.read_mark(adapter, verify=False).get("asked")):
+        return asked
+    new = inspect_config({"trainer": {"lora": config["trainer"]["lora"]}}).settings.trainer.lora
+    chosen = new and new.model_dump(exclude_defaults=True)
+    return digest([chosen, str(adapter.resolve()) if adapter else config["model"]["adapter"]])
+
+
+def _naming(settings: Settings, section: str, copy: Path, mark: Json) -> Settings:
+    model, name = getattr(settings, section), str(copy.resolve())
+    if "asked" in mark:
+        adapted = on_base(mark["base"], model).with_value("adapter", name)
+        return settings.with_value("model", adapted).with_value("trainer.lora", None)
+    variables = model.chat_template_kwargs or mark["base"].get("chat_template_kwargs")
+    whole = {"name_or_path": name, "revision": None, "chat_template_kwargs": variables}
+    if model.adapter and (merged := mark["base"]["adapter"]) and _source(model.adapter) == _source(merged):
+        raise ValueError(f"{section}.adapter is part of the weights of {model.name_or_path} already: leave it out.")
+    return settings.with_value(section, model.model_copy(update=whole))
