@@ -1,6 +1,8 @@
 """One pass that finds every problem in a config, and gives the config that the rest of the stack reads."""
 
 import logging
+import os
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -8,6 +10,7 @@ from typing import Any, cast
 from easydel.infra.factory import TaskType
 
 from .compat import upstream
+from .compat.peers import peer_of
 from .files.document import ConfigSource, Document, read, with_server_section
 from .functions import PLACEHOLDER
 from .methods.grpo import GRPOSettings
@@ -84,6 +87,9 @@ def inspect_config(
 ) -> Inspection:
     """Raises only if the source can't be read at all. `method` has the keys of a method that is passed from Python."""
     document = with_server_section(read(source, overrides))
+    if (peer := peer_of(document.data)) and isinstance(source, str | os.PathLike):
+        why = f"this config is {peer}'s; `easydel convert {shlex.quote(str(source))}` makes it ours"
+        raise ConfigError([Problem((), why, str(source))])
     model = model_for(document.data, method)
     given = tidy(document.data, Kind(model))
     upstream.drop_implied(given)

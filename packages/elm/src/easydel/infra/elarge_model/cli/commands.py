@@ -15,7 +15,7 @@ from ..normalizer import normalize
 from ..schema import Settings, reference
 from ..types import ELMConfig
 from ..validation import inspect_config, load_settings, resolve_config
-from . import doctor
+from . import converting, doctor
 
 Command = Callable[[list[str]], int | None]
 
@@ -107,7 +107,13 @@ def _doctor(argv: list[str]) -> int:
     return doctor.try_kernels() if parser.parse_args(argv).kernels else doctor.report()
 
 
-BUILT_IN: dict[str, Command] = {"validate": _validate, "show": _show, "schema": _schema, "doctor": _doctor}
+BUILT_IN: dict[str, Command] = {
+    "validate": _validate,
+    "show": _show,
+    "schema": _schema,
+    "doctor": _doctor,
+    "convert": converting.command,
+}
 
 
 def _parser(command: Command) -> argparse.ArgumentParser:

@@ -1,0 +1,330 @@
+"""The keys of TRL's command line. A file doesn't say which command it is for, so that is worked out."""
+
+import os
+import re
+from typing import Any
+
+from ..problems import shown
+from . import arguments, data
+from .arguments import adapts
+from .rules import (
+    Dialect,
+    Draft,
+    NoEffect,
+    Rule,
+    Unsupported,
+    carry,
+    choice,
+    consulted,
+    count,
+    flag,
+    idle,
+    items,
+    lacking,
+    mapping,
+    method,
+    names,
+    number,
+    remark,
+    switch,
+    text,
+)
+
+RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6}
+_MARKS = {
+    "grpo": ("reward_funcs", "num_generations", "reward_model_name_or_path", "use_vllm"),
+    "kto": ("desirable_weight", "undesirable_weight"),
+    "reward": ("center_rewards_coefficient",),
+    "sft": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "max_seq_length"),
+}
+_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+_PROMPT_ROOM = 1024
+
+
+def guess_method(draft: Draft) -> str:
+    """From keys that only one command has, then the file's name, then the columns of local data."""
+    given = draft.given
+    for name, marks in _MARKS.items():
+        if given.keys() & marks:
+            return name
+    if given.get("lora_task_type") == "SEQ_CLS":
+        return "reward"
+    words = re.split(r"[^a-z]+", " ".join(draft.location.lower().split(os.sep)[-2:]))
+    row = _first_row(draft)
+    by_rows = "dpo" if "chosen" in row else "kto" if {"completion", "label"} <= row.keys() else None
+    by_keys = "dpo" if "beta" in given or str(given.get("loss_type")).strip("[']") in arguments.LOSSES else "sft"
+    guess = next((word for word in reversed(words) if word in RATES), by_rows or by_keys)
+    draft.note(f"taken for a config of `trl {guess}`; if it is another's, pass --method")
+    return guess
+
+
+def _first_row(draft: Draft) -> dict[str, Any]:
+    scratch = Draft(draft.given, draft.location, draft.devices)
+    with scratch.reading():
+        if "datasets" in draft.given:
+            _datasets(scratch, draft.given["datasets"])
+        else:
+            _dataset(scratch, draft.given.get("dataset_name"))
+    return (data.first_row(scratch.informs[0]) if scratch.informs else None) or {}
+
+
+def _begin(draft: Draft) -> None:
+    given = draft.given
+    given.setdefault("learning_rate", RATES[draft.method])
+    given.setdefault("bf16", not draft.on("fp16"))
+    given.setdefault("gradient_checkpointing", given.get("activation_checkpointing", True))
+    if draft.method == "grpo":
+        draft.given = {"num_generations": 8, "max_completion_length": 512} | given
+    if draft.method == "kto":
+        given.setdefault("train_sampling_strategy", "sequential")
+    if draft.on("use_peft") and "lora_target_modules" not in given:
+        given["lora_target_modules"] = ["q_proj", "v_proj"]
+        with draft.reading("lora_target_modules"):
+            draft.note("is unset, so q_proj and v_proj are adapted, which is PEFT's choice for most families")
+    with draft.reading("num_processes"):
+        draft.devices = draft.devices or (count(given["num_processes"]) if "num_processes" in given else None)
+
+
+def _weights(draft: Draft, value: Any) -> None:
+    ours = choice(arguments.DTYPES | {"auto": "bf16"})(value)
+    if value == "auto":
+        draft.note("is taken for bfloat16, in which most checkpoints are stored")
+    draft.put("loader.param_dtype", ours)
+    if draft.values.get("loader.dtype") == "fp32":  # With no mixed precision, the weights' format is computed in.
+        draft.put("loader.dtype", ours)
+
+
+def _loading(draft: Draft, value: Any) -> None:
+    for key, item in mapping(value).items():
+        with draft.reading(key):
+            if key in ("dtype", "torch_dtype"):
+                _weights(draft, item)
+            elif key == "revision":
+                draft.put("model.revision", text(item))
+            elif key in ("attn_implementation", "trust_remote_code", "use_cache", "device_map"):
+                raise NoEffect
+            else:
+                raise Unsupported("overrides of config.json go in model.extra_kwargs")
+
+
+def _dataset(draft: Draft, value: Any) -> None:
+    given = draft.given
+    inform = data.source(value, name=given.get("dataset_config"), split=given.get("dataset_train_split"))
+    if arguments.evaluates(draft):
+        inform["eval_split"] = text(given.get("dataset_test_split", "test"))
+    data.add(draft, inform)
+
+
+def _datasets(draft: Draft, value: Any) -> None:
+    for index, entry in enumerate(items(value)):
+        with draft.reading(index):
+            entry = mapping(entry)
+            path, subset = entry.pop("path", None) or entry.pop("id", None), entry.pop("config", None)
+            where = {"name": entry.pop("name", subset), "split": entry.pop("split", None)}
+            inform = data.source(path, entry.pop("data_files", None), **where)
+            data.add(draft, inform)
+            for key, item in entry.items():
+                with draft.reading(key):
+                    if key == "columns" and len(names(item)) == 1 and draft.method == "sft":
+                        inform["content_field"] = names(item)[0]
+                    elif key == "columns":
+                        data.leave_out(inform, (data.first_row(inform) or {}).keys() - {*names(item)})
+                    elif key == "fraction":
+                        inform["weight"] = number(item)
+                        draft.note("the shares are kept, but an epoch has as many rows as all sources together")
+                    elif key == "weight" and 0 < number(item) < 1:
+                        inform["split"] = f"{inform.get('split', 'train')}[:{max(1, round(number(item) * 100))}%]"
+                        draft.note("the first rows are taken, to a whole percent, and not a random sample")
+                    elif (key, item) != ("weight", 1):
+                        raise Unsupported("a source has no such option")
+
+
+def _mixture(draft: Draft, value: Any) -> None:
+    """The Alignment Handbook's form of `datasets`."""
+    for key, item in mapping(value).items():
+        with draft.reading(key):
+            if key == "seed":
+                raise NoEffect
+            choice({"datasets": _datasets, "test_split_size": arguments.held_out_share})(key)(draft, item)
+
+
+def _text_field(draft: Draft, value: Any) -> None:
+    """TRL reads it unless a row is a chat or has a completion. We would prefer Alpaca's columns too."""
+    name = text(value)
+    for inform in draft.informs:
+        row = data.first_row(inform)
+        spoken = row and row.keys() & {"messages", "conversations", "completion", "input_ids"}
+        if not spoken and (name != "text" or (row and "text" in row and len(row) > 1)):
+            inform["content_field"] = name
+
+
+def _targets(draft: Draft, value: Any) -> None:
+    """TRL masks a prompt that has a column of its own, but the other turns of a chat only if it is asked to."""
+    row, masked = _first_row(draft), draft.given.get("completion_only_loss")
+    if flag(value) or (masked is not None and not row):
+        draft.put("trainer.assistant_only_loss", flag(value) or flag(masked))
+        return
+    split = {"prompt", "completion"} <= row.keys()
+    draft.put("trainer.assistant_only_loss", split and (masked is None or flag(masked)))
+    if not row:
+        draft.note("every token is a target; if the rows are prompts and completions, set trainer.assistant_only_loss")
+
+
+def _wrapping(draft: Draft, value: Any) -> None:
+    """TRL applies a template to messages alone, and we to any prompt with its reply."""
+    row = _first_row(draft)
+    if draft.has("model.chat_template"):
+        return
+    if isinstance(row.get("prompt"), str) and not isinstance(row.get("chosen"), list) and "messages" not in row:
+        draft.put("model.chat_template", "none")
+    elif not row:
+        draft.note("if its prompts are plain text, TRL applies no chat template; then set model.chat_template: none")
+
+
+def _named_dataset(draft: Draft, value: Any) -> None:
+    {"dataset_name": _dataset, "datasets": _datasets, "dataset_mixture": _mixture}[str(draft.key[0])](draft, value)
+    _wrapping(draft, value)
+
+
+def _loss(draft: Draft, value: Any) -> None:
+    own = {"sft": ("nll", "chunked_nll"), "kto": ("kto",), "grpo": ("dapo",)}
+    if draft.method == "dpo":
+        draft.put("trainer.loss_type", arguments.dpo_loss(value))
+    else:
+        choice(dict.fromkeys(own.get(draft.method, ())))(",".join(names(value)))
+
+
+def _rewards(draft: Draft, value: Any) -> None:
+    if strange := [name for name in names(value) if name not in _REWARDS and "." not in name]:
+        raise Unsupported(f"{shown(strange[0])} can't be found; name it as package.module.function")
+    paths = [f"trl.rewards.{name}" if name in _REWARDS else name for name in names(value)]
+    draft.put("trainer.reward_funcs", [":".join(path.rsplit(".", 1)) for path in paths])
+    draft.put("trainer.reward_format", "messages")
+    if {*names(value)} & {*_REWARDS}:
+        draft.note("TRL's own rewards are imported from it, so it must be installed")
+
+
+def _reward_weights(draft: Draft, value: Any) -> None:
+    if any(number(weight) != 1 for weight in items(value)):
+        raise Unsupported("multiply inside each function")
+
+
+def grpo_length(draft: Draft, prompt: int | None = None) -> None:
+    """TRL limits a completion alone, and our rows hold its prompt too."""
+    if not (prompt := draft.values.get("trainer.max_prompt_length", prompt)):
+        draft.note(f"a prompt may have {_PROMPT_ROOM} tokens; for longer ones, raise trainer.max_length")
+    draft.put("trainer.max_length", (prompt or _PROMPT_ROOM) + draft.values.get("trainer.max_completion_length", 0))
+
+
+def _completion_length(draft: Draft, value: Any) -> None:
+    draft.put("trainer.max_completion_length", count(value))
+    if draft.method == "grpo":
+        grpo_length(draft)
+
+
+def _token(draft: Draft, value: Any) -> None:
+    draft.put("model.special_tokens", draft.values.get("model.special_tokens", {}) | {draft.key[0]: text(value)})
+
+
+def _lora(draft: Draft, value: Any) -> None:
+    if not flag(value):
+        raise NoEffect
+    draft.put("trainer.lora", {})
+
+
+def _modules(value: Any) -> str | list[str]:
+    one, *more = map(text, items(value) or [""])
+    return [one, *more] if more or re.fullmatch(r"\w+", one) else one
+
+
+def _order(draft: Draft, value: Any) -> None:
+    if value != "sequential":
+        raise NoEffect
+    draft.put("trainer.shuffle_train_dataset", False)
+
+
+_GRPO, _SFT, _COMPARES = method("grpo"), method("sft"), method("dpo", "orpo", "kto", "grpo")
+GRPO_RULES = (
+    carry("beta", "trainer.beta", when=_COMPARES),
+    Rule("loss_type", "`trainer.loss_type` for DPO's sigmoid, ipo and hinge; else only TRL's default", _loss),
+    carry("num_generations", "trainer.num_return_sequences", count, _GRPO),
+    carry("max_prompt_length", "trainer.max_prompt_length", count, _COMPARES),
+    Rule("max_completion_length", "`trainer.max_completion_length`", _completion_length, _COMPARES),
+    *(carry(name, f"trainer.{name}", when=_GRPO) for name in ("temperature", "top_p", "top_k")),
+    Rule("reward_funcs", "`trainer.reward_funcs`, with `reward_format: messages`", _rewards, _GRPO),
+    Rule("reward_weights", "Unsupported unless all are 1", _reward_weights, _GRPO),
+    carry("reward_model_name_or_path", "reward_model.name_or_path", text, _GRPO),
+    carry("chat_template_kwargs", "model.chat_template_kwargs", mapping),
+    lacking("num_iterations", "each batch of samples makes one update", 1),
+    lacking("repetition_penalty top_entropy_quantile", "GRPO has no such setting here", 1),
+    lacking("multi_objective_aggregation", "rewards are summed, then normalised", "sum_then_normalize"),
+    lacking("importance_sampling_level", "ratios are taken for each token", "token"),
+    Rule(
+        "scale_rewards",
+        "Unsupported unless `group`",
+        lambda draft, value: choice({"group": None, "true": None})(value),
+    ),
+    lacking(
+        "delta entropy_coef generation_batch_size generation_kwargs mask_truncated_completions min_p "
+        "off_policy_mask_threshold steps_per_generation sync_ref_model use_adaptive_entropy",
+        "there is nothing like it here",
+    ),
+    idle(
+        "cache_implementation ds3_gather_for_generation epsilon epsilon_high log_completions* log_multimodal "
+        "log_unique_prompts num_completions_to_print ref_model_* use_transformers_* use_vllm vllm_* "
+        "cast_lm_head_to_fp32 entropy_coef_* entropy_target num_generations_eval sapo_* vespo_*"
+    ),
+)
+RULES = (
+    carry("model_name_or_path", "model.name_or_path", text),
+    carry("model_revision", "model.revision", text),
+    Rule("bf16 fp16", "`loader.dtype`", arguments.precision),
+    Rule("dtype torch_dtype", "`loader.param_dtype`", _weights),
+    Rule("model_init_kwargs", "Its `dtype` and `revision`", _loading),
+    switch("load_in_8bit", "quantization.model", "int8"),
+    switch("load_in_4bit", "quantization.model", "nf4"),
+    lacking("bnb_4bit_quant_type", "4-bit weights are nf4", "nf4", lambda draft: draft.on("load_in_4bit")),
+    carry("chat_template_path chat_template", "model.chat_template", text),
+    Rule("eos_token pad_token", "`model.special_tokens`", _token),
+    Rule("datasets dataset_mixture", "`mixture.informs`", _named_dataset),
+    Rule("dataset_name", "`mixture.informs`", _named_dataset, lambda draft: not draft.informs),
+    consulted("dataset_config dataset_train_split", "The source's `name` and `split`", lambda d: d.on("dataset_name")),
+    consulted("dataset_test_split", "The source's `eval_split`", arguments.evaluates),
+    Rule("test_split_size", "`mixture.eval_fraction`", arguments.held_out_share),
+    switch("dataset_streaming streaming", "mixture.streaming", True),
+    Rule("dataset_text_field", "Each source's `content_field`", _text_field, _SFT),
+    carry("packing", "mixture.pack_tokens", flag, _SFT),
+    carry("max_length max_seq_length", "trainer.max_length", count, lambda draft: draft.method != "grpo"),
+    Rule("assistant_only_loss", "`trainer.assistant_only_loss`", _targets, _SFT),
+    consulted("completion_only_loss", "The same, for rows of a prompt and a completion", _SFT),
+    Rule("train_sampling_strategy", "`trainer.shuffle_train_dataset: false` for `sequential`", _order),
+    carry("shuffle_dataset", "trainer.shuffle_train_dataset", flag, _GRPO),
+    Rule("use_peft", "`trainer.lora`", _lora),
+    carry("lora_target_modules", "trainer.lora.target_modules", _modules, adapts),
+    carry("router_aux_loss_coef", "trainer.router_aux_loss_coef"),
+    carry("label_smoothing", "trainer.label_smoothing", when=method("dpo")),
+    *(carry(name, f"trainer.{name}", when=method("kto")) for name in _MARKS["kto"]),
+    carry("center_rewards_coefficient", "trainer.center_rewards_coefficient", when=method("reward")),
+    *GRPO_RULES,
+    consulted("num_processes", "`--devices`"),
+    *arguments.RULES,
+    lacking("truncation_mode", "a long row keeps its start", "keep_start"),
+    lacking("f_divergence_type", "DPO has the reverse KL alone", "reverse_kl"),
+    lacking("packing_strategy", "whole examples are packed by best fit", "bfd", lambda draft: draft.on("packing")),
+    lacking("ld_alpha loss_weights rpo_alpha use_weighting dataset_kwargs", "there is nothing like it here"),
+    remark("env", "set these variables yourself"),
+    idle(
+        "accelerate_config bnb_4bit_quant_storage disable_dropout discopop_tau eval_packing f_alpha_divergence_coef "
+        "ignore_bias_buffers lora_task_type num_machines pad_to_multiple_of padding_free precompute_ref_* "
+        "use_bnb_nested_quant"
+    ),
+)
+
+TRL = Dialect(
+    "TRL",
+    arguments.DEFAULTS
+    | {"max_length": 1024, "packing": False, "dataset_text_field": "text", "assistant_only_loss": False}
+    | {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05},
+    RULES,
+    _begin,
+)
