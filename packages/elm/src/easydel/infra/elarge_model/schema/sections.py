@@ -35,7 +35,7 @@ class ModelSettings(Section):
         "What the model is for; the Hub's pipeline names work too. Unset: from its config.json.", choices=TaskType
     )
     tokenizer: str | None = key("A folder or an id. Unset: the model's own.")
-    chat_template: str | None = key("A Jinja template, a file that holds one, or a model to borrow it from.")
+    chat_template: str | None = key("A Jinja template, a file that holds one, a model to borrow it from, or `none`.")
     chat_template_kwargs: dict[str, Any] | None = key("Variables for the template, such as `enable_thinking`.")
     chat_template_date: str | None = key("The template's today, as YYYY-MM-DD. Unset: the day on which the run began.")
     special_tokens: list[str] | dict[str, str | list[str]] | None = key(

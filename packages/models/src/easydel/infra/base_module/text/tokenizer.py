@@ -21,6 +21,7 @@ from .template import RULES, ChatTemplate, Message, TemplateOptions
 from .token_lists import TokenLists
 from .tokenizer_class import with_same_ids
 
+_NO_TEMPLATE = "none"  # Prompts are joined to their replies, and an export keeps the model's own template.
 _UNHASHED = "sentencepiece.bpe.model"  # Recorded digests lack it; the tokenizer.json made from it counts.
 VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", _UNHASHED)
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -193,7 +194,7 @@ class Tokenizer:
     def _contents(self) -> dict[str, bytes]:
         files = {name: path.read_bytes() for name, path in self._files.items() if name in FILES} | self._edited
         changed = {}
-        if self._template_override:
+        if self._template_override and self._template_override != _NO_TEMPLATE:
             files = {name: content for name, content in files.items() if "chat_template" not in name}
             files["chat_template.jinja"] = self._template_override.encode()
             changed["tokenizer_config.json"] = self._json("tokenizer_config.json")
@@ -295,7 +296,7 @@ class Tokenizer:
     @cached_property
     def _template_sources(self) -> dict[str, str]:
         if self._template_override:
-            return {"default": self._template_override}
+            return {} if self._template_override == _NO_TEMPLATE else {"default": self._template_override}
         inline = self._json("chat_template.json").get("chat_template")
         inline = inline or self._json("tokenizer_config.json").get("chat_template") or []
         sources = {"default": inline} if isinstance(inline, str) else {one["name"]: one["template"] for one in inline}
@@ -320,7 +321,7 @@ class Tokenizer:
 
 def _template_text(setting: str | None, access: Mapping[str, Any]) -> str | None:
     """`model.chat_template` is a template, a file that holds one, or a model that has one."""
-    if not setting or "{{" in str(setting) or "{%" in str(setting):
+    if not setting or setting == _NO_TEMPLATE or "{{" in str(setting) or "{%" in str(setting):
         return setting
     if (path := Path(setting).expanduser()).is_file():
         return path.read_text(encoding="utf-8-sig")
