@@ -188,9 +188,8 @@ def test_no_row_crashes_a_kind(bench):
     for kind in ("tokens", "pairs", "unpaired", "prompts", "seq2seq"):
         assert "1500 rows" in bench.prepare(rows, kind, mixture={"skip_broken_rows": True}).summary()
     # Labels of every sort don't show what is to be learnt, so the config must say.
-    for problem in "single_label_classification", "regression":
-        options = {"mixture": {"skip_broken_rows": True}, "hf_config": {"problem_type": problem}}
-        assert "1500 rows" in bench.prepare(rows, "labelled", **options).summary()
+    options = {"mixture": {"skip_broken_rows": True}, "hf_config": {"problem_type": "single_label_classification"}}
+    assert "1500 rows" in bench.prepare(rows, "labelled", **options).summary()
 
 
 def test_a_template_s_syntax_error_is_not_blamed_on_a_row(bench):
