@@ -109,7 +109,7 @@ CASES = [
             ]
         },
     ),
-    (FACTORY + "lora_rank: 32\nlora_target: q, v", {"lora": {"rank": 32, "alpha": 64, "target_modules": ["q", "v"]}}),
+    (FACTORY + "lora_rank: '32'\nlora_target: q, v", {"lora": {"rank": 32, "alpha": 64, "target_modules": ["q", "v"]}}),
     (FACTORY + "finetuning_type: full\nbf16: true", {"lora": None, "loader": {"dtype": "bf16"}}),
     (FACTORY + "stage: dpo\npref_loss: orpo\npref_beta: 0.3", {"trainer_type": "orpo", "beta": 0.3}),
     (
@@ -138,7 +138,7 @@ CASES = [
         },
     ),
     (
-        "model_name_or_path: o/m\ndataset: qa\nstage: pt",
+        "model_name_or_path: o/m\ndataset: qa\nstage: PT",
         {"mixture": {"informs": [{"data_files": "data/qa.json", "content_field": "q"}], "pack_tokens": True}},
     ),
     (AXOLOTL + "unfrozen_parameters: [^lm_head, model.norm]", {"frozen_parameters": ["^(?!^lm_head|model[.]norm)"]}),

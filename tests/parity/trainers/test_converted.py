@@ -8,6 +8,7 @@ import pytest
 import trl
 import yaml
 
+from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model.convert import convert
 from easydel.modules import load_model, lora
 from easydel.trainers import train
@@ -39,6 +40,8 @@ def test_the_first_losses_are_trls(tmp_path, monkeypatch, made_by_transformers, 
     result = convert("trl.yaml")
     assert result.unsupported == []
     ours = tiny.losses(train(result.config | {"trainer": result.config["trainer"] | {"save_directory": "ours"}}).folder)
+
+    assert Tokenizer.from_pretrained("ours/export").has_template
 
     # The two draw an adapter's first values from different generators, so TRL is given ours.
     model = load_model(base)

@@ -132,7 +132,7 @@ def _shape(draft: Draft, inform: data.Inform, kind: Any) -> None:
                 elif not is_off(value) and not _PLAIN_FORMAT.fullmatch(str(value)):
                     raise Unsupported("a prompt isn't reworded; put the words in the data or in model.chat_template")
         return
-    family, _, variant = text(kind).partition(".")
+    family, _, variant = text(kind).lower().partition(".")
     family = family.partition(":")[0]
     if family in ("completion", "pretrain"):
         inform.setdefault("content_field", "text")
@@ -142,7 +142,7 @@ def _shape(draft: Draft, inform: data.Inform, kind: Any) -> None:
         data.rename(inform, _PREFERENCES[variant])
         if family in data.TEMPLATES:
             data.named_template(draft, family)
-    elif kind not in ("chat_template", "sharegpt", "bradley_terry.chat_template"):
+    elif text(kind).lower() not in ("chat_template", "sharegpt", "bradley_terry.chat_template"):
         raise Unsupported(f"{shown(kind)} is a strategy that we lack; `easydel data` shows how the rows are read")
 
 

@@ -17,6 +17,8 @@ from .trl import TRL, guess_method
 DIALECTS = {dialect.name.lower(): dialect for dialect in (AXOLOTL, LLAMA_FACTORY, TRL)}
 
 _MAX_SUGGESTIONS = 50
+# Several rules compare the values of these keys with names.
+_NAMED = ("rl", "stage", "finetuning_type", "mix_strategy", "optim", "optimizer", "dtype", "torch_dtype", "bf16")
 
 
 @dataclass
@@ -49,6 +51,7 @@ def convert(
         if ("max_length",) in draft.no_effect:
             draft.unsupported.append(Problem(("max_length",), "rows always have a limit; set trainer.max_length"))
     draft.given = {**dialect.defaults, **draft.given}
+    draft.given |= {key: one.strip().lower() for key in _NAMED if isinstance(one := draft.given.get(key), str)}
     dialect.begin(draft)
     _apply(dialect, draft)
     _regroup(draft)

@@ -1,6 +1,7 @@
 """LLaMA-Factory's keys, and the entries of its `dataset_info.json`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,8 @@ def _begin(draft: Draft) -> None:
     given = draft.given
     given.setdefault("packing", given["stage"] == "pt" or draft.on("neat_packing"))
     given.setdefault("gradient_checkpointing", not draft.on("disable_gradient_checkpointing"))
-    if isinstance(rank := given["lora_rank"], int):
-        given.setdefault("lora_alpha", 2 * rank)
+    with suppress(Unsupported):  # The rank's own rule says what is wrong with it.
+        given.setdefault("lora_alpha", 2 * count(given["lora_rank"]))
     with draft.reading("ray_num_workers"):
         draft.devices = draft.devices or (count(given["ray_num_workers"]) if "ray_num_workers" in given else None)
 
