@@ -1,5 +1,7 @@
 """Frozen weights, whole modules, new tokens and NEFTune, against transformers and PEFT."""
 
+import re
+
 import jax
 import numpy as np
 import peft
@@ -8,9 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.neftune import activate_neftune
 
+from easydel.infra.base_module.frozen import freeze
 from easydel.infra.base_module.lora.vocabulary import grow_vocabulary
 from easydel.modules import load_model, lora
 from easydel.trainers import export, train
+from easydel.trainers.step.models import trained_count
 from tests.models.adapters import adapted
 from tests.parity.models import suite
 from tests.parity.models.test_lora import CASES, check_saved, our_output, sampled
@@ -27,6 +31,7 @@ WHOLE = {
     "rows-of-the-head": ("llama", {"modules_to_save": ["embed_tokens"], "trainable_tokens": [3, 4]}),
     "gpt2": ("gpt2", {"modules_to_save": ["wte", "wpe", "c_attn"]}),
     "router": ("mixtral", {"modules_to_save": ["gate"], "use_rslora": True}),
+    "renamed-router": ("minimax_m2", {"modules_to_save": ["gate"]}),
     "buffer": ("deepseek_v3", {"modules_to_save": ["gate"]}),
     "nested": ("gpt_oss", {"modules_to_save": ["self_attn"]}),
     "classifier": ("llama-classifier", {"modules_to_save": ["score", "embed_tokens"]}),
@@ -60,6 +65,16 @@ def test_peft_loads_an_adapter_with_new_tokens(name, tmp_path):
     merged = CASES[name].load_reference(tmp_path / "export")
     for theirs in peft.PeftModel.from_pretrained(reference, tmp_path / "ours"), merged:
         np.testing.assert_allclose(*text_outputs(CASES[name], model, theirs, size), **suite.TOLERANCE)
+
+
+@pytest.mark.parametrize("name", sampled(("mixtral", "deepseek_v3", "gpt_oss", "llava"), ["mixtral"]))
+def test_a_pattern_freezes_as_many_values_as_in_transformers(name, tmp_path):
+    CASES[name].save(tmp_path)
+    ours, theirs = load_model(tmp_path, abstract=True), dict(CASES[name].load_reference(tmp_path).named_parameters())
+    for pattern in r"layers\.1\.", "mlp", "down_proj", r"^(?!model\.(language_model\.)?layers)":
+        freeze(ours, [pattern])
+        expected = sum(weight.numel() for key, weight in theirs.items() if not re.search(pattern, key))
+        assert trained_count(ours, text_only=False) == expected, pattern
 
 
 def test_rslora_has_pefts_scale(made_by_transformers):

@@ -25,6 +25,8 @@ SLOW = {
     "expert-slices-ep-sp": ("expert", mesh(fsdp=1, ep=2, sp=2, dcn={"fsdp": 2}), EVALUATED),
     "lora-dropout": ("dense", mesh(fsdp=2, tp=2, sp=2), {"lora": {"dropout": 0.1}}),
     "lora-experts": ("expert", mesh(fsdp=2, ep=2, tp=2), {"lora": {"rank": 8}, "gradient_accumulation_steps": 2}),
+    "frozen-noisy": ("dense", mesh(fsdp=2, tp=2, sp=2), {"frozen_parameters": "layers.0", "neftune_noise_alpha": 5}),
+    "new-tokens": ("dense", mesh(fsdp=4, tp=2), {"special_tokens": ["+1"], "lora": {"modules_to_save": ["lm_head"]}}),
     "adamw_8bit": ("dense", mesh(fsdp=2, tp=2, sp=2), {"optimizer": "adamw_8bit", "max_training_steps": 2}),
     "dpo": ("dense", mesh(fsdp=2, tp=2, sp=2), {"trainer_type": "dpo", "rows": PAIRS}),
     "grpo": ("dense", mesh(dp=2, fsdp=2, tp=2), runs.GRPO),

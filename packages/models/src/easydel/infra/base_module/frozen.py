@@ -85,11 +85,11 @@ def _holders(entry: Entry) -> Iterator[nnx.Variable]:
 
 
 def _spellings(model: NamedWeights) -> list[list[tuple[str, tuple[Entry, Position]]]]:
-    """Each tensor's name in a loaded model, in a checkpoint, and where transformers joins a layer's experts."""
+    """Each tensor's name in a model that transformers has loaded, which joins a layer's experts; then in its files."""
     stored = [(name, (entry, position)) for entry in entries(model) for position, name in entry.tensors()]
     joined = {one.stored_name: one.joined_name for one in projections(model) if one.linear.groups}
-    experts = [(joined[module], place) for name, place in stored if (module := name.removesuffix(".weight")) in joined]
-    return [[(model.weight_table.module(name), place) for name, place in stored], stored, experts]
+    module = model.weight_table.module
+    return [[(module(joined.get(name.removesuffix(".weight"), name)), place) for name, place in stored], stored]
 
 
 def _unmatched(model: NamedWeights, pattern: str, names: list[str]) -> str:

@@ -12,6 +12,8 @@ class MixtralConfig(MistralConfig):
     weight_table = WeightTable(
         rename={"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
         aliases={"mlp": "block_sparse_moe"},
+        # PEFT renames single experts itself, but not a router.
+        modules={"block_sparse_moe.(gate|e_score_correction_bias|experts.(gate_up|down)_proj)": r"mlp.\1"},
     )
     rms_norm_eps = 1e-5
     rope_theta = 1e6
