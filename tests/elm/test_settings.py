@@ -20,6 +20,8 @@ def test_settings_have_the_configs_names_and_are_frozen():
         "dropout": 0,
         "target_modules": None,
         "trainable_tokens": None,
+        "modules_to_save": None,
+        "use_rslora": None,
     }
     assert "secret" not in repr(settings) + str(to_jsonable(settings)) and settings.loader.token == "secret"
     with pytest.raises(pydantic.ValidationError, match="frozen"):

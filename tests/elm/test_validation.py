@@ -122,8 +122,8 @@ trainer:
         ("trainer.trainer_type=grpo trainer.reward_funcs.0.type=regex trainer.reward_funcs.0.pattern=(", "regular"),
         ("trainer.custom_scheduler=mine", "would change the result; use scheduler"),
         ("trainer.frozen_parameters=['*.mlp']", "is not a regular expression"),
-        ("model.special_tokens={eos: x}", "is no role; use bos_token, eos_token"),
-        ("model.special_tokens={eos_token: [a, b]}", "eos_token is one token"),
+        ("model.special_tokens.eos=x", "is no role; use bos_token, eos_token"),
+        ("model.special_tokens.eos_token=[a,b]", "eos_token is one token"),
         ("model.special_tokens=['']", "has an empty token"),
         ("trainer.warmup_steps=1 trainer.warmup_ratio=0.1", "keep one"),
         ("mixture.informs.0.split=train", "mixture.informs[0]: needs data_files"),
@@ -262,6 +262,8 @@ def test_completions():
         "dropout": 0,
         "target_modules": None,
         "trainable_tokens": None,
+        "modules_to_save": None,
+        "use_rslora": None,
     }
     assert (config["quantization"]["model"], config["quantization"]["block_size"]) == ("int8", 64)
     assert (

@@ -43,11 +43,6 @@ def freeze(model: NamedWeights, patterns: Sequence[str]) -> None:
             variable.set_metadata(frozen=whole or tuple(sorted(positions)))
 
 
-def is_frozen(path: Any, variable: Any) -> bool:
-    """An NNX filter for the variables of which no part is trained."""
-    return getattr(variable, "frozen", ()) is True
-
-
 def frozen_part(variable: Any) -> np.ndarray | None:
     """If only a part of the variable is frozen, a mask of that part, which broadcasts to its shape."""
     if not (positions := getattr(variable, "frozen", ())) or positions is True:
@@ -75,7 +70,7 @@ def _variables(module: nnx.Module) -> list[nnx.Param]:
     return [part for _, part in nnx.iter_graph(module) if isinstance(part, nnx.Param)]
 
 
-def _holders(entry: Entry) -> Iterator[nnx.Variable]:
+def _holders(entry: Entry) -> Iterator[nnx.Param]:
     """The variables that decide a weight's value. All have its leading axes."""
     if entry.variable is not None:
         yield entry.variable

@@ -35,6 +35,11 @@ def buffer(shape: Sequence[int], init: Init = "zeros") -> Buffer:
     return _declare(Buffer, shape, jnp.float32, kind="other", axes=None, init=init, stacked=0)
 
 
+def is_frozen(path: Any, variable: Any) -> bool:
+    """An NNX filter for the variables of which no part is trained."""
+    return getattr(variable, "frozen", ()) is True
+
+
 def to_device(values: np.ndarray, device: Any) -> jax.Array:
     """`values` in memory that JAX owns. A CPU borrows a NumPy array that happens to be aligned, and can't donate it."""
     array = jax.device_put(values, device)

@@ -9,9 +9,10 @@ import jax
 from flax import nnx
 
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.infra.base_module.frozen import freeze, is_frozen, unfrozen_size
+from easydel.infra.base_module.frozen import freeze, unfrozen_size
 from easydel.infra.base_module.lora.tokens import can_train_tokens, token_tables
 from easydel.infra.base_module.lora.vocabulary import configure, grow_vocabulary
+from easydel.infra.base_module.params import is_frozen
 from easydel.infra.elarge_model import Settings, build_model, find_model
 from easydel.infra.elarge_model.fit import check_batch, check_models
 from easydel.infra.elarge_model.schema import MODEL_SECTIONS

@@ -14,11 +14,10 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ..dropout import Dropout
-from ..frozen import is_frozen
 from ..hf.loading import place
 from ..hf.table import Entry, NamedWeights, entries
 from ..linear import GroupSizes, Inputs, Kernel, Linear, Outputs, multiply
-from ..params import Buffer
+from ..params import Buffer, is_frozen
 from ..quant.format import Packed
 from .projections import Projection, is_abstract, is_task_head, kernel_of, linears, projections, suffixes
 from .tokens import checked_tokens, token_tables, train_tokens

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import tokenizers
 
@@ -69,7 +69,7 @@ class Tokenizer:
             new = [text for text in texts if self.backend.token_to_id(text) is None]
             self._edited = self.special_tokens.added_to(self.backend, self._lists)
             del self._lists
-            self.new_ids = [self.backend.token_to_id(text) for text in new]
+            self.new_ids = [self._id_of(text) for text in new]
 
     @classmethod
     def from_pretrained(
@@ -151,7 +151,7 @@ class Tokenizer:
     @property
     def rows_needed(self) -> int:
         """How many rows an embedding must have to hold `special_tokens`."""
-        return max((self.backend.token_to_id(text) + 1 for text in self.special_tokens.texts), default=0)
+        return max((self._id_of(text) + 1 for text in self.special_tokens.texts), default=0)
 
     @cached_property
     def pad_id(self) -> int:
@@ -282,6 +282,9 @@ class Tokenizer:
     @cached_property
     def _added(self) -> dict[int, str]:
         return {index: token.content for index, token in self.backend.get_added_tokens_decoder().items()}
+
+    def _id_of(self, token: str) -> int:
+        return cast(int, self.backend.token_to_id(token))
 
     def _ids(self, role: str) -> list[int]:
         """Every id given for "bos", "eos" or "pad"; the tokenizer's own comes first."""
