@@ -91,6 +91,26 @@ CASES = [
     (AXOLOTL + "max_steps: 30\nsave_steps: 0.25", {"save_steps": 8, "num_train_epochs": None}),
     (AXOLOTL + "max_steps: 30\nsaves_per_epoch: 2", {"save_steps": 15, "saves_per_epoch": None}),
     (AXOLOTL + "rl: orpo\norpo_alpha: 0.2\nsample_packing: false", {"trainer_type": "orpo", "beta": 0.2}),
+    (AXOLOTL + "rl: orpo\nrl_beta: 0.3\norpo_alpha: 0.2", {"beta": 0.3}),
+    (AXOLOTL + "rl: dpo\ntrl: {beta: 0.3}\nrl_beta: 0.2", {"beta": 0.3, "max_completion_length": None}),
+    (AXOLOTL + "rl: grpo\nmicro_batch_size: 8\ntrl: {reward_funcs: [my.short]}", {"max_length": 512 + 256}),
+    (AXOLOTL + "lr_scheduler: linear\ncosine_min_lr_ratio: 0.1", {"learning_rate_end": None}),
+    (AXOLOTL + "use_wandb: true", {"use_wandb": True}),
+    (
+        "base_model: o/m\ndatasets: [{path: o/d, roles_to_train: [gpt, assistant], train_on_eos: turn}]",
+        {"mixture.informs": [{"type": "o/d"}]},
+    ),
+    (AXOLOTL + QLORA + "rl: dpo\nlora_dropout: 0.1", {"lora.dropout": None}),
+    (FACTORY + "stage: dpo\nlora_dropout: 0.1", {"lora.dropout": None}),
+    (FACTORY + "stage: rm\nlora_dropout: 0.1", {"lora.dropout": 0.1}),
+    (TRL + "use_peft: true\nbeta: 0.1", {"lora.dropout": None}),
+    (TRL + "use_peft: true\nbeta: 0.1\ndisable_dropout: false", {"lora.dropout": 0.05}),
+    (FACTORY + "lr_scheduler_type: warmup_stable_decay\nwarmup_ratio: 0.1", {"decay_ratio": 0.6}),
+    (TRL + "test_split_size: 0.1", {"mixture.eval_fraction": None}),
+    (
+        TRL + "lr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs: '{\"min_lr_rate\": 0.1}'",
+        {"learning_rate_end": 2e-6},
+    ),
     (AXOLOTL + "train_on_inputs: on", {"assistant_only_loss": False}),
     (
         AXOLOTL + "special_tokens: {eos_token: <e>}\ntokens: [<a>]",
@@ -161,7 +181,7 @@ CASES = [
     (TRL + "loss_type: [ipo]", {"trainer_type": "dpo", "loss_type": "ipo", "learning_rate": 1e-6}),
     (
         TRL + GRPO + "per_device_train_batch_size: 2\ngradient_accumulation_steps: 6",
-        {"total_batch_size": 1, "gradient_accumulation_steps": 3, "max_completion_length": 512}
+        {"total_batch_size": 1, "gradient_accumulation_steps": 3, "max_completion_length": 512, "max_length": 1536}
         | {"reward_funcs": ["my.rewards:short"], "reward_format": "messages"},
     ),
     ("model_name_or_path: o/m\ndataset_name: pairs.csv", {"trainer_type": "dpo", "model.chat_template": "none"}),
@@ -193,6 +213,14 @@ def test_what_is_carried_over(converted, text, expected):
         (AXOLOTL + "load_in_4bit: true", "load_in_4bit", "nothing to train"),
         ("base_model: o/m\ndatasets: [{path: o/d, shards: 4}]", "datasets[0].shards", "no such option"),
         ("base_model: o/m\ndatasets: [{path: o/d, type: my.own}]", "datasets[0].type", "'my.own'"),
+        ("base_model: o/m\ndatasets: [{path: o/d, train_on_eos: none}]", "datasets[0].train_on_eos", "'none'"),
+        ("base_model: o/m\ndatasets: [{path: o/d, roles_to_train: []}]", "datasets[0].roles_to_train", "replies"),
+        (
+            "base_model: o/m\ndatasets: [{path: o/d, chat_template: chatml}, {path: o/e, chat_template: llama3}]",
+            "datasets[1].chat_template",
+            "one chat template",
+        ),
+        ("model_name_or_path: o/m\ndataset_name: imdb", "dataset_name", "owner/name"),
         (FACTORY + "stage: ppo", "stage", "'ppo'"),
         (FACTORY + "eval_dataset: qa", "eval_dataset.qa", "same columns"),
         ("model_name_or_path: o/m\ndataset: chat", "dataset.chat", "did you mean 'chats'"),
@@ -257,6 +285,11 @@ def test_the_command_lists_keys_and_fails_for_an_unsupported_one(write, easydel)
     assert "no effect: flash_attention, hub_token, wandb_name\nunsupported: a.yml:7: relora_steps: " in result.err
     assert result.out.startswith("# Not converted in full. Unsupported: relora_steps\n")
     assert yaml.safe_load(result.out)["trainer"]["total_batch_size"] == 8
+
+
+def test_a_url_is_not_repeated(converted):
+    result = converted(TRL + "datasets: [{path: json, data_files: {train: 'https://host/a.json?token=hf_secret'}}]")
+    assert "is a URL" in result.unsupported[0].message and "hf_secret" not in repr(result)
 
 
 @pytest.mark.parametrize("name", ["new/out.yaml", "out.json", "out.toml"])

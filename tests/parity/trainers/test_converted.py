@@ -32,9 +32,11 @@ def test_the_first_losses_are_trls(tmp_path, monkeypatch, made_by_transformers, 
     monkeypatch.chdir(tmp_path)
     base, data = made_by_transformers(), tiny.write_rows("rows.jsonl", rows)
     theirs = {"model_name_or_path": base, "datasets": [{"path": "json", "data_files": data}], "output_dir": "theirs"}
-    theirs |= {"use_peft": True, "lora_dropout": 0.0, "bf16": False, "use_cpu": True, "learning_rate": 5e-3}
+    theirs |= {"use_peft": True, "bf16": False, "use_cpu": True, "learning_rate": 5e-3}
     theirs |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "warmup_steps": 0.2}
     theirs |= {"weight_decay": 0.1, "logging_steps": 1, "train_sampling_strategy": "sequential"}
+    if method == "sft":  # TRL's DPO switches the default dropout off.
+        theirs["lora_dropout"] = 0.0
     (tmp_path / "trl.yaml").write_text(yaml.safe_dump(theirs))
 
     result = convert("trl.yaml")

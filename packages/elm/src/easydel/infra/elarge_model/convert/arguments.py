@@ -11,6 +11,7 @@ from .rules import (
     Unsupported,
     carry,
     choice,
+    consulted,
     count,
     flag,
     idle,
@@ -66,6 +67,11 @@ def dpo_loss(value: Any) -> str:
 
 def adapts(draft: Draft) -> bool:
     return draft.has("trainer.lora")
+
+
+def _drops(draft: Draft) -> bool:
+    """The peers' preference trainers switch off the adapter's dropout with the model's. Ours would leave it on."""
+    return adapts(draft) and is_off(draft.given.get("disable_dropout", draft.method not in ("sft", "grpo")))
 
 
 def holds_out(draft: Draft) -> bool:
@@ -291,7 +297,8 @@ RULES = (
     carry("early_stopping_patience early_stopping_steps", "trainer.early_stopping_patience", count, holds_out),
     carry("use_rslora peft_use_rslora", "trainer.lora.use_rslora", flag, adapts),
     carry("lora_alpha", "trainer.lora.alpha", when=adapts),
-    carry("lora_dropout", "trainer.lora.dropout", when=adapts),
+    carry("lora_dropout", "trainer.lora.dropout", when=_drops),
+    consulted("disable_dropout", "`trainer.lora.dropout` unset", adapts),
     carry("lora_r lora_rank", "trainer.lora.rank", count, adapts),
     carry("lora_modules_to_save additional_target", "trainer.lora.modules_to_save", names, adapts),
     lacking("use_dora peft_use_dora loraplus_lr_ratio", "there is only plain LoRA", when=adapts),
@@ -312,6 +319,6 @@ RULES = (
         "liger_* local_rank log_level* log_on_each_node logging_* overwrite_output_dir prediction_loss_only project "
         "remove_unused_columns restore_callback_states_from_checkpoint run_name save_on_each_node save_only_model "
         "save_safetensors skip_memory_metrics tf32 torch_compile* torch_empty_cache_steps trackio_* trust_remote_code "
-        "use_cache use_liger_kernel"
+        "push_to_hub_* use_cache use_liger_kernel"
     ),
 )

@@ -32,9 +32,10 @@ from .rules import (
     switch,
     text,
 )
-from .trl import GRPO_RULES, grpo_length
+from .trl import GRPO_RULES
 
 _METHODS = {"ipo": "dpo", **{name: name for name in ("dpo", "orpo", "kto", "grpo")}}
+_RL = method(*_METHODS.values())
 _ALPACA = ("alpaca", "alpaca_chat", "alpaca_instruct", "alpaca_w_system", "gpteacher")
 # The last part of a type such as `chatml.intel`, with the data's name for each of our columns.
 _PREFERENCES: dict[str, dict[str, str]] = {
@@ -163,10 +164,15 @@ def _option(draft: Draft, inform: data.Inform, key: str, value: Any) -> None:
     elif key == "chat_template":
         _template(draft, value)
     elif key == "chat_template_jinja":
-        draft.put("model.chat_template", text(value))
+        data.use_template(draft, text(value))
+    elif key == "roles_to_train":
+        if not (roles := {*names(value)}) or roles - {*data.SPEAKERS["assistant"]}:
+            raise Unsupported("the replies are targets, or with train_on_inputs every turn")
+    elif key in ("train_on_eos", "train_on_eot"):
+        choice({"turn": None})(value)
     elif key in ("trust_remote_code", "ds_type", "preprocess_shards") or is_off(value):
         raise NoEffect
-    elif (key, value) not in (("roles_to_train", ["assistant"]), ("train_on_eos", "turn"), ("train_on_eot", "turn")):
+    else:
         raise Unsupported("a source has no such option")
 
 
@@ -218,14 +224,15 @@ def _wandb(draft: Draft, value: Any) -> None:
     draft.put("trainer.wandb_project", text(value))
 
 
-def _grpo(draft: Draft, value: Any) -> None:
-    options = {"num_generations": 8, "max_completion_length": 256} | mapping(value)
-    for key, item in options.items():
+def _trl(draft: Draft, value: Any) -> None:
+    defaults = {"num_generations": 8, "max_completion_length": 256} if draft.method == "grpo" else {}
+    for key, item in (defaults | mapping(value)).items():
         with draft.reading(key):
+            if draft.method != "grpo" and key != "beta":
+                raise NoEffect
             if (rule := next((rule for rule in GRPO_RULES if rule.covers(key)), None)) is None:
                 raise Unsupported("GRPO has no such setting here")
             rule.action(draft, item)
-    grpo_length(draft, draft.values.get("trainer.max_length"))
 
 
 def _unfrozen(draft: Draft, value: Any) -> None:
@@ -290,19 +297,25 @@ RULES = (
     ),
     Rule("optimizer", arguments.OPTIMIZER, arguments.optimizer),
     Rule("lr_scheduler", arguments.SCHEDULE, arguments.schedule),
-    carry("rl_beta dpo_beta", "trainer.beta", when=method("dpo", "kto", "grpo")),
     carry("orpo_alpha", "trainer.beta", when=method("orpo")),
+    carry("rl_beta dpo_beta", "trainer.beta", when=_RL),
     carry("dpo_label_smoothing", "trainer.label_smoothing", when=method("dpo")),
     carry("dpo_loss_type", "trainer.loss_type", arguments.dpo_loss, method("dpo")),
     carry("kto_desirable_weight", "trainer.desirable_weight", when=method("kto")),
     carry("kto_undesirable_weight", "trainer.undesirable_weight", when=method("kto")),
     carry("center_rewards_coefficient", "trainer.center_rewards_coefficient", when=method("reward")),
-    carry("max_prompt_len", "trainer.max_prompt_length", count, method("dpo", "orpo", "kto", "grpo")),
-    Rule("trl", "GRPO's keys, as TRL has them", _grpo, method("grpo")),
+    carry("max_prompt_len", "trainer.max_prompt_length", count, _RL),
+    Rule("trl", "`beta`, and GRPO's keys, as TRL has them", _trl, _RL),
+    switch("use_wandb", "trainer.use_wandb", True),
     Rule("wandb_project", "`trainer.use_wandb` and `wandb_project`", _wandb, lambda draft: draft.on("wandb_project")),
     *arguments.RULES,
     carry("num_epochs", "trainer.num_train_epochs", when=arguments.by_epochs),
-    Rule("cosine_min_lr_ratio", "`trainer.learning_rate_end`", arguments.end_ratio),
+    Rule(
+        "cosine_min_lr_ratio",
+        "`trainer.learning_rate_end`",
+        arguments.end_ratio,
+        lambda draft: draft.values.get("trainer.scheduler") == "cosine",
+    ),
     _per_epoch("saves_per_epoch", "save_steps"),
     _per_epoch("evals_per_epoch", "evaluation_steps", holds_out),
     Rule("plugins", "No effect for Liger's and other kernels; any other is unsupported", _plugins),
@@ -345,7 +358,7 @@ RULES = (
         "shuffle_merged_datasets skip_prepare_dataset streaming_multipack_* strict swanlab_* tiled_mlp* "
         "tokenizer_legacy tokenizer_save_jinja_files tokenizer_type tokenizer_use_fast torchdistx_path use_*_kernels "
         "use_comet use_kernels use_mlflow use_otel_metrics use_ray use_scattermoe use_sonicmoe use_swanlab "
-        "use_tensorboard use_trackio use_wandb vllm wandb_* xformers_attention"
+        "use_tensorboard use_trackio vllm wandb_* xformers_attention"
     ),
 )
 

@@ -17,6 +17,7 @@ from .trl import TRL, guess_method
 DIALECTS = {dialect.name.lower(): dialect for dialect in (AXOLOTL, LLAMA_FACTORY, TRL)}
 
 _MAX_SUGGESTIONS = 50
+_PROMPT_ROOM = 1024
 # Several rules compare the values of these keys with names.
 _NAMED = ("rl", "stage", "finetuning_type", "mix_strategy", "optim", "optimizer", "dtype", "torch_dtype", "bf16")
 
@@ -55,6 +56,8 @@ def convert(
     dialect.begin(draft)
     _apply(dialect, draft)
     _regroup(draft)
+    if draft.method == "grpo":
+        _lengthen(draft)
     config = _nested(draft)
     _validate(config, draft)
 
@@ -101,6 +104,15 @@ def _regroup(draft: Draft) -> None:
         rows = next((size for size in sizes if whole % size == 0), whole)
         draft.put("trainer.total_batch_size", rows)
         draft.put("trainer.gradient_accumulation_steps", whole // rows)
+
+
+def _lengthen(draft: Draft) -> None:
+    """The peers limit a sampled completion alone, and our rows hold its prompt too."""
+    values = draft.values
+    with draft.reading(*draft.sources.get("trainer.max_completion_length", ())):
+        if not (prompt := values.get("trainer.max_prompt_length") or values.get("trainer.max_length")):
+            draft.note(f"a prompt may have {_PROMPT_ROOM} tokens; for longer ones, raise trainer.max_length")
+        draft.put("trainer.max_length", (prompt or _PROMPT_ROOM) + values.get("trainer.max_completion_length", 0))
 
 
 def _nested(draft: Draft) -> dict[str, Any]:

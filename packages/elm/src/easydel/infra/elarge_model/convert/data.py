@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from glob import glob
 from pathlib import Path
@@ -18,7 +19,7 @@ from .rules import Draft, Unsupported, items, text
 Inform = dict[str, Any]
 
 _PEEKED_BYTES = 2**20
-_SPEAKERS = {
+SPEAKERS = {
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model"),
     "system": ("system",),
@@ -50,9 +51,16 @@ TEMPLATES = {
 }
 
 
+def use_template(draft: Draft, template: str) -> None:
+    by_a_source = len(draft.sources.get("model.chat_template", ())) > 1
+    if by_a_source and draft.values["model.chat_template"] != template:
+        raise Unsupported("a run has one chat template, and an earlier source names another")
+    draft.put("model.chat_template", template)
+
+
 def named_template(draft: Draft, value: Any) -> None:
     if (name := text(value)) in TEMPLATES:
-        draft.put("model.chat_template", TEMPLATES[name])
+        use_template(draft, TEMPLATES[name])
     else:
         draft.note(f"the model's own template stands in for {shown(name)}; if it has none, set model.chat_template")
 
@@ -62,7 +70,7 @@ def source(path: Any, files: Any = None, **keys: Any) -> Inform:
     path, inform = text(path), {key: text(value) for key, value in keys.items() if value is not None}
     if inform.get("split") == "train":
         del inform["split"]
-    if "://" in path:
+    if any("://" in name for name in (path, *_listed(files or []))):  # It may hold a token, so it isn't shown.
         raise Unsupported("is a URL; download the files, or name a data set on the Hub")
     if files is not None:
         if path not in FILE_TYPES and not os.path.isdir(path) and not all(map(os.path.exists, _listed(files))):
@@ -70,6 +78,8 @@ def source(path: Any, files: Any = None, **keys: Any) -> Inform:
         return {"data_files": _within(path, files), **inform}
     if os.path.isdir(path) and ("name" in inform or os.path.exists(os.path.join(path, "README.md"))):
         return {"type": os.path.join(os.curdir, path), **inform}  # Its card may say where the splits are.
+    if re.fullmatch(r"[\w-]+", path) and not os.path.exists(path):
+        raise Unsupported(f"{shown(path)} is no folder here; name a data set on the Hub with its owner, as owner/name")
     named_as_file = FILE_TYPES.keys() & os.path.basename(path).lower().split(".")[1:]
     is_local = named_as_file or os.path.exists(path) or path.count("/") != 1 or path.startswith((".", "/", "~"))
     return {"data_files" if is_local else "type": path, **inform}
@@ -120,7 +130,7 @@ def rename(inform: Inform, columns: Mapping[str, Any]) -> None:
 
 def check_spelling(part: str, spellings: Any) -> None:
     """`part` is a key of a message, or a speaker. The usual names for each need no setting."""
-    known = (_PARTS | _SPEAKERS).get(part, (part,))
+    known = (_PARTS | SPEAKERS).get(part, (part,))
     if strange := [one for one in map(text, items(spellings)) if one.lower() not in known]:
         raise Unsupported(f"{shown(strange[0])} isn't read as {part}; respell it in the data as {' or '.join(known)}")
 

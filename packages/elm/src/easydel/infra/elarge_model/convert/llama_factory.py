@@ -49,6 +49,8 @@ def _begin(draft: Draft) -> None:
     given = draft.given
     given.setdefault("packing", given["stage"] == "pt" or draft.on("neat_packing"))
     given.setdefault("gradient_checkpointing", not draft.on("disable_gradient_checkpointing"))
+    if given["stage"] == "rm":
+        given.setdefault("disable_dropout", False)
     with suppress(Unsupported):  # The rank's own rule says what is wrong with it.
         given.setdefault("lora_alpha", 2 * count(given["lora_rank"]))
     with draft.reading("ray_num_workers"):
@@ -218,6 +220,18 @@ def _packing(draft: Draft, value: Any) -> None:
         draft.note("packed examples don't attend to each other, as with neat_packing")
 
 
+def _schedule(draft: Draft, value: Any) -> None:
+    """Unless told otherwise, LLaMA-Factory decays over two thirds of the steps after the warm-up."""
+    arguments.schedule(draft, value)
+    given = draft.given
+    if draft.values["trainer.scheduler"] != "warmup_stable_decay":
+        return
+    if "num_decay_steps" not in mapping(given.get("lr_scheduler_kwargs", {})):
+        if (warmup := number(given.get("warmup_steps") or given.get("warmup_ratio", 0))) >= 1:
+            draft.note("decays over two thirds of all steps; LLaMA-Factory wouldn't count the warm-up's")
+        draft.put("trainer.decay_ratio", round(2 / 3 * (1 - warmup if warmup < 1 else 1), 6))
+
+
 def _tokens(draft: Draft, value: Any) -> None:
     draft.put("model.special_tokens", [*draft.values.get("model.special_tokens", []), *names(value)])
 
@@ -272,6 +286,7 @@ RULES = (
     consulted("disable_gradient_checkpointing", "`base_config.values.gradient_checkpointing` unset"),
     consulted("ray_num_workers", "`--devices`"),
     lacking("do_train", "only a config that trains is converted", unless=True),
+    Rule("lr_scheduler_type", "As above, with `trainer.decay_ratio` for warmup_stable_decay", _schedule),
     *arguments.RULES,
     switch("use_muon", "trainer.optimizer", "muon"),
     switch("fp8", "loader.dtype", "fp8"),

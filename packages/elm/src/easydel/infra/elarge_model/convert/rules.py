@@ -1,7 +1,8 @@
 """What a rule is, and the draft of our config that rules fill in."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -135,7 +136,10 @@ def names(value: Any) -> list[str]:
 
 
 def mapping(value: Any) -> dict[str, Any]:
-    """Without its nulls, which stand for unset keys."""
+    """Without its nulls, which stand for unset keys. transformers also takes one as JSON in a string."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
     if not isinstance(value, dict):
         raise Unsupported(f"expected a mapping, got {shown(value)}")
     return {key: item for key, item in value.items() if item is not None}

@@ -38,7 +38,6 @@ _MARKS = {
     "sft": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "max_seq_length"),
 }
 _REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
-_PROMPT_ROOM = 1024
 
 
 def guess_method(draft: Draft) -> str:
@@ -101,7 +100,7 @@ def _loading(draft: Draft, value: Any) -> None:
                 _weights(draft, item)
             elif key == "revision":
                 draft.put("model.revision", text(item))
-            elif key in ("attn_implementation", "trust_remote_code", "use_cache", "device_map"):
+            elif key in ("attn_implementation", "trust_remote_code", "use_cache", "device_map", "token"):
                 raise NoEffect
             else:
                 raise Unsupported("overrides of config.json go in model.extra_kwargs")
@@ -128,7 +127,9 @@ def _datasets(draft: Draft, value: Any) -> None:
                     if key == "columns" and len(names(item)) == 1 and draft.method == "sft":
                         inform["content_field"] = names(item)[0]
                     elif key == "columns":
-                        data.leave_out(inform, (data.first_row(inform) or {}).keys() - {*names(item)})
+                        if (row := data.first_row(inform)) is None:
+                            draft.note("no column is left out; `easydel data` shows which are read")
+                        data.leave_out(inform, [column for column in row or () if column not in names(item)])
                     elif key == "fraction":
                         inform["weight"] = number(item)
                         draft.note("the shares are kept, but an epoch has as many rows as all sources together")
@@ -209,17 +210,10 @@ def _reward_weights(draft: Draft, value: Any) -> None:
         raise Unsupported("multiply inside each function")
 
 
-def grpo_length(draft: Draft, prompt: int | None = None) -> None:
-    """TRL limits a completion alone, and our rows hold its prompt too."""
-    if not (prompt := draft.values.get("trainer.max_prompt_length", prompt)):
-        draft.note(f"a prompt may have {_PROMPT_ROOM} tokens; for longer ones, raise trainer.max_length")
-    draft.put("trainer.max_length", (prompt or _PROMPT_ROOM) + draft.values.get("trainer.max_completion_length", 0))
-
-
-def _completion_length(draft: Draft, value: Any) -> None:
-    draft.put("trainer.max_completion_length", count(value))
-    if draft.method == "grpo":
-        grpo_length(draft)
+def _template(draft: Draft, value: Any) -> None:
+    draft.put("model.chat_template", text(value))
+    if not text(value).endswith((".jinja", ".j2")):
+        draft.note("only the template is borrowed; name that model's added tokens and EOS in model.special_tokens")
 
 
 def _token(draft: Draft, value: Any) -> None:
@@ -249,7 +243,7 @@ GRPO_RULES = (
     Rule("loss_type", "`trainer.loss_type` for DPO's sigmoid, ipo and hinge; else only TRL's default", _loss),
     carry("num_generations", "trainer.num_return_sequences", count, _GRPO),
     carry("max_prompt_length", "trainer.max_prompt_length", count, _COMPARES),
-    Rule("max_completion_length", "`trainer.max_completion_length`", _completion_length, _COMPARES),
+    carry("max_completion_length", "trainer.max_completion_length", count, _COMPARES),
     *(carry(name, f"trainer.{name}", when=_GRPO) for name in ("temperature", "top_p", "top_k")),
     Rule("reward_funcs", "`trainer.reward_funcs`, with `reward_format: messages`", _rewards, _GRPO),
     Rule("reward_weights", "Unsupported unless all are 1", _reward_weights, _GRPO),
@@ -284,13 +278,14 @@ RULES = (
     switch("load_in_8bit", "quantization.model", "int8"),
     switch("load_in_4bit", "quantization.model", "nf4"),
     lacking("bnb_4bit_quant_type", "4-bit weights are nf4", "nf4", lambda draft: draft.on("load_in_4bit")),
-    carry("chat_template_path chat_template", "model.chat_template", text),
+    carry("chat_template", "model.chat_template", text),
+    Rule("chat_template_path", "`model.chat_template`", _template),
     Rule("eos_token pad_token", "`model.special_tokens`", _token),
     Rule("datasets dataset_mixture", "`mixture.informs`", _named_dataset),
     Rule("dataset_name", "`mixture.informs`", _named_dataset, lambda draft: not draft.informs),
     consulted("dataset_config dataset_train_split", "The source's `name` and `split`", lambda d: d.on("dataset_name")),
     consulted("dataset_test_split", "The source's `eval_split`", arguments.evaluates),
-    Rule("test_split_size", "`mixture.eval_fraction`", arguments.held_out_share),
+    Rule("test_split_size", "`mixture.eval_fraction`", arguments.held_out_share, lambda draft: draft.on("datasets")),
     switch("dataset_streaming streaming", "mixture.streaming", True),
     Rule("dataset_text_field", "Each source's `content_field`", _text_field, _SFT),
     carry("packing", "mixture.pack_tokens", flag, _SFT),
@@ -314,9 +309,9 @@ RULES = (
     lacking("ld_alpha loss_weights rpo_alpha use_weighting dataset_kwargs", "there is nothing like it here"),
     remark("env", "set these variables yourself"),
     idle(
-        "accelerate_config bnb_4bit_quant_storage disable_dropout discopop_tau eval_packing f_alpha_divergence_coef "
+        "accelerate_config bnb_4bit_quant_storage discopop_tau eval_packing f_alpha_divergence_coef "
         "ignore_bias_buffers lora_task_type num_machines pad_to_multiple_of padding_free precompute_ref_* "
-        "use_bnb_nested_quant"
+        "preprocessing_num_workers use_bnb_nested_quant use_flash_attention_2"
     ),
 )
 
