@@ -178,6 +178,12 @@ def test_special_tokens_get_ids_and_roles_that_are_saved(tmp_path):
     assert (saved["unk_token"], saved["additional_special_tokens"]) == ("<|pad|>", ["<|im_start|>", "<a>"])
 
 
+@pytest.mark.parametrize(("reply", "warns"), [("x<a>y", False), ("x<end>y", True)])
+def test_rows_may_hold_a_new_token_that_has_no_role(reply, warns, llama, tmp_path, caplog):
+    prepare(load_settings(tiny.config(tmp_path, llama, [tiny.chat("Hi", reply)], model=NEW)))
+    assert ("control tokens" in caplog.text) == warns
+
+
 def test_new_rows_start_at_the_mean_and_lora_trains_them(llama, tmp_path):
     config = tiny.config(tmp_path, llama, model=NEW, trainer={"lora": {"rank": 2, "target_modules": ["q_proj"]}})
     model, before = load_trained_model(load_settings(config)), load_file(llama / "model.safetensors")

@@ -65,6 +65,7 @@ class Markup:
     def _controls(self) -> re.Pattern[str]:
         added = self._tokenizer.backend.get_added_tokens_decoder().values()
         special = {token.content for token in added if token.special and token.content.strip()}
+        special -= set(self._tokenizer.special_tokens.unnamed)  # The user added those to write them.
         return _any_of({*special, *self._ends} - self._allowed)
 
     @cached_property
