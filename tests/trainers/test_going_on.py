@@ -15,6 +15,7 @@ from easydel.modules import load_model
 from easydel.trainers import train
 from easydel.trainers.run import summary
 from tests.trainers import tiny
+from tests.trainers.test_methods import pairs
 from tests.trainers.test_train import HELD_OUT, logits, reply_loss, with_evaluation
 
 pytestmark = pytest.mark.heavy
@@ -136,6 +137,18 @@ def test_the_same_adapter_is_trained_further_and_another_starts_from_the_merge(t
         assert "would round away" in capsys.readouterr().err
     else:
         assert held_out(run.with_name(f"{run.name}-2"))[0] == pytest.approx(held_out(run)[-1], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_new_head_gets_a_new_adapter(tmp_path, llama):
+    trainer = {"max_training_steps": 1, "lora": {"rank": 2}}
+    old = train(tiny.config(tmp_path, llama, trainer=trainer))
+    new = train(tiny.config(tmp_path / "new", old.folder, pairs(4), trainer=trainer | {"trainer_type": "reward"}))
+    assert any("score" in name for name in load_file(new.folder / "adapter/adapter_model.safetensors"))
+    merged = [
+        (folder / "model.safetensors").read_bytes() for folder in (old.folder / "export", new.folder / "starting_model")
+    ]
+    assert merged[0] == merged[1]
 
 
 @pytest.mark.parametrize(("loader", "ratio", "hints"), [({}, 3.0, 1), ({}, 0.5, 0), ({"dtype": "bf16"}, 3.0, 0)])

@@ -14,7 +14,7 @@ import jax
 from easydel.core.hypergraph import find_checkpoint
 from easydel.inference.host.cache import digest
 from easydel.infra.base_module.quant.choice import take_quantization
-from easydel.infra.elarge_model import Settings, check_training
+from easydel.infra.elarge_model import Settings, check_training, find_model
 from easydel.infra.elarge_model.builders import hf_config_of
 from easydel.infra.elarge_model.exports import ExportForm
 from easydel.infra.elarge_model.runs import on_base, run_config
@@ -79,11 +79,11 @@ def _copy(settings: Settings, section: str, saved: Json, folder: Path) -> tuple[
     only_exported = not checkpoint and export_folder.export_is_current(run)
     origin: Json = {"source": [section, _source(model.name_or_path)], "base": saved["model"]}
     if section == "model" and is_adapted(saved) and not only_exported:
-        if asked == _adapter_of(saved) and not saved["model"]["from_scratch"]:
+        if asked == _adapter_of(saved) and _has_its_base(settings, saved):
             origin["asked"] = asked
         elif settings.quantization.model or take_quantization(hf_config_of(settings, section)):
             logger.warning(
-                f"The adapter of {run} is merged, since trainer.lora differs, and quantizing would round away much of "
+                f"The adapter of {run} is merged, since this run's differs, and quantizing would round away much of "
                 "what it has learnt. Leave trainer.lora as that run had it, or leave quantization out."
             )
     copy = folder / ("starting_adapter" if "asked" in origin else f"starting_{section}")
@@ -100,6 +100,14 @@ def _copy(settings: Settings, section: str, saved: Json, folder: Path) -> tuple[
     further = ", whose adapter is trained further" * ("asked" in origin)
     tell(f"{section}: {what} of {run}{further}. The run keeps a copy in {copy}")
     return copy, origin
+
+
+def _has_its_base(settings: Settings, saved: Json) -> bool:
+    """Whether the run's adapter suits this model. It would not train a new head, or new tokens."""
+    tokens = settings.to_dict()["model"]["special_tokens"]
+    if saved["model"]["from_scratch"] or (tokens and tokens != saved["model"].get("special_tokens")):
+        return False
+    return find_model(settings)[0] == find_model(settings.with_value("model.task", None))[0]
 
 
 def _adapter_of(config: Json) -> str:

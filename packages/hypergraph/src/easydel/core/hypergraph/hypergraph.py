@@ -121,8 +121,9 @@ class HyperGraph(Graph):
         settings = source, seed, save_steps, save_total_limit, log_steps, fingerprint, wandb, trackers
         folder = None if out_dir is None else local_path("out_dir", out_dir).resolve()
         functions = check_fingerprint, after_step, after_save, before_compile
-        limits = save_interval_minutes, weight_limit
-        options = RunOptions(folder, *settings, *limits, *functions, saves_per_epoch, time_limit)
+        options = RunOptions(
+            folder, *settings, save_interval_minutes, weight_limit, *functions, saves_per_epoch, time_limit
+        )
         program = self._program(tasks, launcher)
         listed = [item for item in program.walk() if isinstance(item, Task) and not isinstance(item, Action)]
         self.tasks = {task.name or str(index): task for index, task in enumerate(listed)}

@@ -21,7 +21,7 @@ from easydel.trainers.step.models import load_trained_model, trained_count
 
 logger = logging.getLogger(__name__)
 
-_SLOW = 1.2  # times float32's time
+_SLOW = 1.3  # times float32's time
 _SIZE, _TRIES = 512, 5
 
 
@@ -37,7 +37,7 @@ def describe_run(job: Job, model: EasyDeLBaseModule) -> str:
     processes = f", in {jax.process_count()} processes" * (jax.process_count() > 1)
     return (
         f"weights: {share} are trained, by {trainer.trainer_type} with {trainer.optimizer}\n"
-        f"effective batch: {rows * batches} rows{parts}\n"
+        f"effective batch: {rows * batches} row{'s' * (rows * batches > 1)}{parts}\n"
         f"device: {len(devices)} x {devices[0].device_kind}{axes and f' ({axes})'}{processes}; "
         f"computing in {loader.dtype}, with {loader.param_dtype} weights"
     )
@@ -96,7 +96,7 @@ def bf16_slowdown() -> float:
     best = [math.inf, math.inf]
     for _ in range(_TRIES):
         for index, matrix in enumerate(matrices):
-            began = time.perf_counter()
+            began = time.process_time()  # Other programs hardly move it.
             jax.block_until_ready(products(matrix, matrix))
-            best[index] = min(best[index], time.perf_counter() - began)
-    return best[0] / best[1]
+            best[index] = min(best[index], time.process_time() - began)
+    return best[0] / best[1] if best[1] else 1.0

@@ -109,6 +109,7 @@ class Task(_Runnable):
             for n, tasks in every
         ]
         self.epoch_size: int | None = None
+        self.place: EpochPlace | None = None  # of the last step
         self.results: dict[str, float] = {}
         self.measured: dict[str, float] = {}
         self.rewind()
@@ -158,7 +159,7 @@ class Task(_Runnable):
     def rewind(self) -> None:
         self.steps_done = self.epochs_done = self.hooks_owed = 0
         self.ended_early = False
-        self.place: EpochPlace | None = None  # of the last step
+        self.place = None
         self.sums: dict[str, list[float]] = {}  # name: [sum, count]
 
     def due_hooks(self) -> list[Repeat]:
