@@ -20,7 +20,9 @@ from .settings import MethodSettings, Settings
 # These names are ours for good. Any that we add gives way to a plug-in's.
 _RELEASED = ("sft", "base", "dpo", "orpo", "kto", "reward", "grpo", "distillation")
 # A reference or a teacher is given the trained model's tokens.
-_GUIDES_TEXT = re.compile(r"(reference|teacher)_model\.(tokenizer|special_tokens|chat_template(_kwargs|_date)?|processor_kwargs)")
+_GUIDES_TEXT = re.compile(
+    r"(reference|teacher)_model\.(tokenizer|special_tokens|chat_template(_kwargs|_date)?|processor_kwargs)"
+)
 _GROUP = "easydel.method_settings"
 
 
