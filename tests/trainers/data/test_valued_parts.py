@@ -1,18 +1,26 @@
 """LLaMA-Factory's newer rows: parts written as {type, value}, and `chosen_messages`."""
 
+import json
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from easydel.infra.etils.notices import warn_once
+from easydel.trainers.data.chat.llama_factory import with_usual_parts
 from easydel.trainers.data.chat.messages import messages_of
 from easydel.trainers.data.kinds.vision_chat import with_image_parts
+from tests.trainers import tiny
 from tests.trainers.data.bench import documents, exchange, turn
 
 
 def said(role, weight=0.0, **parts):
     content = [{"type": kind, "value": value} for kind, value in parts.items()]
     return {"role": role, "content": content, "loss_weight": weight}
+
+
+def read(*messages):
+    return messages_of(with_usual_parts({"messages": messages})["messages"], "messages")
 
 
 ASKED = said("user", text="Hi")
@@ -40,15 +48,26 @@ def test_pairs(bench, caplog):
     )
 
 
+@pytest.mark.parametrize("rules", [1, 2, 3])
+def test_earlier_editions_still_skip_these_rows(bench, rules):
+    mixture, new = {"rules": rules, "skip_broken_rows": True}, rules == 3
+    chat = [ASKED, said("assistant", 1.0, text="Yes")]
+    rows = [{"prompt": "A", "completion": "B"}, {"messages": chat}, {"messages": json.dumps(chat)}]
+    assert bench.read(rows, mixture=mixture) == [exchange("A", "B"), *[exchange("Hi", "Yes")] * 2 * new]
+    pair = {f"{side}_messages": tiny.chat("Hi", side)["messages"] for side in ("chosen", "rejected")}
+    batch = bench.batch([{"prompt": "A", "chosen": "B", "rejected": "C"}, pair], "pairs", mixture=mixture)
+    assert len(documents([batch])) == 2 + 2 * new
+
+
 def test_reasoning_and_calls_become_fields():
     reply = said("assistant", 1.0, reasoning="Hm", tool_call='{"name": "tide", "arguments": {"port": "Oban"}}')
     call = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Oban"}}}
     fields = {"content": "", "reasoning_content": "Hm", "tool_calls": [call]}
-    assert messages_of([reply], "messages") == [reply | fields]
+    assert read(reply) == [reply | fields]
 
 
 def test_an_image_keeps_its_place():
-    (message,), images = with_image_parts(messages_of([said("user", text="Hi", image_url="a.png")], "messages"), [])
+    (message,), images = with_image_parts(read(said("user", text="Hi", image_url="a.png")), [])
     assert message["content"] == [{"type": "text", "text": "Hi"}, {"type": "image"}]
     assert [image["image"] for image in images] == ["a.png"]
 

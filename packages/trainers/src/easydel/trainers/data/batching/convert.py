@@ -10,6 +10,7 @@ import numpy as np
 from easydel.infra.base_module.text import Tokenizer
 from easydel.trainers.data.batching.remarks import Remark
 from easydel.trainers.data.batching.review import review
+from easydel.trainers.data.chat.llama_factory import with_sides, with_usual_parts
 from easydel.trainers.data.chat.messages import holds_messages
 from easydel.trainers.data.chat.passages import Passage
 from easydel.trainers.data.kinds.base import TARGET, Draft, Example, Kind, ids_of
@@ -50,7 +51,9 @@ def convert(kind: Kind, source: Source, rows: Iterable[Row], skip_broken: bool) 
 def _draft(kind: Kind, source: Source, row: Row, skip_broken: bool) -> Outcome:
     """An outcome that still lacks its examples."""
     try:
-        whole = columns = columns_of(row.values, source.renames)
+        usual = row._replace(values=with_usual_parts(row.values)) if kind.limits.rules > 2 else row
+        columns = columns_of(usual.values, source.renames)
+        whole = columns = with_sides(columns) if kind.limits.rules > 2 else columns
         if name := source.content_field:
             if name not in columns:
                 raise unknown_columns(columns, f"{name!r}, which content_field names")
@@ -63,7 +66,7 @@ def _draft(kind: Kind, source: Source, row: Row, skip_broken: bool) -> Outcome:
             if len(passage.text) > MAX_ROW_CHARACTERS:
                 raise ValueError(TOO_LONG)
             passage.text.encode()
-        key, remarks = review(kind, source, row, columns, draft)
+        key, remarks = review(kind, source, usual, columns, draft)
         return Outcome(row.where, draft, [], key=key, remarks=remarks)
     except UnicodeEncodeError as error:
         problem = f"{row.where}: the text holds half of a surrogate pair, {error.object[error.start]!r}"

@@ -35,7 +35,7 @@ class _Flattened(dict[str, Any]):
     parts: list[dict[str, Any]]
 
 
-def _refuse_media(holder: dict[str, Any]) -> None:
+def refuse_media(holder: dict[str, Any]) -> None:
     """`holder` is a message, or a part of one that is not an image."""
     keys = [str(key) for key, value in holder.items() if not (isinstance(value, Sized) and len(value) == 0)]
     if names := [*filter(_MEDIA_TYPE.fullmatch, [str(holder.get("type"))]), *filter(_MEDIA_KEY.fullmatch, keys)]:
@@ -50,7 +50,7 @@ def check_messages(messages: list[Message]) -> None:
     for message in messages:
         parts = message.parts if isinstance(message, _Flattened) else []
         for holder in [message, *parts] if parts or len(message) > 2 else ():
-            _refuse_media(holder)
+            refuse_media(holder)
         if message["role"] == "assistant" and (message.get("train_detail") or any(map(is_untrained, parts))):
             raise ValueError('a reply is trained on whole or not at all; mark all of it with "weight": 0, or none')
         for part in parts:
@@ -69,7 +69,7 @@ def _content(value: Any) -> Any:
     """Text, or a list of parts if an image is among them."""
     for part in _text_parts(value):
         if "text" not in part:
-            _refuse_media(part)
+            refuse_media(part)
     if isinstance(value, list):
         parts = [part if isinstance(part, dict) else {"type": "text", "text": part} for part in without_nulls(value)]
         if any("image" in str(part.get("type")) for part in parts):
@@ -80,36 +80,7 @@ def _content(value: Any) -> Any:
     return as_text(value, "content")
 
 
-def _is_valued(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("text") is None and None not in (part.get("type"), part.get("value"))
-
-
-def _from_valued_parts(turn: dict[str, Any], parts: list[Any]) -> dict[str, Any]:
-    """LLaMA-Factory writes a part as {type, value}, and has reasoning and calls among the parts."""
-    content, reasoning, calls = [], [], []
-    for part in parts:
-        if not _is_valued(part):
-            content.append(part)
-        elif part["type"] == "reasoning":
-            reasoning.append(as_text(part["value"], "reasoning"))
-        elif part["type"] == "tool_call":
-            calls += objects(part["value"], "tool_call")
-        else:
-            rest = {key: value for key, value in part.items() if key != "value"}
-            if "image" not in str(part["type"]):
-                _refuse_media(without_nulls(rest))
-            content.append(rest | {"image" if "image" in str(part["type"]) else "text": part["value"]})
-    turn = turn | {"content": content or ""}
-    if reasoning:
-        turn["reasoning_content"] = (turn.get("reasoning_content") or "") + "".join(reasoning)
-    if calls:
-        turn["tool_calls"] = [*objects(turn.get("tool_calls") or [], "tool_calls"), *calls]
-    return turn
-
-
 def _message(turn: dict[str, Any]) -> Message:
-    if isinstance(given := turn.get("content"), list) and any(map(_is_valued, given)):
-        turn = _from_valued_parts(turn, given)
     speaker, content = turn.get("role") or turn.get("from"), turn.get("content", turn.get("value"))
     role = _ROLES.get(speaker := column_name(str(speaker)))
     if role is None:

@@ -25,7 +25,6 @@ MEDIA = frozenset(
     for ending in ("", "s", "_path", "_paths", "_file", "_files")
 )
 UNUSED = "unused"  # the name for any column that the user leaves out on purpose
-_SIDES = ("chosen", "rejected")
 _OPTIONAL = ("system", "system_prompt", "input", "context", "history", "tools", "language")
 KNOWN_COLUMNS = frozenset(
     (*CHAT, *PROMPT, *REPLY, *TEXT, *LABEL, *IMAGE, *AUDIO, *MASK, *_OPTIONAL, "chosen", "rejected", "input_ids")
@@ -66,11 +65,7 @@ def columns_of(values: Any, renames: Mapping[str, str]) -> Columns:
     for group in (CHAT, PROMPT[:-1], REPLY, TEXT) if moved else ():
         if any(name in moved for name in group):
             row = {name: value for name, value in row.items() if name not in group}
-    row |= moved
-    # LLaMA-Factory's names for a pair
-    if "chosen_messages" in row and "rejected_messages" in row and all(is_blank(row.get(side)) for side in _SIDES):
-        row |= {side: row[f"{side}_messages"] for side in _SIDES}
-    return row
+    return row | moved if moved else row
 
 
 def find(row: Columns, names: Iterable[str]) -> str | None:
