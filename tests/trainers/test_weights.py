@@ -18,7 +18,7 @@ from easydel.infra.elarge_model import load_settings
 from easydel.infra.etils.notices import warn_once
 from easydel.modules import load_model, lora
 from easydel.modules.layers.noise import EmbeddingNoise
-from easydel.trainers import export, train
+from easydel.trainers import export, score, train
 from easydel.trainers.plan.estimate import estimate
 from easydel.trainers.preparation import prepare
 from easydel.trainers.step.models import load_trained_model, trained_count
@@ -193,6 +193,15 @@ def test_new_rows_start_at_the_mean_and_lora_trains_them(llama, tmp_path):
     for name, table in tables.items():
         old = before[f"{name}.weight"]
         np.testing.assert_allclose(table, [*old, *[old.mean(0)] * 3], atol=1e-8)
+
+
+@pytest.mark.slow
+def test_every_folder_of_a_run_with_new_tokens_scores_alike(llama, tmp_path):
+    trainer = {"max_training_steps": 1, "lora": {"rank": 2, "use_rslora": True}}
+    rows = [tiny.chat(str(n), "x<a>") for n in range(8)]
+    run = train(tiny.config(tmp_path, llama, rows, model=NEW, trainer=trainer)).folder
+    losses = [score(run / name, rows)["eval_loss"] for name in ("export", "adapter", "checkpoints/1")]
+    assert losses == pytest.approx(losses[:1] * 3, abs=1e-5)
 
 
 def test_new_tokens_that_cannot_learn_are_named(llama, tmp_path, caplog):

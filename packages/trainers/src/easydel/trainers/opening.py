@@ -26,6 +26,7 @@ from easydel.trainers.run.stored import locate
 from easydel.trainers.run.weights import local_folder, weights_digest
 from easydel.trainers.scoring.predictor import Subject
 from easydel.trainers.scoring.rows import Selection
+from easydel.trainers.step.models import with_trained_vocabulary
 
 _LONGEST_ROW = 4096  # tokens, unless trainer.max_length is given or the model has fewer positions
 _DECISIVE = ("labels", "max_new_tokens", "temperature", "top_p", "system_instruction", "enable_thinking")
@@ -84,11 +85,13 @@ def open_exam(
     if settings.eval.labels and task is not _ZERO_SHOT:
         raise ValueError(f"eval.labels (--labels) is for a model such as CLIP, and {model} can't choose among texts.")
 
+    hf_config = with_trained_vocabulary(settings, hf_config, opened.tokenizer.rows_needed if run else 0)
     subject = Subject(settings, opened.tokenizer, task, hf_config)
     if "max_length" not in settings.trainer.model_fields_set:
         settings = settings.with_value("trainer.max_length", min(subject.context or _LONGEST_ROW, _LONGEST_ROW))
-    sides = () if inform.get("content_field") else [name.removesuffix("_messages") for name in _column_names(inform)]
-    if "chosen" in sides and "rejected" in sides:
+    names = set() if inform.get("content_field") else _column_names(inform)
+    endings = ("", "_messages") if opened.tokenizer.rules > 2 else ("",)
+    if any({f"chosen{ending}", f"rejected{ending}"} <= names for ending in endings):
         if task in WRITES_TEXT:
             inform["content_field"] = "chosen"
         else:

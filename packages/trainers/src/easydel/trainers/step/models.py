@@ -38,6 +38,11 @@ def find_models(settings: Settings) -> tuple[TaskType, Json]:
     return models["model"]
 
 
+def with_trained_vocabulary(settings: Settings, hf_config: Json, rows: int) -> Json:
+    """config.json, once the model has its adapter and at least so many rows for tokens."""
+    return _grown(_adapted(settings, "model", hf_config), rows)
+
+
 def _adapted(settings: Settings, section: str, hf_config: Json) -> Json:
     """With the `vocab_size` that the section's adapter was trained at."""
     if not (adapter := getattr(settings, section).adapter):
