@@ -46,3 +46,9 @@ def test_another_schedule_has_no_decay_keys_and_whole_epochs_stay_integers():
     found = inspect_config(CONFIG, ["trainer={scheduler: cosine, decay_steps: 5, num_train_epochs: 2.0}"])
     assert "no effect: trainer.decay_steps" in found.warnings()[0]
     assert (found.settings.trainer.decay_steps, repr(found.settings.trainer.num_train_epochs)) == (None, "2")
+
+
+@pytest.mark.parametrize("off", [False, 0, {}])
+def test_what_the_first_release_took_for_no_time_limit_is_none(off):
+    config = CONFIG | {"trainer": {"training_time_limit": off}}
+    assert inspect_config(config).accept().trainer.training_time_limit is None

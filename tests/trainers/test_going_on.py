@@ -13,6 +13,7 @@ from easydel.infra.elarge_model import build_model
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model
 from easydel.trainers import train
+from easydel.trainers.refusal import CannotResume, suggesting_a_command
 from easydel.trainers.run import summary
 from tests.trainers import tiny
 from tests.trainers.test_methods import pairs
@@ -74,7 +75,8 @@ def test_a_run_says_what_it_will_do_keeps_to_its_epochs_and_stops_in_time(tmp_pa
 
 
 def test_the_command_that_a_refusal_prints_goes_on_from_the_weights(first, tmp_path, capsys):
-    old, new = shutil.copytree(first[1].folder, tmp_path / "my run"), tmp_path / "my run-2"
+    runs = tmp_path / "checkpoints"
+    old, new = shutil.copytree(first[1].folder, runs / "my run"), runs / "my run-2"
     assert main(["train", first[0], "trainer.learning_rate=1e-3", f"trainer.save_directory={old}"]) == 1
     assert main(command := suggested(capsys)) == 0
     assert held_out(new)[0] == held_out(old)[-1] == pytest.approx(reply_loss(first[1].model, HELD_OUT), abs=1e-5)
@@ -83,8 +85,33 @@ def test_the_command_that_a_refusal_prints_goes_on_from_the_weights(first, tmp_p
     assert main([*command, f"model.name_or_path={old}/checkpoints/1"]) == 1
     assert suggested(capsys)[-2:] == [f"model.name_or_path={new}", f"trainer.save_directory={new}-2"]
     shutil.rmtree(old)
-    assert main([*command, "trainer.max_training_steps=3"]) == 0
-    assert saved_steps(new) == [1, 2, 3]
+    moved = runs.rename(tmp_path / "moved")
+    assert main([*(word.replace(str(runs), str(moved)) for word in command), "trainer.max_training_steps=3"]) == 0
+    assert saved_steps(moved / new.name) == [1, 2, 3]
+
+
+def test_the_printed_command_has_no_token():
+    secret, plain = ["loader.token=hf_1", "loader={token: hf_2}"], ["mixture.informs.0.format_fields.token=word"]
+    with pytest.raises(ValueError) as caught, suggesting_a_command("train", ["a", *secret, *plain], secret + plain):
+        raise CannotResume("No.", ["trainer.seed=1"])
+    assert "hf_" not in str(caught.value) and "your loader.token and loader added" in str(caught.value)
+    assert str(caught.value).splitlines()[-1] == f"easydel train a {plain[0]} trainer.seed=1"
+
+
+def test_weights_that_are_gone_or_still_needed_are_named(first, tmp_path):
+    old = shutil.copytree(first[1].folder, tmp_path / "old")
+    stored = json.loads((old / "config.json").read_text())
+    stored["model"]["name_or_path"] = str(shutil.copytree(old / "export", tmp_path / "run/starting_model"))
+    (old / "config.json").write_text(json.dumps(stored))
+    with pytest.raises(FileExistsError, match=r"starting_model, which .*old needs"):
+        train(tiny.config(tmp_path, old))
+    shutil.rmtree(old / "checkpoints")
+    (old / "best").mkdir()
+    with pytest.raises(FileNotFoundError, match="best is not a whole checkpoint"):
+        train(tiny.config(tmp_path, old / "best"))
+    shutil.rmtree(old / "export")
+    with pytest.raises(FileNotFoundError, match="no whole checkpoint, and no export in the format hf"):
+        train(tiny.config(tmp_path, old))
 
 
 def test_every_reader_of_a_config_takes_a_run(first, tmp_path, capsys):

@@ -24,6 +24,7 @@ from easydel.infra.factory.hub import Json
 from easydel.trainers.copies import making_copy
 from easydel.trainers.process import tell
 from easydel.trainers.refusal import CannotResume
+from easydel.trainers.run.folder import inputs
 from easydel.trainers.run.resuming import going_on
 from easydel.trainers.run.stored import StoredRun, is_adapted, locate
 from easydel.trainers.run.weights import local_folder
@@ -54,10 +55,18 @@ def _kept(settings: Settings, section: str, folder: Path) -> tuple[Path, Json] |
     name = getattr(settings, section).name_or_path
     for copy in folder / f"starting_{section}", folder / "starting_adapter":
         mark = export_folder.read_mark(copy, verify=False)
-        if mark.get("source") == [section, _source(name)] and find_checkpoint(folder):
+        if any(mark.get(key) == place for key, place in _places(section, name, folder).items()) and find_checkpoint(
+            folder
+        ):
             same = "asked" not in mark or mark["asked"] == _adapter_of(settings.to_dict())
             return (copy, mark) if same else None
     return None
+
+
+def _places(section: str, name: str, folder: Path) -> Json:
+    """By either, a run knows the one that it began from: the two may have moved together."""
+    source = _source(name)
+    return {"source": [section, source], "relative": [section, os.path.relpath(source, folder.resolve())]}
 
 
 def _source(name: str) -> str:
@@ -76,8 +85,10 @@ def _copy(settings: Settings, section: str, saved: Json, folder: Path) -> tuple[
         reason = f"can't resume from {resumed.folder}, because it began with another {section} or adapter."
         raise CannotResume(f"{reason} Undo the change, or start afresh in another folder.", going_on(folder, settings))
     checkpoint, asked = find_checkpoint(source), _adapter_of(settings.to_dict())
-    only_exported = not checkpoint and export_folder.export_is_current(run)
-    origin: Json = {"source": [section, _source(model.name_or_path)], "base": saved["model"]}
+    only_exported = source == run and not checkpoint and export_folder.export_is_current(run)
+    if not checkpoint and not only_exported:
+        raise FileNotFoundError(_no_weights(section, run, source))
+    origin: Json = _places(section, model.name_or_path, folder) | {"base": saved["model"]}
     if section == "model" and is_adapted(saved) and not only_exported:
         if asked == _adapter_of(saved) and _has_its_base(settings, saved):
             origin["asked"] = asked
@@ -87,6 +98,10 @@ def _copy(settings: Settings, section: str, saved: Json, folder: Path) -> tuple[
                 "what it has learnt. Leave trainer.lora as that run had it, or leave quantization out."
             )
     copy = folder / ("starting_adapter" if "asked" in origin else f"starting_{section}")
+    if copy.resolve() in (path.resolve() for path in inputs(saved)):
+        raise FileExistsError(
+            f"Training would replace {copy}, which {run} needs. Choose another trainer.save_directory."
+        )
     stored = None if only_exported else StoredRun(source)
     with making_copy(copy):
         if stored:
@@ -100,6 +115,16 @@ def _copy(settings: Settings, section: str, saved: Json, folder: Path) -> tuple[
     further = ", whose adapter is trained further" * ("asked" in origin)
     tell(f"{section}: {what} of {run}{further}. The run keeps a copy in {copy}")
     return copy, origin
+
+
+def _no_weights(section: str, run: Path, source: Path) -> str:
+    if source != run:
+        return f"{section}.name_or_path: {source} is not a whole checkpoint."
+    lacking = f"{section}.name_or_path: the run in {run} has no whole checkpoint, and no export in the format hf."
+    for folder in run / "adapter", run / "export":
+        if (folder / export_folder.MAIN_FILES["adapter"]).is_file():
+            return f"{lacking} Give {folder} as {section}.adapter, beside its base model."
+    return lacking
 
 
 def _has_its_base(settings: Settings, saved: Json) -> bool:

@@ -47,7 +47,7 @@ def run(argv: list[str]) -> int:
                 storage.write_text(options, writing.dumps_for(options, copy, _COPIES[name]))
                 say(f"The config is in {options}")
             case "train":
-                with suggesting_a_command("run", argv):
+                with suggesting_a_command("run", argv, args.overrides):
                     if status := trainers.train(settings).exit_status:
                         return status
                 trained = True

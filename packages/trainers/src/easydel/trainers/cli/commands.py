@@ -39,7 +39,7 @@ def train(argv: list[str]) -> int:
             check_sources(settings)  # No restart would mend this.
             command = [sys.executable, "-m", "easydel.infra.elarge_model", "train", *argv]
             return launcher.launch(command, settings.trainer.save_directory)
-    with suggesting_a_command("train", argv):
+    with suggesting_a_command("train", argv, args.overrides):
         return trainers.train(settings, profile=args.profile).exit_status
 
 

@@ -59,10 +59,12 @@ def locate(path: Path, checkpoint: int | str | None) -> tuple[Path, Path]:
     if not path.is_dir():
         raise FileNotFoundError(f"There is no run folder at {path}.")
     if checkpoint is None:
+        if (path / "config.json").exists():  # A run may itself be in a folder called checkpoints.
+            return path, path
         whole = path.resolve()
         if whole.parent.name in ("checkpoints", "set_aside"):
             return whole.parent.parent, path
-        return (whole.parent if whole.name == "best" and not (path / "config.json").exists() else path), path
+        return (whole.parent if whole.name == "best" else path), path
     source = path / "best" if checkpoint == "best" else path / "checkpoints" / str(checkpoint)
     if not source.is_dir():
         kept = sorted((step.name for step in path.glob("checkpoints/[0-9]*")), key=lambda name: (len(name), name))

@@ -188,7 +188,7 @@ def drop_implied(config: dict[str, Any]) -> None:
         case {"trainer": {"trainer_type": "kto", "loss_type": "kto"} as trainer}:
             del trainer["loss_type"]
     match config:
-        case {"trainer": {"training_time_limit": False} as trainer}:
+        case {"trainer": {"training_time_limit": limit} as trainer} if limit in (False, {}):
             del trainer["training_time_limit"]
     # It writes null for these when they are unset; here they always have a value.
     for path in ("base_config.values.gradient_checkpointing", "trainer.learning_rate_end", "trainer.max_length"):

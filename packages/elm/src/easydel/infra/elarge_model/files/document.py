@@ -46,7 +46,7 @@ def read(source: ConfigSource, overrides: Sequence[str] = ()) -> Document:
     """Reads a path, a mapping or a dataclass, follows `extends`, and applies `section.key=value` overrides."""
     document = _extended(unwrap(source), "", (), []) if is_record(source) else _read_file(source, (), [])
     for override in [overrides] if isinstance(overrides, str) else overrides:
-        path, value = _parse_override(override)
+        path, value = parse_override(override)
         try:
             document.data = _assigned(document.data, path, _renamed(value, path))
         except IndexError as error:
@@ -158,7 +158,7 @@ def _renamed(value: Any, path: KeyPath) -> Any:
     return result
 
 
-def _parse_override(override: str) -> tuple[KeyPath, Any]:
+def parse_override(override: str) -> tuple[KeyPath, Any]:
     key, equals, text = override.partition("=")
     parts = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH:

@@ -10,7 +10,7 @@ from ..problems import KeyPath, dotted, schema_path
 from ..schema.registry import catalog
 from ..types import Config
 from ..values import Bare, lookup
-from .document import tidied
+from .document import parse_override, tidied
 from .storage import syntax_of
 from .syntax import MAX_BYTES, NULLS
 
@@ -52,10 +52,25 @@ def dumps_for(location: object, config: Config, syntax: str) -> str:
     return text
 
 
+def has_secret(override: str) -> bool:
+    """Whether a `section.key=value` sets a token."""
+
+    def within(path: KeyPath, value: Any) -> bool:
+        items = (
+            value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+        )
+        return _is_secret(path) or any(within((*path, key), item) for key, item in items)
+
+    return within(*parse_override(override))
+
+
+def _is_secret(path: KeyPath) -> bool:
+    return bool(_SECRET.fullmatch(str(path[-1]))) and not any(part in _USER_NAMES for part in path)
+
+
 def _exported(value: Any, path: KeyPath, strict: bool) -> Any:
     if isinstance(value, Mapping):
-        named_by_user = any(part in _USER_NAMES for part in path)
-        kept = (key for key in value if named_by_user or not _SECRET.fullmatch(str(key)))
+        kept = (key for key in value if not _is_secret((*path, key)))
         return {str(key): _exported(value[key], (*path, str(key)), strict) for key in kept}
     if isinstance(value, list | tuple):
         return [_exported(item, (*path, index), strict) for index, item in enumerate(value)]
