@@ -137,3 +137,21 @@ def test_the_manuals_examples_run(write, easydel):
     assert easydel(*command.split()[2:]).err.splitlines() == expected
     subprocess.run([sys.executable, "-c", snippets("config.md", "python")[0]], check=True)
     assert json.loads(Path("copy.json").read_text())["trainer"]["seed"] == 1
+
+
+def test_ctrl_c_runs_a_commands_exit_handlers_and_skips_the_teardown():
+    """A teardown around a compilation that is still going on ends in a segmentation fault."""
+    program = """
+import atexit, sys
+from easydel.infra.elarge_model.cli import dispatch
+
+def command(argv):
+    atexit.register(print, "tidied")
+    raise KeyboardInterrupt
+
+atexit.register(print, "torn down")
+dispatch.BUILT_IN["show"] = command
+sys.exit(dispatch.main())
+"""
+    done = subprocess.run([sys.executable, "-c", program, "show"], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (130, "tidied\n")

@@ -1,9 +1,11 @@
 """Finds a command, among ours and through entry points, and runs it."""
 
+import atexit
 import contextlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -40,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.propagate = False  # libraries give the root logger a handler, which would print each notice again
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = say_traceback
+    interrupted = threading.Event()
+    if argv is None:  # It is registered before those of a command's libraries, so that it runs after them.
+        atexit.register(_leave_at_once, interrupted)
     try:
         return _find_command(name)(arguments) or 0
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -51,11 +56,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(error)
         return 1
     except KeyboardInterrupt:
+        interrupted.set()
         return 130
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before[0])
         logger.propagate = before[1]
+
+
+def _leave_at_once(interrupted: threading.Event) -> None:
+    """XLA goes on with a compilation that was interrupted, and crashes if the process is taken apart around it."""
+    if interrupted.is_set():
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(130)
 
 
 class _Notices(logging.Handler):
