@@ -324,3 +324,8 @@ def test_the_page_is_current(write, easydel):
     write("lora.yml", re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
     command, *expected = re.findall(r"```console\n(.*?)```", page, re.DOTALL)[0].splitlines()
     assert easydel(*shlex.split(command)[2:]).err.splitlines() == expected
+
+
+def test_a_token_for_the_processor_is_left_behind(converted):
+    config = converted(AXOLOTL + "processor_kwargs: {token: hf_secret, max_pixels: 9}").config
+    assert config["model"]["processor_kwargs"] == {"max_pixels": 9}

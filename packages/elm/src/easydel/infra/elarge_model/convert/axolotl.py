@@ -105,6 +105,11 @@ def _targets(draft: Draft, value: Any) -> None:
         raise Unsupported(f"{beside[0]} can't be added to all linear layers; list them all, without lora_target_linear")
 
 
+def _processor_kwargs(value: Any) -> dict[str, Any]:
+    """Axolotl passes them to `from_pretrained`, so they may hold a token."""
+    return {key: item for key, item in mapping(value).items() if key != "token"}
+
+
 def _special_tokens(draft: Draft, value: Any) -> None:
     roles = mapping(value) if draft.key == ("special_tokens",) else {"additional_special_tokens": value}
     merged = dict(draft.values.get("model.special_tokens", {}))
@@ -270,7 +275,7 @@ RULES = (
         _template,
     ),
     carry("chat_template_jinja", "model.chat_template", text),
-    carry("processor_kwargs", "model.processor_kwargs", mapping),
+    carry("processor_kwargs", "model.processor_kwargs", _processor_kwargs),
     carry("chat_template_kwargs", "model.chat_template_kwargs", mapping),
     Rule("special_tokens tokens", "`model.special_tokens`", _special_tokens),
     Rule("bf16 fp16 bfloat16 float16 float32 fp8", "`loader.dtype`, and for bf16 `param_dtype`", _precision),
