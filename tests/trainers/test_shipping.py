@@ -181,3 +181,11 @@ def test_a_card_names_what_is_public_and_nothing_private():
         assert wanted in card
     local = to_jsonable(load_settings(config | {"model": {"name_or_path": "secret/model"}}))
     assert "secret" not in model_card(local, history, 4, "hf", None)
+
+
+def test_lora_keys_that_are_switched_off_change_no_run(run, base, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    train(settings(tmp_path, base, trainer={"lora": {"rank": 2, "use_rslora": False}}))
+    assert (
+        contents(export(folder, tmp_path / "out"))["model.safetensors"] == contents(run / "export")["model.safetensors"]
+    )

@@ -63,11 +63,14 @@ def trainer_keys(settings: Settings) -> Json:
         if declared(type(settings.trainer))[name].key is declared(MethodSettings)[name].key:
             del trainer[name]
         del defaults[name]
-    for name in "modules_to_save", "use_rslora":
-        if trainer["lora"] and trainer["lora"][name] is None:
-            del trainer["lora"][name]
+    trainer["lora"] = _lora_keys(trainer["lora"])
     trainer["reward_funcs"] = [_by_name(reward) for reward in trainer["reward_funcs"]]
     return {key: value for key, value in trainer.items() if key not in FREE_TO_CHANGE and value != defaults.get(key)}
+
+
+def _lora_keys(lora: Json | None) -> Json | None:
+    """The keys that came after the first release count only when they are switched on."""
+    return lora and {key: value for key, value in lora.items() if value or key not in ("modules_to_save", "use_rslora")}
 
 
 def trainer_defaults() -> Json:
@@ -94,7 +97,7 @@ def check_same_model(checkpoint: Path, settings: Settings, commits: dict[str, st
     """Refuses to put a checkpoint, or a run folder's newest, into another model than the one it was trained from."""
     if (saved := read_fingerprint(checkpoint)) is None:
         return  # It is missing or damaged, which loading reports.
-    now = _models(settings, ["model"]) | {"lora": settings.trainer.lora and settings.trainer.lora.to_dict()}
+    now = _models(settings, ["model"]) | {"lora": _lora_keys(settings.trainer.to_dict()["lora"])}
     then = _upgraded(saved, now, settings, commits) | {"lora": saved["trainer"].get("lora")}
     if changed := [key for key in now if any(differences(then[key], now[key]))]:
         raise ValueError(f"{checkpoint} was trained from another model: its {' and '.join(changed)} differed. {cure}")
