@@ -1,6 +1,7 @@
 """Models on a mesh. The checks run in one child process, which has eight virtual devices."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from safetensors.numpy import load_file
 
 from easydel.modules import build_mesh, load_model
 from tests.models import test_long_rows as long_rows
+from tests.models import test_shared_prefixes as shared
 from tests.models import tiny
 
 pytestmark = pytest.mark.heavy
@@ -85,6 +87,19 @@ def chunks_and_ring_attention_match_one_device(folder):
     assert "ppermute" in program
 
 
+def shared_prefixes_stay_on_their_devices(folder):
+    model = shared.build(folder / "shared", "mixtral", sharding=axes(dp=2, tp=4))
+    shared.assert_same_as_plain(model, groups=2)
+    model = shared.build(folder / "shared", "llama", sharding=axes(dp=8))
+    rows = {key: np.tile(rows, (4, 1)) for key, rows in shared.ROWS.items()}
+    rows = jax.device_put(
+        rows | shared.shared_prefixes(**rows, width=24, groups=8), jax.NamedSharding(model.mesh, jax.P("dp"))
+    )
+    program = jax.jit(lambda model, rows: model.features(**rows).hidden).lower(model, rows).compile().as_text()
+    assert not re.search("all-gather|all-to-all|all-reduce|collective-permute", program)
+    assert not shared.build(folder / "shared", "llama", sharding=axes(dp=4, sp=2)).shares_prefixes(12)
+
+
 def experts_on_every_axis(folder):
     for sizes in ({"dp": 8}, {"fsdp": 8}, {"ep": 8}, {"tp": 8}, {"sp": 8}, {"fsdp": 2, "ep": 4}):
         experts_match_one_device(folder, sizes, "mixtral")
@@ -103,7 +118,10 @@ QUICK = [
 ]
 
 
-@pytest.mark.parametrize("checks", [QUICK, pytest.param([experts_on_every_axis], marks=pytest.mark.slow)])
+SLOW = [experts_on_every_axis, shared_prefixes_stay_on_their_devices]
+
+
+@pytest.mark.parametrize("checks", [QUICK, *(pytest.param([check], marks=pytest.mark.slow) for check in SLOW)])
 def test_on_eight_devices(checks):
     command = [sys.executable, "-m", "tests.models.test_mesh", *(check.__name__ for check in checks)]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}

@@ -164,7 +164,7 @@ class VisionLanguageModel(CausalLM):
 
     def features(self, input_ids: Ids | None = None, attention_mask: Mask | None = None, **inputs: Any) -> Features:
         """`inputs` are the processor's other outputs, `segment_ids` (0 is padding) and `position_ids`."""
-        text = {name: inputs.pop(name, None) for name in ("segment_ids", "position_ids")}
+        text = {name: inputs.pop(name, None) for name in ("segment_ids", "position_ids", "distinct", "source")}
         ids = as_array(input_ids)
         return self._features(ids, attention_mask, self._checked_images(ids, inputs), **text)
 
@@ -203,12 +203,14 @@ class VisionLanguageModel(CausalLM):
         images: dict[str, Any],
         segment_ids: Ids | None,
         position_ids: Positions | None,
+        **sharing: Ids | None,
     ) -> Features:
         x, extras, positions = self._embed(ids, real_tokens(ids.shape, mask, segment_ids), images)
         if positions is not None and segment_ids is not None:
             positions -= jnp.take_along_axis(positions[0], segment_starts(segment_ids), 1)
         positions = positions if position_ids is None else position_ids
         given: dict[str, Any] = {"inputs_embeds": x, "position_ids": positions, "extras": extras}
+        given |= {} if images or sharing.get("source") is None else sharing  # Equal ids may stand for different images.
         return self.head(*self.model(None, mask, segment_ids=segment_ids, **given))
 
     def _embed(self, ids: Ids, real: Real, images: dict[str, Any]) -> tuple[Hidden, Extras, Positions | None]:

@@ -15,6 +15,7 @@ from ..layers import Dropout, ExpertsSpec, Mixer, MixerSpec, MLPSpec, NormSpec, 
 from ..layers.attention import BaseAttention
 from ..layers.chunks import in_chunks
 from ..layers.experts import Load, MixtureOfExperts
+from ..layers.sharing import Sharing, reads_distinct
 
 Index = Int[Array, ""] | int
 Result = tuple[Hidden, tuple[Any, Load | None]]  # the output, then the mixer's state and the experts' load
@@ -49,6 +50,8 @@ class Shared(NamedTuple):
 
 
 class DecoderLayer(nnx.Module):
+    reads_distinct = True
+
     def __init__(self, spec: LayerSpec, width: int, runtime: Runtime) -> None:
         def norm(half: Any, wanted: bool) -> Any:
             return spec.norm.build(width, runtime) if half and wanted else None
@@ -89,16 +92,20 @@ class DecoderLayer(nnx.Module):
             y = self._add(x, _normed(self.attention_output_norm, mixed))
         if spec.mlp:
             h = h if spec.one_norm else _normed(self.post_attention_layernorm, x if spec.parallel else y)
-            h, load = in_chunks(self._feed_forward, h, where.real, self.runtime)
+            h, load = in_chunks(self._feed_forward, h, where.sharing.copies(where.real), self.runtime)
             y = self._add(y, _normed(self.mlp_output_norm, h))
         if shared.added is not None:
             y += jnp.take(shared.added, added, 0, mode="fill", fill_value=0).astype(y.dtype)
         return y, (state, load)
 
     def _mix(self, x: Hidden, state: Any, where: Where) -> tuple[Hidden, Any]:
+        if (sharing := where.sharing).source is not None and not reads_distinct(self.mixer):
+            mixed, state = self._mix(sharing.spread(x), state, where._replace(sharing=Sharing()))
+            return sharing.pick(mixed), state
         if not isinstance(self.mixer, Mixer):  # A plug-in's block may be any module that is called as attention is.
             return BaseAttention.extend(self.mixer, x, state, where)
-        return self.mixer.extend(x, self.mixer.new_state(len(x), 0, self.runtime) if state is None else state, where)
+        state = self.mixer.new_state(len(where.positions), 0, self.runtime) if state is None else state
+        return self.mixer.extend(x, state, where)
 
     def _feed_forward(self, x: Hidden, real: Real) -> tuple[Hidden, Load | None]:
         return self.mlp(x, real) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(x), None)

@@ -19,6 +19,7 @@ from ..layers.attention import NO_WINDOW
 from ..layers.experts import balancing_loss
 from ..layers.noise import EmbeddingNoise
 from ..layers.rotary import GrowingGain
+from ..layers.sharing import Sharing, reads_distinct
 from ..layers.state import with_room
 from .layer import LayerSpec, Shared
 
@@ -78,6 +79,8 @@ class Cache(NamedTuple):
 
 
 class Decoder(nnx.Module):
+    reads_distinct = True
+
     def __init__(self, spec: DecoderSpec, runtime: Runtime) -> None:
         self.spec = spec
         self.runtime = runtime
@@ -107,9 +110,18 @@ class Decoder(nnx.Module):
         position_ids: Positions | None = None,
         inputs_embeds: Hidden | None = None,
         extras: Extras | None = None,
+        distinct: Int[Array, "groups distinct"] | None = None,
+        source: Ids | None = None,
     ) -> DecoderOutput:
-        """Positions restart in each of `segment_ids`; otherwise, as in transformers, they count padding too."""
-        x = self._inputs(input_ids, inputs_embeds, attention_mask=attention_mask, segment_ids=segment_ids)
+        """Positions restart in each of `segment_ids`; otherwise, as in transformers, they count padding too.
+
+        `distinct` and `source` are those of a `Sharing`. They save work, if the model `shares_prefixes`.
+        """
+        if (distinct is None) != (source is None) or (source is not None and segment_ids is None):
+            raise ValueError("distinct and source go together, and with segment_ids")
+        x = self._inputs(
+            input_ids, inputs_embeds, attention_mask=attention_mask, segment_ids=segment_ids, source=source
+        )
         if self.spec.learned_positions and x.shape[1] > self.spec.learned_positions:
             raise ValueError(f"The model has {self.spec.learned_positions} positions, too few for {x.shape[1]} tokens")
         segments, index = segment_ids, jnp.arange(x.shape[1])[None]
@@ -121,8 +133,22 @@ class Decoder(nnx.Module):
         extents = positions = within if position_ids is None else position_ids
         if position_ids is None and segment_ids is None:
             positions = index
-        hidden, _, aux_loss = self._run(x, None, Where(within, segments), positions, extents, _with(input_ids, extras))
-        return DecoderOutput(hidden, aux_loss)
+        where, extras = Where(within, segments), _with(input_ids, extras)
+        if source is not None and position_ids is None and extras.added is None and extras.ahead is None:
+            where = where._replace(sharing=Sharing(distinct, source)) if self.shares_prefixes(x.shape[1]) else where
+        hidden, _, aux_loss = self._run(x, None, where, positions, extents, extras)
+        return DecoderOutput(where.sharing.spread(hidden), aux_loss)
+
+    def shares_prefixes(self, length: int) -> bool:
+        """Whether, in rows of `length`, nothing after a token changes it, and a row's positions lie on one device."""
+        mesh, specs = self.runtime.mesh, [layer.attention for layer in self.spec.layers]
+        return not (
+            (mesh and any(mesh.shape.get(axis, 1) > 1 for axis in self.runtime.mesh_axes("sequence")))
+            or (self.noise is not None and self.noise.active)
+            or any(kind and kind.limit and kind.limit < length for kind in self.spec.rotaries)
+            or not all(getattr(spec, "causal", True) for spec in specs)
+            or not all(map(reads_distinct, [self, *self.layers.runs]))
+        )
 
     @property
     def mixers(self) -> list[Any]:
@@ -203,6 +229,7 @@ class Decoder(nnx.Module):
         where = where if extras.ahead is None else where._replace(ahead=extras.ahead)
         if spec.learned_positions:
             x += self.embed_positions(jnp.where(where.real, positions, 0))
+        x, ids = jax.tree.map(where.sharing.pick, (x, extras.ids))
         x = self.runtime.constrain(self.dropout(x), "batch", "sequence")
         kinds = list(dict.fromkeys(spec.rotaries))
         widest = max(len(kind.frequencies) if kind else 0 for kind in kinds)
@@ -217,7 +244,7 @@ class Decoder(nnx.Module):
                 "state": state and state[index],
                 **own,
             }
-            for index, (rotary, own) in enumerate(zip(spec.rotaries, self.layer_inputs(x, extras.ids), strict=True))
+            for index, (rotary, own) in enumerate(zip(spec.rotaries, self.layer_inputs(x, ids), strict=True))
         ]
         shared = Shared(_rotary_tables(kinds, widest, positions, extents, where), extras.added)
         run = functools.partial(self.layers, per_layer=per_layer, scan=state is None)

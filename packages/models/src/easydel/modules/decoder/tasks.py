@@ -33,6 +33,10 @@ class DecoderModule(EasyDeLBaseModule):
         super().__init__(config, runtime)
         self.model = config.decoder_spec().build(runtime)
 
+    def shares_prefixes(self, length: int) -> bool:
+        """Whether it takes `distinct` and `source` for rows of `length`, and then computes only those tokens."""
+        return self.model.shares_prefixes(length)
+
     def _table(self, droppable: tuple[str, ...], **changes: Any) -> WeightTable:
         table = self.config.weight_table
         return replace(table, droppable=table.droppable + _NOT_WEIGHTS + droppable, **changes)

@@ -24,6 +24,8 @@ class SideBySideSpec:
 
 
 class SideBySide(Mixer):
+    reads_distinct = True
+
     def __init__(self, spec: SideBySideSpec, width: int, runtime: Runtime) -> None:
         self.spec = spec
         self.self_attn = spec.attention.build(width, runtime)

@@ -85,6 +85,7 @@ class Gemma4LayerSpec(LayerSpec):
 
 class Gemma4Layer(DecoderLayer):
     spec: Gemma4LayerSpec
+    reads_distinct = True
 
     def __init__(self, spec: Gemma4LayerSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, width, runtime)
@@ -117,6 +118,7 @@ class PerLayerEmbeddings(Decoder):
     """A layer's own embedding of a token is the sum of a table's row and a projection of the common embedding."""
 
     spec: PerLayerEmbeddingsSpec
+    reads_distinct = True
 
     def __init__(self, spec: PerLayerEmbeddingsSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)

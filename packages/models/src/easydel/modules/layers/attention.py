@@ -18,6 +18,7 @@ from easydel.infra.base_module.shapes import Heads, Hidden, Ids
 from .mixer import Mixer, Where
 from .norms import NormSpec
 from .rotary import Angles, rotate
+from .sharing import Sharing
 from .state import InPages, KeyValues, Offset, PagedState
 
 Source = Float[Array, "batch keys embed"]
@@ -34,6 +35,7 @@ class Scope(NamedTuple):
     bias: Float[Array, "#batch #heads #queries #keys"] | None = None
     offset: Offset | None = None  # where in a cache the queries are written; None leaves the cache as it is
     ahead: Ids | None = None  # how many later tokens each query of a causal layer sees too
+    sharing: Sharing = Sharing()  # The input and output have the distinct tokens; all else is in the plain layout.
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,8 @@ class BaseAttention(Mixer):
         gain: Gain = None,
     ) -> tuple[Hidden, KeyValues]:
         """Returns the output, and the keys and values that were attended to. `gain` multiplies the scores."""
-        q, k, v = self.project(x, x if memory is None else memory, angles)
+        angles = jax.tree.map(scope.sharing.pick, angles)
+        q, k, v = map(scope.sharing.spread, self.project(x, x if memory is None else memory, angles))
         dtype = self.runtime.attn_dtype or self.runtime.dtype
         k, v = checkpoint_name(k.astype(dtype), "attn_key"), checkpoint_name(v.astype(dtype), "attn_value")
         seen = KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2))
@@ -135,7 +138,8 @@ class BaseAttention(Mixer):
         else:
             k, v = (part.swapaxes(1, 2) for part in seen)
             context = self._fused(q, k, v, scope)  # which names its result "attn_context"
-        return checkpoint_name(self.o_proj(_gated(context, gate).reshape(*q.shape[:2], -1)), "attn_output")
+        context = scope.sharing.pick(_gated(context, gate).reshape(*q.shape[:2], -1))
+        return checkpoint_name(self.o_proj(context), "attn_output")
 
     def _attend_in_pages(self, x: Hidden, state: InPages, where: Where) -> tuple[Heads, InPages]:
         return self._paged(*self.project(x, x, where.angles), state, where)
@@ -221,7 +225,7 @@ def _scope(spec: Any, where: Where, cached: bool) -> Scope:
     scope = Scope(None if cached else where.segment_ids, where.kv_segment_ids, where.window, offset=where.offset)
     if not isinstance(spec, AttentionSpec):
         return scope
-    scope = scope._replace(ahead=where.ahead if spec.looks_ahead else None)
+    scope = scope._replace(ahead=where.ahead if spec.looks_ahead else None, sharing=where.sharing)
     if spec.chunk and cached:
         return scope._replace(window=where.positions[:, None, :, None] % spec.chunk + 1)
     if spec.chunk and spec.chunk < where.positions.shape[1]:
@@ -259,6 +263,8 @@ def _visible(scope: Scope, queries: int, keys: int, causal: bool) -> Bool[Array,
 
 
 class Attention(BaseAttention):
+    reads_distinct = True
+
     def __init__(self, spec: AttentionSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, width, spec.head_dim, runtime)
         q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
@@ -300,6 +306,8 @@ class Attention(BaseAttention):
 class BorrowingAttention(BaseAttention):
     """It keeps nothing. The state that `extend` gets is another layer's, which already has these tokens."""
 
+    reads_distinct = True
+
     def __init__(self, spec: AttentionSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, width, spec.head_dim, runtime)
         self.state = ()
@@ -315,6 +323,7 @@ class BorrowingAttention(BaseAttention):
         spec, cached = self.spec, where.offset is not None
         q = self.q_proj(x).reshape(*x.shape[:2], spec.heads, -1)
         q = self.q_norm(q) if spec.qk_norm else q
+        q = where.sharing.spread(q)
         q = q if where.angles is None else rotate(q, where.angles, spec.interleaved)
         if isinstance(state, InPages):
             return self.o_proj(self._read_pages(q, state, where).reshape(*x.shape[:-1], -1)), ()

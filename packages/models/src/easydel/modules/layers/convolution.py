@@ -105,6 +105,8 @@ class ShortConvSpec:
 
 
 class ShortConv(Mixer):
+    reads_distinct = True
+
     def __init__(self, spec: ShortConvSpec, width: int, runtime: Runtime) -> None:
         self.in_proj = Linear(width, 3 * width, runtime, bias=spec.bias, axes=("embed", "heads"))
         self.conv = Convolution(width, spec.taps, runtime, spec.bias)
@@ -113,8 +115,8 @@ class ShortConv(Mixer):
 
     def extend(self, x: Hidden, state: Recent, where: Where) -> tuple[Hidden, Recent]:
         before, after, x = jnp.split(self.in_proj(x), 3, -1)
-        y, state = self.conv(before * x, state, where)
-        return self.out_proj(after * y), state
+        y, state = self.conv(where.sharing.spread(before * x), state, where)
+        return self.out_proj(after * where.sharing.pick(y)), state
 
     def mixing_flops(self, length: int) -> int:
         return self.conv.flops

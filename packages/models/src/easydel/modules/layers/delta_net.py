@@ -35,6 +35,7 @@ class DeltaNetSpec:
 
 class DeltaNet(RecurrentMixer):
     spec: DeltaNetSpec
+    reads_distinct = True
 
     def __init__(self, spec: DeltaNetSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
@@ -51,8 +52,9 @@ class DeltaNet(RecurrentMixer):
         self.out_proj = Linear(values, width, runtime, axes=("heads", "embed"))
 
     def extend(self, x: Hidden, state: State, where: Where) -> tuple[Hidden, State]:
-        spec, rows = self.spec, x.shape[:2]
         qkv, gate, beta, dt = self._project(x)
+        qkv, beta, dt = map(where.sharing.spread, (qkv, beta, dt))
+        spec, rows = self.spec, qkv.shape[:2]
         qkv, recent = self.convolved(qkv, state[0], where)
         q, k, v = jnp.split(qkv, [self.key_width, 2 * self.key_width], -1)
         y, memory = kernels.gated_delta_rule(
@@ -63,7 +65,7 @@ class DeltaNet(RecurrentMixer):
             jax.nn.sigmoid(beta.astype(jnp.float32)),
             **self.scan_options(state[1], where),
         )
-        y = self.norm(y).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        y = self.norm(where.sharing.pick(y)).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         return checkpoint_name(self.out_proj(y), "attn_output"), (recent, memory)
 
     def mixing_flops(self, length: int) -> int:

@@ -162,8 +162,9 @@ class MixtureOfExperts(flops.Counted):
 
 
 def load_of(chosen: Chosen, probabilities: Float[Array, "batch length experts"], real: Real) -> Load:
-    choices = jax.nn.one_hot(chosen, probabilities.shape[-1]).sum(-2)
-    return jnp.where(real[..., None], jnp.stack([choices, probabilities]), 0).sum((1, 2)) / jnp.maximum(real.sum(), 1)
+    """`real` may also count the tokens that each one stands for."""
+    choices, counts = jax.nn.one_hot(chosen, probabilities.shape[-1]).sum(-2), real[..., None]
+    return jnp.where(counts, counts * jnp.stack([choices, probabilities]), 0).sum((1, 2)) / jnp.maximum(real.sum(), 1)
 
 
 def _names(axes: Any) -> tuple[str, ...]:

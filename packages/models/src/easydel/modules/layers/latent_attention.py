@@ -31,6 +31,7 @@ class LatentAttentionSpec(AttentionSpec):
 
 class LatentAttention(BaseAttention):
     spec: LatentAttentionSpec
+    reads_distinct = True
 
     def __init__(self, spec: LatentAttentionSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, width, spec.value_dim, runtime)

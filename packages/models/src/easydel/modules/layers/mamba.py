@@ -69,6 +69,7 @@ class GroupedNorm(nnx.Module):
 
 class Mamba2(RecurrentMixer):
     spec: Mamba2Spec
+    reads_distinct = True
 
     def __init__(self, spec: Mamba2Spec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, runtime, spec.conv_bias)
@@ -81,17 +82,18 @@ class Mamba2(RecurrentMixer):
         self.out_proj.adaptable = spec.adapts_output
 
     def extend(self, x: Hidden, state: State, where: Where) -> tuple[Hidden, State]:
-        spec, rows, projected = self.spec, x.shape[:2], self.in_proj(x)
+        spec, projected = self.spec, self.in_proj(x)
         if spec.gains:
             gains = jnp.asarray(np.repeat(spec.gains, self.widths), jnp.float32)
             projected = (projected * gains).astype(projected.dtype)
         gate, xbc, dt = jnp.split(projected, [self.value_width, sum(self.widths[:-1])], -1)
-        xbc, recent = self.convolved(xbc, state[0], where)
+        xbc, dt = map(where.sharing.spread, (xbc, dt))
+        rows, (xbc, recent) = xbc.shape[:2], self.convolved(xbc, state[0], where)
         x, b, c = jnp.split(xbc, np.cumsum(self.widths[1:3]), -1)
         x, b, c = x.reshape(*rows, spec.heads, -1), b.reshape(*rows, spec.groups, -1), c.reshape(*rows, spec.groups, -1)
         dt = self.steps(dt).clip(*spec.step_limits)
         y, memory = kernels.mamba2_scan(x, dt, self.rates, b, c, **self.scan_options(state[1], where))
-        y = (y + x * self.D[...].astype(jnp.float32)[:, None]).reshape(gate.shape)
+        y = where.sharing.pick(y + x * self.D[...].astype(jnp.float32)[:, None]).reshape(gate.shape)
         gate = jax.nn.silu(gate.astype(jnp.float32))
         y = self.norm(y * gate) if spec.norm == "after_gate" else (self.norm(y) if spec.norm else y) * gate
         return checkpoint_name(self.out_proj(y), "attn_output"), (recent, memory)

@@ -11,6 +11,7 @@ from easydel.infra.base_module.runtime import Runtime
 from easydel.infra.base_module.shapes import Hidden, Ids, PerSequence, Real
 
 from .rotary import Angles
+from .sharing import Sharing
 from .state import FixedState, Offset, PagedState
 
 
@@ -28,6 +29,7 @@ class Where(NamedTuple):
     # For rotary scalings that depend on it: the length of each token's sequence. None is what the row has reached.
     lengths: Ids | None = None
     ahead: Ids | None = None  # how many later tokens each one sees too, as within an image
+    sharing: Sharing = Sharing()  # A mixer that `reads_distinct` gets and gives only those tokens. The rest is plain.
 
     @classmethod
     def after(cls, held: PerSequence, counts: PerSequence, length: int) -> Self:

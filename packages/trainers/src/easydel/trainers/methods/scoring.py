@@ -7,7 +7,7 @@ import numpy as np
 
 from easydel.infra.base_module import GenerativeModule
 from easydel.kernels import token_logprobs
-from easydel.modules.decoder.tasks import Logits
+from easydel.modules.decoder.tasks import DecoderModule, Logits
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch
 
@@ -27,9 +27,18 @@ def flat_rows(batch: Batch) -> dict[str, jax.Array]:
     return {key: batch[key].reshape(-1, batch[key].shape[-1]) for key in ("input_ids", "segment_ids")}
 
 
+def shared_rows(model: object, batch: Batch) -> dict[str, jax.Array]:
+    """`flat_rows`, with the batch's `distinct` and `source` if the model can use them."""
+    rows = flat_rows(batch)
+    shares = (
+        "source" in batch and isinstance(model, DecoderModule) and model.shares_prefixes(rows["input_ids"].shape[1])
+    )
+    return rows | {key: batch[key].reshape(-1, batch[key].shape[-1]) for key in ("distinct", "source") if shares}
+
+
 def score(model: GenerativeModule, batch: Batch, temperature: float = 1.0) -> Scores:
     """The log-probability of each of the batch's `targets`."""
-    features = model.features(**flat_rows(batch))
+    features = model.features(**shared_rows(model, batch))
     targets = batch["targets"]
     hidden, softcap = features.hidden, features.softcap
     if temperature != 1:
