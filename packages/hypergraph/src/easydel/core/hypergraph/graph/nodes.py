@@ -28,6 +28,7 @@ class Scope:
     micro_batch: Any = 0
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     readers: list[str] = dataclasses.field(default_factory=list)
+    step_data: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # by micro-batch, then by dataset
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.nodes:
@@ -146,6 +147,15 @@ class Node:
     def key(self) -> jax.Array:
         """A random key that depends on the seed, the step, the micro-batch and this node's name alone."""
         return self._scope().key(self.graph_link.uid.split("/")[1])
+
+    @provided
+    def micro_batch(self) -> Any:
+        """The number of this micro-batch in its step, from 0."""
+        return self._scope().micro_batch
+
+    def over_step(self, dataset: str) -> list[Any]:
+        """For a host node that feeds the step: that dataset's batch in each of the step's micro-batches."""
+        return [batches[dataset] for batches in self._scope().step_data]
 
     def forward(self) -> Any:
         """This node's output: of this step during one, else of the last."""

@@ -94,9 +94,10 @@ class BoundGraph:
         self._start = {node: node.position_for_undo(self.task.mode) for node in self.egraph.datasets.values()}
         micro_batches = self._take()
         edges = self.egraph.edges
+        data = [{name: batch.value for name, batch in taken.items()} for taken in micro_batches]
         scopes = [
-            Scope(self.nodes, self._before, edges, clock, index, {name: batch.value for name, batch in taken.items()})
-            for index, taken in enumerate(micro_batches)
+            Scope(self.nodes, self._before, edges, clock, index, dict(values), step_data=data)
+            for index, values in enumerate(data)
         ]
         wholes = [any(batch.whole for batch in taken.values()) for taken in micro_batches]
         report, outputs = self._run_compiled(scopes, wholes, clock) if self.step else (Report(), {})
