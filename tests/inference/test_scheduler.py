@@ -16,9 +16,9 @@ class Simulation:
     def __init__(self, windows, pages=None, page_size=4, seqs=4, length=96):
         layout = Layout(length, seqs, page_size, tile=4, max_tiles=3, prefix_caching=True)
         self.layout = layout.with_pages(dict.fromkeys(windows, 1), 10**9, pages)
-        self.scheduler, self.cache, self.tokens_read = Scheduler(self.layout, self.copy), {}, 0
+        self.scheduler, self.cache, self.tokens_read = Scheduler(self.layout, self), {}, 0
 
-    def copy(self, pool, source, target):
+    def copy_page(self, pool, source, target):
         for place in range(self.layout.page_size):
             self.cache[pool, target, place] = self.cache.get((pool, source, place))
 
@@ -26,6 +26,12 @@ class Simulation:
         request = Request(ids, Context(), SamplingParams(), None)
         self.scheduler.waiting.append(sample := Sample(request, 0, 0, new, (), TextStream(None, [], (), False), None))
         return sample
+
+    def add_group(self, ids, new, count):
+        request = Request(ids, Context(), SamplingParams(n=count), None)
+        samples = [Sample(request, n, 0, new, (), TextStream(None, [], (), False), None) for n in range(count)]
+        self.scheduler.waiting += samples
+        return samples
 
     def run(self, chunks):
         """Writes the chunks, then checks all that they would attend to."""
@@ -45,9 +51,10 @@ class Simulation:
     def step(self):
         self.scheduler.admit()
         self.run(self.scheduler.prompt_chunks())
+        self.scheduler.admit()
         self.run(chunks := self.scheduler.next_tokens())
         for sample, _, _ in chunks:
-            if sample.accept(sum(sample.tokens) % 3, None).finish_reason:
+            if sample.accept((sum(sample.tokens) + sample.index) % 3, None).finish_reason:
                 self.scheduler.remove(sample)
 
     def finish(self):
@@ -67,7 +74,7 @@ def test_random_traffic_in_the_least_memory_reads_the_right_keys_and_returns_eve
     for _ in range(60):
         shared = draw.choice(samples[-4:]).tokens[: draw.randrange(60)].tolist() if samples else []
         ids = shared + draw.choices(range(3), k=draw.randrange(1, 12))
-        samples.append(simulation.add(ids, draw.randrange(1, 97 - len(ids))))
+        samples += simulation.add_group(ids, draw.randrange(1, 97 - len(ids)), draw.choice([1, 1, 1, 3]))
         for _ in range(draw.randrange(30)):
             simulation.step()
         if draw.random() < 0.2 and (live := [*scheduler.running, *scheduler.waiting]):
@@ -85,6 +92,26 @@ def test_a_prompt_that_several_samples_share_is_read_once():
         simulation.add(list(range(49)), 1)
     simulation.finish()
     assert simulation.tokens_read == 48 + 4
+
+
+@pytest.mark.parametrize("windows", [[None], [None, 5]], ids=str)
+def test_every_token_of_a_groups_prompt_is_read_once_and_all_groups_start_together(windows):
+    simulation = Simulation(windows, seqs=8)
+    samples = simulation.add_group([1] * 7, 3, 4) + simulation.add_group([2] * 4, 3, 4)
+    simulation.step()
+    assert [len(sample.tokens) - sample.prompt_length for sample in samples] == [1] * 8
+    simulation.finish()
+    assert simulation.tokens_read == 6 + 3 + 8 * 3
+
+
+def test_the_place_of_a_sample_that_ends_is_refilled_from_a_running_siblings_prompt():
+    simulation = Simulation([None], seqs=3)
+    first, *_ = simulation.add_group([1] * 7, 9, 4)
+    first.end = first.prompt_length + 2
+    for _ in range(3):
+        simulation.step()
+    assert [sample.index for sample in simulation.scheduler.running] == [1, 2, 3]
+    assert simulation.tokens_read == 6 + 3 * 3
 
 
 def test_a_window_keeps_only_the_pages_that_it_reaches():

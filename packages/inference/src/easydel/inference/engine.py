@@ -45,6 +45,8 @@ class eSurge:
     All methods may be called from any thread.
     """
 
+    _trains = False  # See `TrainingEngine`.
+
     def __init__(
         self,
         model: GenerativeModule | str | os.PathLike[str],
@@ -69,7 +71,7 @@ class eSurge:
             model, tokenizer, own_weights = opened.load(), tokenizer or opened.tokenizer, True
         if not isinstance(model, GenerativeModule):
             raise ValueError(f"A {type(model).__name__} writes no text.")
-        if model.mesh and model.mesh.is_multi_process:
+        if model.mesh and model.mesh.is_multi_process and not self._trains:
             raise ValueError("The engine runs in one process, and this model's mesh spans several.")
         self.tokenizer = _if_it_reads_text(tokenizer or model.load_tokenizer())
         self.max_model_len, self.max_num_seqs = _context_length(model, max_model_len), max_num_seqs
@@ -84,9 +86,10 @@ class eSurge:
             self._runner = PagedRunner(weights, layout, programs, hbm_utilization, num_pages)
         else:
             self._runner = SlotRunner(weights, layout, programs, hbm_utilization)
-        self._loop = Loop(self._runner, Sampler(model, self._runner.layout, programs))
-        saved = id_list(getattr(model.generation_config, "eos_token_id", None))
-        self._stop_ids = list(dict.fromkeys(saved + (self.tokenizer.stop_ids if self.tokenizer else [])))
+        saved = {} if self._trains else model.generation_config.to_dict()
+        self._loop = Loop(self._runner, Sampler(self._vocabulary, saved, self._runner.layout, programs))
+        ends = id_list(saved.get("eos_token_id"))
+        self._stop_ids = list(dict.fromkeys(ends + (self.tokenizer.stop_ids if self.tokenizer else [])))
         self._grammars = Grammars(self.tokenizer, self._vocabulary, self._stop_ids)
         if precompile:
             programs.compile()
@@ -221,7 +224,8 @@ class eSurge:
         before = ids if self._runner.layout.continues_prompt else []
 
         def sample(index: int) -> Sample:
-            text = TextStream(self.tokenizer, before, params.stops, not params.skip_special_tokens)
+            reader = self.tokenizer if params.detokenize else None
+            text = TextStream(reader, before, params.stops, not params.skip_special_tokens)
             return Sample(request, index, seed, limit, stop_ids, text, matcher and matcher.deep_copy())
 
         return request, [sample(index) for index in range(params.n)]

@@ -21,7 +21,7 @@ class Loop:
 
     def __init__(self, runner: PagedRunner | SlotRunner, sampler: Sampler) -> None:
         self._runner, self._sampler = runner, sampler
-        self.scheduler = Scheduler(runner.layout, getattr(runner, "copy_page", None))
+        self.scheduler = Scheduler(runner.layout, runner if isinstance(runner, PagedRunner) else None)
         self.failure: Exception | None = None
         self._lock = threading.Lock()  # for the next three
         self._arrived: list[Sample] = []
@@ -115,6 +115,7 @@ class Loop:
             if isinstance(runner, PagedRunner) and (chunks := scheduler.prompt_chunks()):
                 runner.prefill(chunks)
                 scheduler.advance(chunks)
+                scheduler.admit()  # The samples that waited for those prompts.
             drawn = None
             if chunks := scheduler.next_tokens():
                 drawn = self._sampler(*runner.decode(chunks, self._sampler.tokens))
@@ -124,7 +125,7 @@ class Loop:
 
     def _collect(self, following: Drawn | None) -> None:
         drawn, self._drawn = self._drawn, following
-        for sample, token, logprob in drawn.read() if drawn else ():
+        for sample, token, logprob, entropy in drawn.read() if drawn else ():
             sample.pending -= 1
             if sample.finished:
                 continue
@@ -134,6 +135,8 @@ class Loop:
                 )
             else:
                 self._generated_tokens += 1
+                if entropy is not None:
+                    sample.request.output.outputs[sample.index].entropies.append(entropy)
                 self._deliver(sample, sample.accept(token, logprob))
 
     def _end(self, samples: Iterable[Sample], reason: FinishReason) -> None:

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
+from jax.experimental import multihost_utils
 
 from easydel.infra.base_module import Runtime
 
@@ -13,6 +15,13 @@ _ON_A_CPU = 2 * 2**30  # Other programs need the memory too, and few cores can't
 
 def room_for_cache(runtime: Runtime, share: float, needed: int) -> int:
     """Bytes on each device, if weights and cache together take `share` of it. One sequence takes `needed`."""
+    room = _room(runtime, share, needed)
+    if runtime.mesh and runtime.mesh.is_multi_process:  # All must lay the cache out alike.
+        return int(multihost_utils.process_allgather(np.int32(room >> 10)).min()) << 10
+    return room
+
+
+def _room(runtime: Runtime, share: float, needed: int) -> int:
     devices = runtime.mesh.local_devices if runtime.mesh else jax.local_devices()[:1]
     if runtime.on_cpu:
         return min(int(share * psutil.virtual_memory().available) // len(devices), max(_ON_A_CPU, needed))

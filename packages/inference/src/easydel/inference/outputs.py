@@ -33,6 +33,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    entropies: list[float] = field(default_factory=list)  # one for each token, if they were asked for
 
 
 @dataclass

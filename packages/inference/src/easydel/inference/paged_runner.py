@@ -19,7 +19,7 @@ from . import steps
 from .layout import Layout, fitting
 from .memory import bytes_of, room_for_cache
 from .params import Prompt, SamplingParams
-from .programs import Programs, zeros
+from .programs import Programs, shapes_of, zeros
 from .requests import Context, Sample
 from .sampler import Rows
 from .scheduler import Chunk
@@ -91,6 +91,9 @@ class PagedRunner:
     def allocate(self) -> None:
         self._cache = zeros(self._cache)
 
+    def free(self) -> None:
+        self._cache = shapes_of(self._cache)
+
     def context(self, prompt: Prompt, params: SamplingParams) -> Context:
         """Runs the vision tower, which compiles for each new size of image."""
         model: Any = self.weights.model
@@ -126,6 +129,9 @@ class PagedRunner:
 
     def copy_page(self, pool: int, source: int, target: int) -> None:
         self._cache = self._programs["copy", pool](self._cache, np.array([source, target], np.int32))
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self._cache = self._programs["copy", "slot"](self._cache, np.array([source, target], np.int32))
 
     def prefill(self, chunks: Sequence[Chunk]) -> None:
         """A chunk with an image that is read both ways is a step of its own."""
@@ -174,9 +180,11 @@ class PagedRunner:
         if self._both_ways:
             batch = self._batch([], 1, width, both_ways=True)
             programs.declare(("prefill", "images"), steps.prefill, *state, batch, plan=plan, width=width)
-        for pool in range(len(layout.pools)) if layout.prefix_caching else ():
-            fixed = {"plan": plan, "pool": pool, "runtime": self._runtime}
-            programs.declare(("copy", pool), steps.copy_page, self._cache, np.zeros(2, np.int32), **fixed)
+        pair, fixed = np.zeros(2, np.int32), {"plan": plan, "runtime": self._runtime}
+        for pool in range(len(layout.pools)):
+            programs.declare(("copy", pool), steps.copy_page, self._cache, pair, pool=pool, **fixed)
+        if layout.recurrent:
+            programs.declare(("copy", "slot"), steps.copy_slot, self._cache, pair, **fixed)
         self._score = Scorer(self.weights, (width, self._width), plan, programs)
 
     def _batch(self, rows: Sequence[Chunk], size: int, length: int, both_ways: bool = False) -> Any:

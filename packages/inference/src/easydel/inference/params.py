@@ -62,6 +62,8 @@ class SamplingParams:
     last_token_alternatives: Sequence[int] = ()  # each is scored as if the prompt ended with it instead
     json_schema: Mapping[str, Any] | None = None
     skip_special_tokens: bool = True
+    detokenize: bool = True  # Without it a reply has ids and no text.
+    entropy: bool = False  # Report that of each step, at `temperature` and before any filter.
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -71,6 +73,8 @@ class SamplingParams:
             raise ValueError(f"stop and stop_token_ids may each have at most {MAX_STOPS} items")
         if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stops):
             raise ValueError(f"stop must hold texts of 1 to {MAX_STOP_LENGTH} characters")
+        if self.stops and not self.detokenize:
+            raise ValueError("stop needs a reply's text, so detokenize must be on")
         if len(self.logit_bias) > MAX_BIASES:
             raise ValueError(f"logit_bias may have at most {MAX_BIASES} tokens")
         for name in ("stop_token_ids", "logit_bias", "last_token_alternatives"):

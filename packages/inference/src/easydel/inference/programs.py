@@ -54,3 +54,12 @@ class Programs:
 
 def zeros(shapes: Any) -> Any:
     return jax.tree.map(lambda x: jax.numpy.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+
+
+def shapes_of(arrays: Any) -> Any:
+    """What `zeros` makes the like of."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_if_named(x.sharding)), arrays)
+
+
+def _if_named(sharding: Any) -> NamedSharding | None:
+    return sharding if isinstance(sharding, NamedSharding) else None

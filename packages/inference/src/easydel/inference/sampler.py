@@ -1,12 +1,11 @@
 """Gathers the settings of a batch's samples, and has the device draw their tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from easydel.infra.base_module import GenerativeModule
 from easydel.infra.base_module.generation.sampling import id_list
 
 from . import sampling
@@ -25,19 +24,22 @@ class Drawn(NamedTuple):
     rows: Rows
     tokens: jax.Array
     report: sampling.Report | None
+    entropies: jax.Array | None
 
-    def read(self) -> Iterator[tuple[Sample, int, Logprob | None]]:
+    def read(self) -> Iterator[tuple[Sample, int, Logprob | None, float | None]]:
+        entropies = [] if self.entropies is None else np.asarray(self.entropies).tolist()
         tokens, report = np.asarray(self.tokens).tolist(), jax.device_get(self.report)
         for row, (sample, token) in enumerate(zip(self.rows, tokens, strict=False)):
             if sample is not None:
-                count = sample.params.logprobs
-                yield sample, token, None if count is None else logprob(report, row, token, count)
+                count, entropy = sample.params.logprobs, entropies[row] if sample.params.entropy else None
+                yield sample, token, None if count is None else logprob(report, row, token, count), entropy
 
 
 class Sampler:
-    def __init__(self, model: GenerativeModule, layout: Layout, programs: Programs) -> None:
-        self._layout, self._programs, self._vocabulary = layout, programs, model.config.vocab_size
-        saved = model.generation_config.to_dict()
+    """`saved` is the model's generation config, which may ban tokens."""
+
+    def __init__(self, vocabulary: int, saved: Mapping[str, Any], layout: Layout, programs: Programs) -> None:
+        self._layout, self._programs, self._vocabulary = layout, programs, vocabulary
         self._banned = id_list(saved.get("suppress_tokens"))
         self._banned_first = self._banned + id_list(saved.get("begin_suppress_tokens"))
         self.tokens = zeros(programs.shape((layout.max_num_seqs,), np.int32))  # of the newest step
@@ -46,18 +48,21 @@ class Sampler:
             programs.declare(("adjust", size), sampling.adjust, logits, self._adjustments(rows))
             programs.declare(("draw", size), sampling.draw, logits, self._draws(rows), width=layout.max_num_seqs)
             programs.declare(("report", size), sampling.report, logits, self.tokens)
+            programs.declare(("entropy", size), sampling.entropy, logits, self._draws(rows))
 
     def __call__(self, logits: jax.Array, rows: Rows) -> Drawn:
         size, samples, adjusted, report = len(rows), list(filter(None, rows)), logits, None
         if self._banned_first or any(sample.needs_last_token or sample.params.logit_bias for sample in samples):
             adjusted = self._programs["adjust", size](logits, self._adjustments(rows))
-        self.tokens = self._programs["draw", size](adjusted, self._draws(rows))
+        self.tokens = self._programs["draw", size](adjusted, draws := self._draws(rows))
+        asked = any(sample.params.entropy for sample in samples)
+        entropies = self._programs["entropy", size](logits, draws) if asked else None
         if any(sample.params.logprobs is not None for sample in samples):
             report = self._programs["report", size](logits, self.tokens)
         for row, sample in enumerate(rows):
             if sample is not None:
                 sample.row, sample.pending = row, sample.pending + 1
-        return Drawn(rows, self.tokens, report)
+        return Drawn(rows, self.tokens, report, entropies)
 
     def _draws(self, rows: Rows) -> Any:
         settings, counters = np.zeros((4, len(rows)), np.float32), np.zeros((4, len(rows)), np.uint32)

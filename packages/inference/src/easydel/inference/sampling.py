@@ -78,6 +78,15 @@ def report(logits: Logits, tokens: Int[Array, " width"]) -> Report:
     return Report((jnp.take_along_axis(logits, tokens[: len(logits), None], -1) - total)[:, 0], ids, top - total)
 
 
+@jax.jit
+def entropy(logits: Logits, draws: Draws) -> PerRow:
+    temperature = draws.settings[0]
+    scaled = (logits - logits.max(-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)[:, None]
+    weights = jnp.exp(scaled)
+    total = weights.sum(-1)
+    return jnp.where(temperature > 0, jnp.log(total) - jnp.where(weights > 0, weights * scaled, 0).sum(-1) / total, 0)
+
+
 def _heaviest(
     weights: Logits, rows: Bool[Array, " rows"], suffice: Callable[[Bool[Array, "rows vocab"]], Bool[Array, " rows"]]
 ) -> Logits:

@@ -2,8 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .layout import Layout
 from .pages import PagePool
@@ -18,14 +17,21 @@ class Chunk(NamedTuple):
     stop: int
 
 
+class Copier(Protocol):
+    """A copy must run on the device before any later step does."""
+
+    def copy_page(self, pool: int, source: int, target: int) -> None: ...
+    def copy_slot(self, source: int, target: int) -> None: ...
+
+
 class Scheduler:
     """All of a prompt but its last token is read in chunks. That token is read by the step that draws the next.
 
-    `copy_page(pool, source, target)` must run on the device before any later step does.
+    One sample of a request reads its prompt. With a `copier`, the others go on from that one's pages and state.
     """
 
-    def __init__(self, layout: Layout, copy_page: Callable[[int, int, int], None] | None) -> None:
-        self.layout, self._copy_page = layout, copy_page
+    def __init__(self, layout: Layout, copier: Copier | None) -> None:
+        self.layout, self._copier = layout, copier
         self.pools = [PagePool(count, layout.page_size, window) for window, count in layout.pools]
         self.waiting: deque[Sample] = deque()
         self.running: list[Sample] = []
@@ -34,9 +40,17 @@ class Scheduler:
 
     def admit(self) -> list[Sample]:
         """Starts the waiting samples that there is room for, and returns them."""
-        admitted = []
-        while self.waiting and self._slots and self._start(self.waiting[0]):
-            admitted.append(self.waiting.popleft())
+        admitted: list[Sample] = []
+        passed: list[Sample] = []  # Each keeps its turn and a slot, while its prompt is read for it.
+        while self.waiting and len(self._slots) > len(passed):
+            sibling = self._sibling(sample := self.waiting[0])
+            if sibling and sibling.read < sample.length - 1:
+                passed.append(self.waiting.popleft())
+            elif self._start(sample, sibling):
+                admitted.append(self.waiting.popleft())
+            else:
+                break
+        self.waiting.extendleft(reversed(passed))
         return admitted
 
     def prompt_chunks(self) -> list[Chunk]:
@@ -88,10 +102,33 @@ class Scheduler:
         heapq.heappush(self._slots, sample.slot)
         sample.slot, sample.read, sample.tables = -1, 0, []
 
-    def _start(self, sample: Sample) -> bool:
+    def _sibling(self, sample: Sample) -> Sample | None:
+        """A running sample of the same request that has, or is about to have, all that its prompt leaves."""
+        length = sample.length - 1
+        if not (self._copier and length and sample.params.n > 1 and sample.length == sample.prompt_length):
+            return None
+        for other in reversed(self.running):
+            if other.request is not sample.request or other.span != sample.span:
+                continue
+            if other.length == sample.length:
+                return other
+            # It has gone on, which changes a fixed state and may give up a window's pages.
+            if not self.layout.recurrent and other.read >= length and all(map(all, self._pages_of(other, length))):
+                return other
+        return None
+
+    def _pages_of(self, sample: Sample, length: int) -> list[list[int]]:
+        """Those that it had after `length` tokens. One that has since left its window is 0."""
+        pairs = zip(self.pools, sample.tables, strict=True)
+        return [[table[place] for place in pool.live(length, length)] for pool, table in pairs]
+
+    def _start(self, sample: Sample, sibling: Sample | None) -> bool:
         layout, size = self.layout, self.layout.page_size
         usable = (sample.request.unscored if sample.request.needs_scores else sample.length) - 1
-        length, found = self._cached(sample, usable)
+        if sibling:
+            length, found = sample.length - 1, self._pages_of(sibling, sample.length - 1)
+        else:
+            length, found = self._cached(sample, usable)
         if length + layout.block <= usable and self._is_coming(sample, length // layout.block):
             return False
         for index, (pool, pages) in enumerate(zip(self.pools, found, strict=True)):
@@ -105,13 +142,15 @@ class Scheduler:
             for page in shared:
                 pool.hold(page)
             sample.tables.append([0] * pool.live(length, length).start + shared)
-            if length % size and self._copy_page:  # The sample will write to its last page, so that must be its own.
+            if length % size and self._copier:  # The sample will write to its last page, so that must be its own.
                 sample.tables[-1].append(pool.take())
-                self._copy_page(index, pages[-1], sample.tables[-1][-1])
+                self._copier.copy_page(index, pages[-1], sample.tables[-1][-1])
         if sample.index == 0 and len(sample.tokens) == sample.prompt_length and not sample.request.output.cached_tokens:
             sample.request.output.cached_tokens = length
             self.cached_tokens += length
         sample.slot, sample.read = heapq.heappop(self._slots), length
+        if sibling and self._copier and layout.recurrent:
+            self._copier.copy_slot(sibling.slot, sample.slot)
         sample.remembered = length // size * size // layout.block
         self.running.append(sample)
         return True

@@ -16,7 +16,7 @@ from easydel.modules.encoder_decoder import EncoderDecoder
 from .layout import Layout, fitting
 from .memory import bytes_of, room_for_cache
 from .params import Prompt, SamplingParams
-from .programs import Programs, zeros
+from .programs import Programs, shapes_of, zeros
 from .requests import Context, Sample
 from .sampler import Rows
 from .scheduler import Chunk
@@ -50,6 +50,9 @@ class SlotRunner:
 
     def allocate(self) -> None:
         self._slots = zeros(self._slots)
+
+    def free(self) -> None:
+        self._slots = shapes_of(self._slots)
 
     def context(self, prompt: Prompt, params: SamplingParams) -> Context:
         name = type(self.weights.model).__name__

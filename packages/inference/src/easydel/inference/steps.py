@@ -1,6 +1,7 @@
 """What the device does with a paged cache. The cache is donated, so each step writes to it in place."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,11 +69,12 @@ def score(weights: Any, hidden: Float[Array, "width embed"], asked: Int[Array, "
 
 @functools.partial(jax.jit, static_argnames=("plan", "pool", "runtime"), donate_argnames="cache")
 def copy_page(cache: Any, pair: Int[Array, " 2"], plan: Plan, pool: int, runtime: Runtime) -> Any:
-    def copied(x: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(x, jax.lax.dynamic_index_in_dim(x, pair[0]), pair[1], 0)
+    return _copied(cache, pair, plan, runtime, lambda declared, at: isinstance(declared, PagedState) and at == pool)
 
-    layers = [jax.tree.map(copied, own) if at == pool else own for own, at in zip(cache, plan.pools, strict=True)]
-    return _placed(tuple(layers), plan, runtime)
+
+@functools.partial(jax.jit, static_argnames=("plan", "runtime"), donate_argnames="cache")
+def copy_slot(cache: Any, pair: Int[Array, " 2"], plan: Plan, runtime: Runtime) -> Any:
+    return _copied(cache, pair, plan, runtime, lambda declared, _: isinstance(declared, FixedState))
 
 
 def axes(declared: PagedState | FixedState) -> tuple[str | None, ...]:
@@ -88,6 +90,19 @@ def _logits(model: Any, hidden: Float[Array, "rows embed"]) -> Float[Array, "row
     else:
         logits = einsum_float32("re,ve->rv", head.hidden, head.weight, runtime.precision)
     return head.capped(runtime.constrain(apart(runtime.constrain(logits, None, "vocab"))))
+
+
+def _copied(cache: Any, pair: Int[Array, " 2"], plan: Plan, runtime: Runtime, chosen: Callable[..., bool]) -> Any:
+    """With one index copied to another, in the parts that `chosen(declared, pool)` picks."""
+
+    def row(x: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_index_in_dim(x, jax.lax.dynamic_index_in_dim(x, pair[0]), pair[1], 0)
+
+    def part(pool: int | None, declared: PagedState | FixedState, own: Any) -> Any:
+        return jax.tree.map(row, own) if chosen(declared, pool) else own
+
+    layers = zip(plan.pools, plan.states, cache, strict=True)
+    return _placed(tuple(jax.tree.map(functools.partial(part, at), *trees) for at, *trees in layers), plan, runtime)
 
 
 def _placed(cache: Any, plan: Plan, runtime: Runtime) -> Any:

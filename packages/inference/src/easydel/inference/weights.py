@@ -10,6 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from easydel.infra.base_module import GenerativeModule
 from easydel.infra.base_module.generation.views import for_inference, unstacked
 
+from .programs import shapes_of
+
 
 class Weights:
     """The model's own arrays, with no copy. They are a flat list, since flattening a model takes milliseconds.
@@ -24,6 +26,12 @@ class Weights:
             self.model = _split(self.model)
         self.arrays = jax.tree.leaves(self.model)
         self.structure: Any = jax.tree.structure(self.model)
+
+    def let_go(self) -> None:
+        """Keeps only the shapes, so that a training step may overwrite the arrays."""
+        self.arrays = shapes_of(self.arrays)
+        self.model = jax.tree.unflatten(self.structure, self.arrays)
+        self._leases.clear()
 
 
 def assembled(structure: Any, arrays: list[jax.Array]) -> Any:
