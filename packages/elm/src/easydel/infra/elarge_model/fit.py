@@ -20,6 +20,7 @@ from .values import lookup
 _HEAD_COUNTS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _CONTEXT_LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _ROW_LENGTHS = ("trainer.max_length", "mixture.tokenization.max_length", "mixture.pack_seq_length")
+_PADDING = 0.01  # of a vocabulary
 
 
 def check_fit(inspection: Inspection, devices: int | None, models: bool) -> None:
@@ -79,9 +80,16 @@ def _part_problems(
         if task and (why := task_mismatch(settings, section, task.value)):
             yield Problem((section, "name_or_path"), f"{why}, which its config.json shows; set {section}.task")
         if vocabularies and section in ("reference_model", "teacher_model") and "model" in models:
-            ours, theirs = models["model"][1].get("vocab_size"), hf_config.get("vocab_size")
-            if ours != theirs:
+            ours, theirs = _vocabulary(models["model"][1]), _vocabulary(hf_config)
+            # The sizes of one family pad a tokenizer's ids differently. Training compares the tokenizers.
+            padded = section == "teacher_model" and ours and theirs and abs(ours - theirs) <= _PADDING * ours
+            if ours != theirs and not padded:
                 yield Problem((section,), f"has a vocabulary of {theirs} and model one of {ours}: they must share one")
+
+
+def _vocabulary(hf_config: Json) -> int | None:
+    inner = hf_config.get("text_config")
+    return _first(hf_config | (inner if isinstance(inner, dict) else {}), ("vocab_size",))
 
 
 def _check_model(inspection: Inspection, section: str, mesh: Mapping[str, int]) -> tuple[TaskType | None, Json] | None:

@@ -38,8 +38,10 @@ _KINDS = {
     "pairs": "text:Pairs",
     "unpaired": "text:Unpaired",
     "prompts": "text:Prompts",
+    "exchanges": "exchanges:Exchanges",
     "labelled": "tasks:Labelled",
     "seq2seq": "tasks:Seq2Seq",
+    "retrieval": "retrieval:Retrieval",
     "image_text": "tasks:ImageText",
     "vision_chat": "vision_chat:VisionChat",
 }
@@ -83,7 +85,7 @@ class Data:
 def data_kind(cfg: Settings | Json, task: TaskType | str) -> str:
     """The kind of batch that the config's method needs for a model of `task`."""
     settings = cfg if isinstance(cfg, Settings) else inspect_config(cfg).settings  # A mapping may be partial.
-    return settings.trainer.method_traits.kind or task_kind(TaskType(task))
+    return settings.trainer.batch_kind() or task_kind(TaskType(task))
 
 
 def task_kind(task: TaskType) -> str:
@@ -106,7 +108,9 @@ def make_kind(settings: Settings, tokenizer: Tokenizer, name: str, hf_config: Js
     rules = settings.mixture.rules or RULES
     limits = Limits(*lengths, trainer.assistant_only_loss, rules, trainer.method_traits.scores and rules > 1)
     place = (_STREAMED_KINDS if settings.mixture.streaming else _KINDS)[name]
-    return pkgutil.resolve_name(f"{__package__}.kinds.{place}")(tokenizer, limits, hf_config)
+    kind = pkgutil.resolve_name(f"{__package__}.kinds.{place}")(tokenizer, limits, hf_config)
+    kind.configure(settings)
+    return kind
 
 
 @cache
@@ -134,6 +138,7 @@ def load_store(settings: Settings, kind: Kind, source: Source) -> Store:
             asdict(kind.limits),
             kind.tokenizer.cache_key,
             kind.hf_config,
+            kind.cache_key,
             mixture.skip_broken_rows,
         ]
     )
@@ -228,6 +233,7 @@ def prepare_data(cfg: Settings | Json, tokenizer: Tokenizer, kind: str, hf_confi
         "max_length": layout.kind.max_length,
         "shuffle_seed": layout.seed,
         "labels": layout.kind.label_names and digest(layout.kind.label_names),
+        **layout.kind.recorded,
     }
     if mixture.eval_fraction and rules > 1:  # Rows that are spelt otherwise may give the same examples.
         fingerprint["held_out"] = hashlib.sha256(held[: starts[-1]].data).hexdigest()[:32]

@@ -19,6 +19,7 @@ from easydel.infra.base_module.lora.factors import IN_USE
 from easydel.infra.base_module.parallel.mesh import build_mesh
 from easydel.infra.elarge_model import Settings, build_model
 from easydel.infra.elarge_model.fit import check_batch
+from easydel.infra.elarge_model.methods.distillation import SampledSettings
 from easydel.infra.elarge_model.schema import TrainerSettings
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json
@@ -140,10 +141,11 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
         dump(text)
 
     *rows, length = batch["input_ids"].shape
-    sequences = round(math.prod(rows) * more_rows) * trainer.gradient_accumulation_steps
+    queries = rows[0] if "query_input_ids" in batch else 0
+    sequences = round((math.prod(rows) + queries) * more_rows) * trainer.gradient_accumulation_steps
     forward, backward = unquantized.row_flops(length)
     flops = forward + backward // (2 if method.kind == "unpaired" else 1)  # KTO's baseline has no backward pass.
-    if method.needs_guide:
+    if method.needs_guide and type(method).consult is not Method.consult:
         flops += forward if guide is None else guide.row_flops(length)[0]
     by_kind = _bytes_by_kind(step, judge, trainer.optimizer == "adamw_8bit")
     uncompiled = trainer.gradient_accumulation_steps - small.trainer.gradient_accumulation_steps
@@ -169,6 +171,8 @@ def _cut_down(settings: Settings, devices: int) -> Settings:
     trainer = settings.trainer
     length = max(trainer.max_length, (trainer.max_prompt_length or 0) + (trainer.max_completion_length or 0))
     tokens = length * (trainer.to_dict()["num_return_sequences"] if trainer.method_traits.kind == "prompts" else 1)
+    if isinstance(trainer, SampledSettings):
+        tokens = trainer.longest_row() * trainer.samples_per_prompt()
     if tokens > _MOST_TOKENS:
         raise ValueError(f"A prompt's samples come to {tokens:,} tokens, and a device takes {_MOST_TOKENS:,} at most.")
     rows = min(trainer.total_batch_size, devices * (_MOST_TOKENS // tokens))
@@ -241,10 +245,14 @@ def _shard_bytes(tree: Any, itemsize: int | None = None) -> int:
 
 def _longest_batch(kind: str, trainer: TrainerSettings, hf_config: Json) -> dict[str, jax.ShapeDtypeStruct]:
     rows, length = trainer.total_batch_size, trainer.max_length
-    if kind == "prompts":  # The step reads the sampled completions.
+    if isinstance(trainer, SampledSettings):
+        kind, rows, length = "tokens", rows * trainer.samples_per_prompt(), trainer.longest_row()
+    elif kind == "prompts":  # The step reads the sampled completions.
         rows *= trainer.to_dict()["num_return_sequences"]
         if trainer.max_prompt_length and trainer.max_completion_length:
             length = trainer.max_prompt_length + trainer.max_completion_length
+    elif kind == "retrieval":
+        return _retrieval_batch(trainer, min(length, hf_config.get("max_position_embeddings") or length))
     elif kind == "labelled":
         length = min(length, hf_config.get("max_position_embeddings") or length)
     ids, pairs = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((rows, length), (rows, 2, length)))
@@ -259,6 +267,18 @@ def _longest_batch(kind: str, trainer: TrainerSettings, hf_config: Json) -> dict
         "labelled": {"input_ids": ids, "attention_mask": ids, "labels": whole, "valid": real},
         "seq2seq": {"input_ids": ids, "attention_mask": ids, "labels": ids},
     }[kind]
+
+
+def _retrieval_batch(trainer: TrainerSettings, length: int) -> dict[str, jax.ShapeDtypeStruct]:
+    if (negatives := trainer.to_dict()["max_negatives"]) is None:
+        warn_once("This plan is for one hard negative a row. Set trainer.max_negatives to plan for another number.")
+    rows, slots = trainer.total_batch_size, 2 if negatives is None else 1 + negatives
+    widths = dict.fromkeys(("input_ids", "attention_mask", "pooled"), length) | {"keys": 2}
+    return {"valid": jax.ShapeDtypeStruct((rows,), np.float32)} | {
+        side + name: jax.ShapeDtypeStruct((*shape, width), np.int32)
+        for side, shape in (("query_", (rows,)), ("", (rows, slots)))
+        for name, width in widths.items()
+    }
 
 
 def _count(model: nnx.Module, which: nnx.filterlib.Filter) -> int:

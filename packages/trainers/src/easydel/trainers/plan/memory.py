@@ -12,6 +12,7 @@ import psutil
 from flax import nnx
 
 from easydel.infra.elarge_model import Settings
+from easydel.infra.elarge_model.methods.distillation import SampledSettings
 from easydel.infra.factory.hub import Json
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method
@@ -108,6 +109,8 @@ def _row(job: Job[Method]) -> tuple[int, int, int]:
         batch = split.batches(0, rows, trainer.gradient_accumulation_steps, (0, rows))[0]
         ids = batch.get("input_ids", np.empty((1, 1)))
         size = sum(getattr(array, "nbytes", 0) for array in batch.values())
+    if isinstance(trainer, SampledSettings):  # Samples may be short.
+        return trainer.samples_per_prompt(), ids.shape[-1], size
     if trainer.method_traits.kind == "prompts":
         completion = trainer.max_completion_length or trainer.max_length - (
             trainer.max_prompt_length or trainer.max_length // 2

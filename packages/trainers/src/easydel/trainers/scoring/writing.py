@@ -34,7 +34,7 @@ class Writer(Predictor):
         settings, self._subject = subject.settings, subject
         self._kind = kind = subject.kind(_QUESTIONS[task_kind(subject.task)])
         kind.options, kind.referenced = settings.eval, referenced
-        kind.field_is_prompt = settings.trainer.method_traits.kind == "prompts"
+        kind.field_is_prompt = settings.trainer.batch_kind() == "prompts"
         self._context = settings.esurge.max_model_len or subject.context
         self._new_tokens = settings.eval.max_new_tokens or _NEW_TOKENS
         self.reading = Reading(kind, rows, settings.mixture.skip_broken_rows, self._finish)

@@ -205,4 +205,8 @@ def load_guide(
         options |= {} if loaded is None else {"sharding": loaded.mesh}
         guide = cast(EasyDeLBaseModule, build_model(settings, source, **options))
     _grow(guide, _with_special_tokens(settings))
+    if section == "teacher_model":  # It must read and judge every id that the student can write.
+        size, own = (getattr(one.config, "text_config", one.config).vocab_size for one in (model, guide))
+        if size > own:
+            grow_vocabulary(guide, size)
     return guide

@@ -141,7 +141,7 @@ LACKING: dict[str, list[str]] = {
     key: values.split()
     for key, values in {
         "trainer.trainer_type": """
-            agentic_moshpit bco cpo embedding gfpo gkd gspo nash_md on_policy_distillation ppo rlvr sdpo seq_kd
+            agentic_moshpit bco cpo gfpo gspo nash_md ppo rlvr sdpo
             sparse_distillation xpo""",
     }.items()
 }
@@ -171,6 +171,7 @@ HINTS = {
     **dict.fromkeys(("bf16", "fp16", "torch_dtype"), "loader.dtype"),
     "micro_batch_size": "trainer.total_batch_size",
     "ref_model": "reference_model",
+    "teacher_model_name_or_path": "teacher_model.name_or_path",
     "sample_packing": "mixture.pack_tokens",
     "epochs": "trainer.num_train_epochs",
     "gradient_clipping": "trainer.clip_grad",

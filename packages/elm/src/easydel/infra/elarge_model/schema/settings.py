@@ -39,6 +39,10 @@ class MethodSettings(sections.TrainerSettings):
 
     method_traits: ClassVar[Traits] = Traits("", tasks=(), uses=None, takes_dict=True)
 
+    def batch_kind(self) -> str | None:
+        """The kind of batch, for a method whose settings decide it."""
+        return self.method_traits.kind
+
     def check_rules(self, settings: "Settings", found: Findings) -> None:
         """Records with `found.error(path, message)` what is wrong for this method. It reads no weights or data.
 

@@ -1,0 +1,112 @@
+"""The host node that has the student or the teacher reply to a step's prompts."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from easydel.infra.elarge_model.methods.distillation import SampledSettings
+from easydel.trainers.data import Tokenizer
+from easydel.trainers.data.kinds.arrays import token_rows
+from easydel.trainers.data.kinds.base import IGNORED, TARGET
+from easydel.trainers.job import Job
+from easydel.trainers.methods.base import Batch
+from easydel.trainers.methods.together import gathered
+from easydel.trainers.methods.writing import SamplingNode, Writer
+
+Author = Literal["student", "teacher"]
+
+_NODES = {"student": "*/model", "teacher": "*/guide"}
+_NARROWEST = 64
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+
+
+class Replies(SamplingNode):
+    """Gives rows of a prompt and a reply. A step's micro-batches are written together, and have one width."""
+
+    def __init__(
+        self,
+        job: Job[Any],
+        settings: SampledSettings,
+        author: Callable[[int | None], Author | None],
+        sampling: Sampling,
+        teachers_ends: Collection[int],
+    ) -> None:
+        super().__init__()
+        self.tokenizer, self.settings, self.author, self.sampling = job.tokenizer, settings, author, sampling
+        self.ends = {*job.tokenizer.stop_ids, *teachers_ends}
+        self.vocabulary = (job.hf_config.get("text_config") or job.hf_config)["vocab_size"]
+        at_once = settings.total_batch_size * settings.samples_per_prompt()
+        self.writers = {name: Writer(job, settings.longest_row(), at_once) for name in _NODES}
+        self._written: list[Batch] = []
+        self._evaluated = 0
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._evaluated = 0
+
+    def forward_impl(self, x: Any) -> Batch:
+        rows = x["data"]
+        if author := self.author(self.step if self.training else None):
+            if self.micro_batch == 0:
+                self._written = self._write(author, self.over_step("data"))
+            rows = self._written[self.micro_batch]
+        given = x["data"].get("segment_ids", x["data"].get("attention_mask"))
+        return {**rows, "added": [np.count_nonzero(rows["segment_ids"]) - np.count_nonzero(given)]}
+
+    def added_size(self, output: Batch) -> int:
+        return output["added"][0]
+
+    def _key(self) -> jax.Array:
+        """Every evaluation draws alike, so that only the weights tell two apart."""
+        if self.training:
+            return self.key
+        self._evaluated += 1
+        return jax.random.fold_in(jax.random.key(self.settings.seed), self._evaluated)
+
+    def _write(self, author: Author, batches: Sequence[Batch]) -> list[Batch]:
+        settings, longest = self.settings, self.settings.longest_row()
+        prompts = [one for batch in batches for one in prompts_of(batch) for _ in range(settings.samples_per_prompt())]
+        real = [prompt for prompt in prompts if prompt]
+        limits = [min(settings.longest_sample(), longest - len(prompt)) for prompt in real]
+        model, shard = self.graph[_NODES[author]].module, self.graph.data_shard
+        drawing = self.sampling._asdict() | {"stop_token_ids": sorted(self.ends)}
+        drawn = iter(self.writers[author].write(model, real, limits, self._key(), shard, **drawing))
+
+        def row(prompt: list[int]) -> np.ndarray:
+            reply = self._ended(next(drawn), author)
+            return np.concatenate([np.array(prompt, np.uint32), np.array(reply, np.uint32) | TARGET])
+
+        rows = [[row(prompt)] if prompt else [] for prompt in prompts]
+        needed = max(gathered(max((len(tokens) for one in rows for tokens in one), default=1)))
+        # Each width is a program to compile.
+        width, size = min(max(1 << (needed - 1).bit_length(), _NARROWEST), longest), len(rows) // len(batches)
+        return [token_rows(rows[at : at + size], width, self.tokenizer.pad_id) for at in range(0, len(rows), size)]
+
+    def _ended(self, reply: list[int], author: Author) -> list[int]:
+        """A sample stops at either model's end token. The teacher's is to end as the student's should."""
+        if author == "teacher" and reply[-1] in self.ends and reply[-1] not in self.tokenizer.stop_ids:
+            reply = [*reply[:-1], *_own_end(self.tokenizer)[:1]]
+        return list(takewhile(lambda token: token < self.vocabulary, reply))  # The teacher's may be padded further.
+
+
+def prompts_of(batch: Batch) -> list[list[int]]:
+    """Each row's ids before its reply, if it has one. Empty for a row that only pads the batch."""
+    if "targets" in batch:
+        has_target = batch["targets"] != IGNORED  # The first is at the prompt's last token.
+        asked = (has_target.cumsum(-1) - has_target == 0) & has_target.any(-1, keepdims=True)
+    else:
+        asked = batch["attention_mask"] > 0
+    return [ids[mask].tolist() for ids, mask in zip(batch["input_ids"], asked, strict=True)]
+
+
+def _own_end(tokenizer: Tokenizer) -> Sequence[int]:
+    closer = tokenizer.template().end_of_turn if tokenizer.has_template else None
+    return [token for token in tokenizer.stop_ids if tokenizer.backend.id_to_token(token) == closer] or tokenizer.eos

@@ -1,0 +1,49 @@
+"""What a teacher's tokenizer must have in common with its student's."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from easydel.trainers.data import Tokenizer, load_tokenizer
+from easydel.trainers.job import Job
+
+logger = logging.getLogger(__name__)
+
+_NAMED = 3
+
+
+def teacher_tokenizer(job: Job[Any]) -> Tokenizer:
+    """The teacher's own, only to compare: it is given the student's ids. If it has none, the student's."""
+    settings = job.resolved
+    assert settings.teacher_model
+    tokenizer = load_tokenizer(settings.teacher_model, settings.loader, settings.mixture.rules)
+    return tokenizer if any(path.name == "tokenizer.json" for path in tokenizer.sources) else job.tokenizer
+
+
+def mismatch(student: Tokenizer, teacher: Tokenizer) -> str | None:
+    """Why ids mean other text to the two. Added tokens are often renamed, and only draw a warning."""
+    ours, theirs = ({n: text for text, n in one.backend.get_vocab().items()} for one in (student, teacher))
+    added = {*student.backend.get_added_tokens_decoder(), *teacher.backend.get_added_tokens_decoder()}
+    other = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n) and n not in student.new_ids)
+
+    def listed(ids: list[int]) -> str:
+        some = (f"{n} is {ours.get(n)!r} to model and {theirs.get(n)!r} to teacher_model" for n in ids[:_NAMED])
+        return "; ".join(some) + (f"; and {len(ids) - _NAMED} more" if len(ids) > _NAMED else "")
+
+    if plain := [n for n in other if n not in added]:
+        return (
+            f"teacher_model has another tokenizer than model, so it would misread the student's ids: {listed(plain)}. "
+            "Choose a teacher of the same family, or have it write replies with `easydel predict` and train on those."
+        )
+    if other:
+        logger.warning("Some added tokens differ, and the teacher is given the student's ids: %s.", listed(other))
+    return None
+
+
+def warn_of_other_ends(student: Tokenizer, teachers_ends: Iterable[int]) -> None:
+    if names := [student.backend.id_to_token(n) for n in teachers_ends if n not in student.stop_ids]:
+        logger.warning(
+            "The teacher ends replies with %s, which the student will learn to write and doesn't stop at. Name the "
+            "teacher in model.tokenizer, or set model.special_tokens.eos_token.",
+            " or ".join(map(repr, names)),
+        )
