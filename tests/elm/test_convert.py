@@ -64,6 +64,22 @@ def test_llama_factorys_defaults(converted):
     }
 
 
+def test_trls_trainers_with_a_teacher(converted):
+    def outcome(keys, **options):
+        result = converted(TRL + "teacher_model_name_or_path: o/t\n" + keys, **options)
+        assert result.config["teacher_model"] == {"name_or_path": "o/t"}
+        return result.config["trainer"], [dotted(one.path) for one in result.unsupported]
+
+    trainer, unsupported = outcome("lmbda: 0.2\nbeta: 0.1\ntemperature: 0.5\nseq_kd: true\nmax_new_tokens: 9")
+    wanted = {"trainer_type": "gkd", "lmbda": 0.2, "beta": 0.1, "temperature": 0.5, "seq_kd": True, "max_new_tokens": 9}
+    assert trainer.items() >= (wanted | {"learning_rate": 2e-5}).items() and not unsupported
+    trainer, unsupported = outcome("")
+    wanted = {"trainer_type": "gkd", "lmbda": 1, "beta": 1, "temperature": 1, "max_completion_length": 512}
+    assert trainer.items() >= (wanted | {"max_length": 1536, "learning_rate": 1e-6}).items() and not unsupported
+    assert outcome("temperature: 2\ntop_k: 5")[1] == ["temperature", "top_k"]
+    assert not outcome("temperature: 2", method="gkd")[1]
+
+
 def test_trls_defaults(converted):
     lora = {"rank": 16, "alpha": 32, "dropout": 0.05, "target_modules": ["q_proj", "v_proj"]}
     assert converted(TRL + "use_peft: true").config == {

@@ -7,6 +7,7 @@ from easydel.infra.etils.terminal import Parser, say
 
 from .. import convert
 from ..convert.trl import RATES
+from ..convert.trl_teachers import METHODS
 from ..files import storage, writing
 from ..problems import dotted
 
@@ -19,7 +20,8 @@ def command(argv: list[str]) -> int:
     parser.add_argument("--force", action="store_true", help="replace OUT if it is there")
     parser.add_argument("--devices", type=int, metavar="N", help="how many it ran on, since their batch is for each")
     parser.add_argument("--from", dest="peer", type=str.lower, choices=convert.DIALECTS, help="unset: from its keys")
-    parser.add_argument("--method", choices=RATES, help="the command of TRL's that it is for; unset: worked out")
+    methods = *RATES, *METHODS
+    parser.add_argument("--method", choices=methods, help="the command of TRL's that it is for; unset: worked out")
     parser.add_argument("--table", action="store_true", help="print what becomes of each key")
     args = parser.parse_args(argv)
     if args.table:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ..problems import shown
-from . import arguments, data
+from . import arguments, data, trl_teachers
 from .arguments import adapts
 from .rules import (
     Dialect,
@@ -43,6 +43,8 @@ _REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward
 def guess_method(draft: Draft) -> str:
     """From keys that only one command has, then the file's name, then the columns of local data."""
     given = draft.given
+    if taught := trl_teachers.guess_method(draft):
+        return taught
     for name, marks in _MARKS.items():
         if given.keys() & marks:
             return name
@@ -68,8 +70,9 @@ def _first_row(draft: Draft) -> dict[str, Any]:
 
 
 def _begin(draft: Draft) -> None:
+    trl_teachers.begin(draft)
     given = draft.given
-    given.setdefault("learning_rate", RATES[draft.method])
+    given.setdefault("learning_rate", RATES.get(draft.method))
     given.setdefault("bf16", not draft.on("fp16"))
     given.setdefault("gradient_checkpointing", given.get("activation_checkpointing", True))
     if draft.method == "grpo":
@@ -301,6 +304,7 @@ RULES = (
     *(carry(name, f"trainer.{name}", when=method("kto")) for name in _MARKS["kto"]),
     carry("center_rewards_coefficient", "trainer.center_rewards_coefficient", when=method("reward")),
     *GRPO_RULES,
+    *trl_teachers.RULES,
     consulted("num_processes", "`--devices`"),
     *arguments.RULES,
     lacking("truncation_mode", "a long row keeps its start", "keep_start"),

@@ -104,5 +104,5 @@ class GKDSettings(SampledSettings):
 
     def check_rules(self, settings: Settings, found: Findings) -> None:
         super().check_rules(settings, found)
-        if self.beta > 1:
+        if found.sound("trainer.beta") and self.beta > 1:
             found.error("trainer.beta", f"gkd mixes two distributions by it, so it is at most 1; got {self.beta:g}")
