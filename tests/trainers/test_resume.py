@@ -19,6 +19,9 @@ METHODS = {
     "kto": (pairs(5), {}),
     "reward": (pairs(7), {}),
     "distillation": (tiny.chats(12), {}),
+    "gkd": (tiny.chats(7), {"max_new_tokens": 4}),
+    "on_policy_distillation": (PROMPTS, {"max_completion_length": 4}),
+    "seq_kd": (PROMPTS, {"max_completion_length": 4}),
     "grpo": (PROMPTS, {"reward_funcs": [{"type": "regex", "pattern": "[a-z]"}], "max_completion_length": 4}),
 }
 
@@ -29,7 +32,8 @@ def test_a_method_resumes_exactly(tmp_path, llama, method, monkeypatch):
     def run(name):
         rows, trainer = METHODS[method]
         trainer = trainer | {"trainer_type": method, "scheduler": "cosine"}
-        teacher = {"teacher_model": {"name_or_path": str(llama)}} if method == "distillation" else {}
+        taught = "teacher_model" in built_in_methods()[method].method_traits.uses
+        teacher = {"teacher_model": {"name_or_path": str(llama)}} if taught else {}
         return train(tiny.config(tmp_path / name, llama, rows, trainer=trainer, **teacher))
 
     def outcome(folder):

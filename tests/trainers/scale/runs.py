@@ -39,6 +39,15 @@ GRPO = {
     "beta": 0.1,
     "reward_funcs": [{"type": "regex", "pattern": "[a-z]"}],
 }
+_TEACHER = {"initializer_range": 0.2}
+GKD = {
+    "trainer_type": "gkd",
+    "rows": tiny.chats(40),
+    "mixture": {"eval_fraction": 9},
+    "max_training_steps": 4,
+    "max_new_tokens": 4,
+    "gradient_accumulation_steps": 2,
+}
 
 
 def mesh(dcn=None, partition_axis=None, **sizes):
@@ -57,6 +66,8 @@ def write_config(folder, model, rows=None, sharding=None, mixture=None, special_
     settings = {"total_batch_size": 8, "max_length": 136, "max_training_steps": STEPS, "learning_rate": 1e-3}
     sections = {"trainer": settings | trainer, "sharding": sharding or {}, "mixture": mixture or {}}
     sections["model"] = {"special_tokens": special_tokens}
+    if trainer.get("trainer_type") == "gkd":
+        sections["teacher_model"] = {"name_or_path": str(model), "from_scratch": True, "extra_kwargs": _TEACHER}
     config = tiny.config(folder, model, rows or tiny.chats(80), **sections)
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder / "config.json")

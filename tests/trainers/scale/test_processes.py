@@ -198,6 +198,15 @@ def test_two_processes_sample_and_score_as_one_does(tmp_path, models, alone):
     runs.assert_same_run(tmp_path / "run", alone("dense", **runs.GRPO).folder)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"seq_kd": True}], ids=["replies", "seq_kd"])
+def test_two_processes_distil_as_one_does(tmp_path, models, alone, more):
+    with launched(runs.write_config(tmp_path, models("dense"), **runs.GKD, **more), "--nproc-per-node", 2) as launcher:
+        finish(launcher)
+    runs.assert_same_run(tmp_path / "run", alone("dense", **runs.GKD, **more).folder)
+    assert {line["on_policy"] for line in tiny.metrics(tmp_path / "run")} == {0, 1}
+
+
 REWARD = """
 import os, jax
 
