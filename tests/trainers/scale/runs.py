@@ -48,6 +48,13 @@ GKD = {
     "max_new_tokens": 4,
     "gradient_accumulation_steps": 2,
 }
+EMBEDDING = {
+    "trainer_type": "embedding",
+    "rows": [{"query": f"{n}?", "pos": f"is {n % 23}", "neg": ["no" * (1 + n % 5)] * (n % 2)} for n in range(30)],
+    "mixture": {"eval_fraction": 9},
+    "max_training_steps": 4,
+    "gradient_accumulation_steps": 2,
+}
 
 
 def mesh(dcn=None, partition_axis=None, **sizes):

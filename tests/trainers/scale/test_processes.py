@@ -207,6 +207,13 @@ def test_two_processes_distil_as_one_does(tmp_path, models, alone, more):
     assert {line["on_policy"] for line in tiny.metrics(tmp_path / "run")} == {0, 1}
 
 
+@pytest.mark.slow
+def test_two_processes_share_their_negatives(tmp_path, models, alone):
+    with launched(runs.write_config(tmp_path, models("dense"), **runs.EMBEDDING), "--nproc-per-node", 2) as launcher:
+        finish(launcher)
+    runs.assert_same_run(tmp_path / "run", alone("dense", **runs.EMBEDDING).folder)
+
+
 REWARD = """
 import os, jax
 

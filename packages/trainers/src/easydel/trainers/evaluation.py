@@ -19,6 +19,7 @@ from easydel.trainers.run.fingerprint import check_same_model
 from easydel.trainers.run.folder import load_weights
 from easydel.trainers.scoring.metrics import Function
 from easydel.trainers.scoring.scorer import Loss, Scorer, output_of
+from easydel.trainers.scoring.search import Search
 from easydel.trainers.step.assembly import add_data, assemble
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,12 @@ def examine(exam: Exam, metrics: Sequence[str | Function] = ()) -> tuple[Json, l
     method, metrics = find_method(subject.settings, subject.task), [*subject.settings.eval.metrics, *metrics]
     if subject.settings.eval.pattern and "exact_match" not in metrics:
         raise ValueError("eval.pattern (--pattern) is for exact_match, which is not among the metrics.")
+    if method.kind == "retrieval":
+        if metrics:
+            raise ValueError("An embedding model takes no metric: its recall, MRR and nDCG are always reported.")
+        search, within_batches = Search(subject, rows), Loss(subject, rows, method)
+        model = exam.load()
+        return {"rows": search.reading.kept} | within_batches(model) | search(model).figures, []
     if method.kind == "pairs":
         if output_of(subject) is not Output.NUMBER or set(metrics) - set(method.metrics):
             raise ValueError("Rows of chosen and rejected give only the accuracy of a reward model, with one output.")

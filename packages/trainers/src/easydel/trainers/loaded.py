@@ -19,6 +19,7 @@ from easydel.infra.base_module import EasyDeLBaseModule, Runtime
 from easydel.infra.base_module.hf.export import reader, stored_tensors
 from easydel.infra.base_module.hf.source import Source
 from easydel.infra.base_module.hf.table import entries
+from easydel.infra.base_module.staging import write_files
 from easydel.infra.base_module.text.tokenizer import FILES
 from easydel.infra.elarge_model import Settings, build_model, check_training, materialize_base_config
 from easydel.infra.elarge_model.functions import PLACEHOLDER
@@ -28,6 +29,7 @@ from easydel.infra.factory.inference import infer_task
 from easydel.modules import lora
 from easydel.trainers.copies import making_copy
 from easydel.trainers.data import check_sources
+from easydel.trainers.data.kinds.recipe import Recipe
 from easydel.trainers.process import tell
 from easydel.trainers.run.pins import pin
 from easydel.trainers.shipping import export_folder
@@ -114,7 +116,14 @@ def put_on_record(settings: Settings, model: EasyDeLBaseModule, folder: Path) ->
     base, section = lora.without_adapter(model), declared_model(settings.model)
     name = None if PLACEHOLDER.fullmatch(section.name_or_path) else section.name_or_path
     if not (name and _is_named(base, settings, folder)):
-        copy = _keep(folder / "starting_model", _content(base), base.save_pretrained)
+        embeds = name and settings.trainer.method_traits.kind == "retrieval"
+        recipe = Recipe.of(settings).files() if embeds else {}
+
+        def write(to: Path) -> None:
+            base.save_pretrained(to)
+            write_files(to, recipe if jax.process_index() == 0 else {})
+
+        copy = _keep(folder / "starting_model", _content(base), write)
         tokenizer = section.tokenizer or (None if any((copy / file).exists() for file in FILES) else name)
         whole: dict[str, object] = {"revision": None, "from_scratch": False, "extra_kwargs": {}}
         section = section.model_copy(update={"name_or_path": str(copy), "tokenizer": tokenizer, **whole})

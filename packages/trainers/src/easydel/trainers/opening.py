@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,17 @@ from typing import Any
 from easydel.core.hypergraph import find_checkpoint
 from easydel.inference.loading import is_of_a_run, open_any
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.infra.elarge_model import Settings, find_model, load_settings
+from easydel.infra.elarge_model import Settings, build_model, find_model, load_settings
+from easydel.infra.elarge_model.methods.embedding import EmbeddingSettings
 from easydel.infra.elarge_model.problems import did_you_mean
-from easydel.infra.elarge_model.schema import EvalSettings
+from easydel.infra.elarge_model.schema import EvalSettings, TrainerSettings
 from easydel.infra.elarge_model.schema.keys import declared
 from easydel.infra.elarge_model.schema.metrics import WRITES_TEXT
 from easydel.infra.elarge_model.validation import inspect_config
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json, ModelFiles
+from easydel.trainers.data.kinds.recipe import Recipe, is_embedder
+from easydel.trainers.data.kinds.retrieval import Retrieval
 from easydel.trainers.data.sources.columns import column_name, listed
 from easydel.trainers.data.sources.informs import open_sources
 from easydel.trainers.run.folder import read_config
@@ -81,17 +85,21 @@ def open_exam(
     opened = open_any(model, adapter=adapter, overrides=overrides)
     settings = opened.settings.with_value("eval", opened.settings.eval.model_copy(update=given))
     task, _, hf_config = find_model(settings)
-    _check_head(model, task, None if run or settings.model.adapter else hf_config.get("architectures"))
+    if embeds := _as_embedder(settings, run, hf_config):
+        settings, task = embeds, TaskType.BASE_MODULE
+    else:
+        _check_head(model, task, None if run or settings.model.adapter else hf_config.get("architectures"))
     if settings.eval.labels and task is not _ZERO_SHOT:
         raise ValueError(f"eval.labels (--labels) is for a model such as CLIP, and {model} can't choose among texts.")
 
     hf_config = with_trained_vocabulary(settings, hf_config, opened.tokenizer.rows_needed if run else 0)
     subject = Subject(settings, opened.tokenizer, task, hf_config)
     if "max_length" not in settings.trainer.model_fields_set:
-        settings = settings.with_value("trainer.max_length", min(subject.context or _LONGEST_ROW, _LONGEST_ROW))
+        context = (embeds and subject.kind(Retrieval).own_length(Recipe.of(settings))) or subject.context
+        settings = settings.with_value("trainer.max_length", min(context or _LONGEST_ROW, _LONGEST_ROW))
     names = set() if inform.get("content_field") else _column_names(inform)
     endings = ("", "_messages") if opened.tokenizer.rules > 2 else ("",)
-    if any({f"chosen{ending}", f"rejected{ending}"} <= names for ending in endings):
+    if not embeds and any({f"chosen{ending}", f"rejected{ending}"} <= names for ending in endings):
         if task in WRITES_TEXT:
             inform["content_field"] = "chosen"
         else:
@@ -106,7 +114,27 @@ def open_exam(
         return [saved.step, saved.fingerprint] if saved else _weights(settings)
 
     step = saved.step if saved else None
-    return Exam(subject._replace(settings=settings), rows, opened.load, run if run == source else None, step, weights)
+    load = partial(build_model, settings) if embeds and not run else opened.load
+    return Exam(subject._replace(settings=settings), rows, load, run if run == source else None, step, weights)
+
+
+def _as_embedder(settings: Settings, run: Path | None, hf_config: Json) -> Settings | None:
+    """With the keys of `embedding`, if the model is a run of that, is one by its files, or is said to be one."""
+    saved, given = read_config(run)["trainer"] if run else {}, settings.trainer
+    if run and saved["trainer_type"] != "embedding":
+        return None
+    if not run and not isinstance(given, EmbeddingSettings):
+        has_head = settings.model.task not in (None, TaskType.BASE_MODULE.value) or "vision_config" in hf_config
+        if has_head or _CLASSIFIER.search(str(hf_config.get("architectures"))) or not is_embedder(settings):
+            return None
+    own = [name for name in declared(EmbeddingSettings) if name not in declared(TrainerSettings)]
+    keys = {name: saved[name] for name in ("max_length", *own) if saved.get(name) is not None}
+    for name in ("max_length", *(own if isinstance(given, EmbeddingSettings) else ())):
+        keys |= {name: getattr(given, name)} if name in given.model_fields_set else {}
+    trainer = load_settings(_ANY_MODEL | {"trainer": keys | {"trainer_type": "embedding"}}).trainer
+    if not isinstance(trainer, EmbeddingSettings):  # A plug-in has the name.
+        return None
+    return settings.with_value("trainer", trainer).with_value("model.task", TaskType.BASE_MODULE.value)
 
 
 def _check_head(model: str | os.PathLike[str], task: TaskType, architectures: Any) -> None:

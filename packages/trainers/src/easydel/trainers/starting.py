@@ -106,7 +106,8 @@ def _copy(settings: Settings, section: str, saved: Json, folder: Path) -> tuple[
     with making_copy(copy):
         if stored:
             form = ExportForm("adapter" if "asked" in origin else "hf")
-            Exporter(form, stored.tokenizer, stored.settings.model, run).write(*stored.load(), copy, origin)
+            exporter = Exporter(form, stored.tokenizer, stored.settings.model, run, stored.recipe_files)
+            exporter.write(*stored.load(), copy, origin)
         elif jax.process_index() == 0:
             with export_folder.replacing(copy, origin) as staging:
                 ignored = shutil.ignore_patterns(export_folder.MARK, "adapter")

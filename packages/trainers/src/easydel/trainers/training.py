@@ -14,6 +14,7 @@ from easydel.infra.elarge_model.files.document import read
 from easydel.infra.elarge_model.schema import MethodSettings
 from easydel.infra.elarge_model.validation import inspect_config
 from easydel.infra.elarge_model.values import lookup
+from easydel.trainers.data.kinds.recipe import recorded_files
 from easydel.trainers.job import ConfigSource
 from easydel.trainers.loaded import adapt_settings, put_on_record
 from easydel.trainers.methods import Method
@@ -64,7 +65,7 @@ def train(
         check_memory(job)
     evaluations = Evaluations(job, folder)
     export, form = folder / "export", ExportForm.configured(settings.trainer)
-    exporter = Exporter(form, job.tokenizer, job.resolved.model, folder)
+    exporter = Exporter(form, job.tokenizer, job.resolved.model, folder, recorded_files(job.data.fingerprint))
     with lock_run_folder(settings.trainer.save_directory), explaining_memory(settings):
         resumption = Resumption(job, folder)
         resumption.check(settings)

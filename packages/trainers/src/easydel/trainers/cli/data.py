@@ -138,6 +138,8 @@ def _whole(kind: str, outcome: Outcome) -> Json:
     example, tokens = outcome.draft.example, outcome.tokens
     if kind == "seq2seq":
         return _record(kind, example._replace(second=tokens[-1]))
+    if kind == "retrieval":
+        return _record("tokens", Example(tokens[0]))
     if len(tokens) == 2:
         return _record("pairs", Example(tokens[0], tokens[1]))
     return _record("tokens", Example(tokens[0]) if tokens else example)
@@ -169,6 +171,11 @@ def _record(kind: str, example: Example) -> dict[str, Any]:
         record |= sequence(example.second, "rejected_")
     if kind == "seq2seq":
         record["labels"] = ids_of(example.second).tolist()
+    if kind == "retrieval":
+        from easydel.trainers.data.kinds.retrieval import documents_of
+
+        positive, *negatives = (ids_of(tokens).tolist() for tokens in documents_of(example))
+        return record | {"positive_input_ids": positive, "negative_input_ids": negatives}
     if example.media:
         record["media_bytes"] = [len(data) for data in example.media]
     return record | {name: example.extra[name] for name in ("label", "answer") if name in example.extra}
@@ -193,6 +200,10 @@ def _show(title: str, record: dict[str, Any], tokenizer: Tokenizer) -> None:
     if "rejected_input_ids" in record:
         say("rejected:")
         highlight(record["rejected_input_ids"], record["rejected_loss_mask"])
+    if "positive_input_ids" in record:
+        for number, ids in enumerate([record["positive_input_ids"], *record["negative_input_ids"]]):
+            say("negative:" if number else "positive:", end=" ")
+            highlight(ids, [0] * len(ids))
     if "labels" in record:
         say("labels:", end=" ")
         highlight(record["labels"], [1] * len(record["labels"]))

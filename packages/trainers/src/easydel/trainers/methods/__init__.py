@@ -13,6 +13,12 @@ __all__ = ["Method", "Terms"]
 
 
 def find_method(settings: Settings, task: TaskType, passed: type[Method] | None = None) -> Method:
+    method = _made(settings, task, passed)
+    method.look_up_model(settings)
+    return method
+
+
+def _made(settings: Settings, task: TaskType, passed: type[Method] | None) -> Method:
     trainer, traits, name = settings.trainer, settings.trainer.method_traits, settings.trainer.trainer_type
     if passed:
         return instantiate(passed, trainer, data_kind(settings, task))

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from easydel.core.hypergraph import HyperGraph
+from easydel.infra.elarge_model import Settings
 from easydel.infra.factory.hub import Json
+from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 
 SettingsType = TypeVar("SettingsType")
@@ -59,6 +61,13 @@ class Method(ABC, Generic[SettingsType, Model]):
     def setting(self: "Method[Json, Model]", key: str, default: float) -> float:
         """From settings that are a dict, a key whose default differs from method to method."""
         return default if self.settings[key] is None else self.settings[key]
+
+    def look_up_model(self, settings: Settings) -> None:
+        """Called first, by `plan` and `eval` too, to read what the loss needs of the model's small files."""
+
+    def arranged(self, split: Split) -> Split:
+        """The training data, for a method that goes through it in a way of its own."""
+        return split
 
     def before_loading(self, job: Job[Self]) -> None:
         """Called before any weights load, to fetch or refuse what only a real run needs. `plan` doesn't call it."""

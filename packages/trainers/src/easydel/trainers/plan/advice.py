@@ -91,6 +91,8 @@ def _split_rows(settings: Settings, planned: Estimate, memory: int) -> Proposal:
 def _can_split(settings: Settings, parts: int) -> bool:
     """Whether training would take micro-batches that many times smaller. KTO's need two rows."""
     trainer, fewest = settings.trainer, 2 if settings.trainer.method_traits.kind == "unpaired" else 1
+    if trainer.method_traits.kind == "retrieval":  # Its queries would have fewer negatives.
+        return False
     most = LIMITS["trainer.gradient_accumulation_steps"]
     return trainer.total_batch_size >= fewest * parts and trainer.gradient_accumulation_steps * parts <= most
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from easydel.core.hypergraph import HyperGraph, Node, Task
 from easydel.infra.elarge_model import find_model
+from easydel.infra.elarge_model.methods import embedding
 from easydel.infra.elarge_model.schema.metrics import ERRORS, figure_of, with_watched
 from easydel.trainers.data.kinds.labels import REGRESSION
 from easydel.trainers.data.sources.informs import open_sources
@@ -18,20 +19,23 @@ from easydel.trainers.process import tell
 from easydel.trainers.scoring.predictor import Subject
 from easydel.trainers.scoring.rows import Selection
 from easydel.trainers.scoring.scorer import Scorer
+from easydel.trainers.scoring.search import Search
 
 HOLD_OUT = "set mixture.eval_fraction, or give a source eval_files or eval_split."
 _GREATER_IS_BETTER = ("accuracy", "margin", "reward")  # of a method's own figures
 _LESS_IS_BETTER = re.compile(rf"(^|_)({'|'.join(ERRORS)}|loss|error|distance)(_|$)")  # of the metrics
 
 
-def held_out_scorer(job: Job[Method], metrics: Sequence[str]) -> Scorer | None:
+def held_out_scorer(job: Job[Method], metrics: Sequence[str]) -> Scorer | Search | None:
     """For the metrics that the method doesn't report itself. With no rows held out, it scores the training rows."""
-    if not (metrics := [metric for metric in metrics if metric not in job.method.metrics]):
+    searches = job.method.kind == embedding.KIND
+    if not (metrics := [metric for metric in metrics if metric not in job.method.metrics]) and not searches:
         return None
     settings = job.resolved
     rows = Selection(job.data.held_out) if job.data.eval else Selection.whole(open_sources(settings))
     subject = Subject(settings, job.tokenizer, find_model(settings)[0], job.hf_config)
-    return Scorer(subject, rows.limited(settings.eval.limit), metrics)
+    rows = rows.limited(settings.eval.limit)
+    return Search(subject, rows) if searches else Scorer(subject, rows, metrics)
 
 
 class Evaluations(Node):
@@ -53,6 +57,7 @@ class Evaluations(Node):
         metrics = with_watched(job.resolved.eval.metrics, trainer.metric_for_best_model, own)
         self.watched = f"eval_{figure_of(trainer.metric_for_best_model.removeprefix('eval_'))}"
         known = [f"eval_{name}" for name in (*own, *(figure_of(one) for one in metrics if one not in method.metrics))]
+        known += [f"eval_{name}" for name in embedding.RANKINGS if method.kind == embedding.KIND]
         if self.watched not in known:
             raise ValueError(f"trainer.metric_for_best_model is {self.watched}; this method has {', '.join(known)}.")
         if (greater := trainer.greater_is_better) is None:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from easydel.core.hypergraph import find_checkpoint
+from easydel.core.hypergraph import find_checkpoint, read_fingerprint
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings, load_settings
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data import load_tokenizer
+from easydel.trainers.data.kinds.recipe import recorded_files
 from easydel.trainers.run.fingerprint import check_same_model, warn_of_other_files
 from easydel.trainers.run.folder import load_weights, read_config
 from easydel.trainers.run.pins import pin
@@ -36,6 +37,10 @@ class StoredRun:
         if self._source == self.folder and not any(self.folder.glob("checkpoints/[0-9]*")):
             raise FileNotFoundError(f"The run in {self.folder} has no checkpoint: `easydel train` it first.")
         self.tokenizer = load_tokenizer(self.settings.model, self.settings.loader, self._pins.rules)
+
+    @property
+    def recipe_files(self) -> dict[str, bytes]:
+        return recorded_files((read_fingerprint(self._source) or {}).get("data", {}))
 
     def load(self) -> tuple[EasyDeLBaseModule, int | None]:
         """The model, and the step that it had reached."""

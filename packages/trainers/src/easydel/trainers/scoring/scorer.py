@@ -13,6 +13,7 @@ from easydel.trainers.data.kinds.labels import MULTI, REGRESSION, SINGLE, Head
 from easydel.trainers.data.prepare import make_kind
 from easydel.trainers.methods import Method
 from easydel.trainers.scoring.classifying import Classifier, Matcher
+from easydel.trainers.scoring.embedding import Embedder
 from easydel.trainers.scoring.metrics import Function, Metrics, by_class
 from easydel.trainers.scoring.predictor import Predictor, Subject, compiled_for, progress
 from easydel.trainers.scoring.rows import Reading, Selection
@@ -32,6 +33,8 @@ def output_of(subject: Subject) -> Output:
 
 def predictor_for(subject: Subject, rows: Selection, referenced: bool) -> Predictor:
     """With `referenced`, each row must have its right answer."""
+    if subject.task is TaskType.BASE_MODULE:
+        return Embedder(subject, rows)
     matches = subject.task is TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION
     return (Writer if subject.task in WRITES_TEXT else Matcher if matches else Classifier)(subject, rows, referenced)
 

@@ -24,11 +24,15 @@ _ALWAYS = ("trainer_type", "total_batch_size", "max_length", "learning_rate", "o
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
 
 
-def model_card(config: Json, history: list[Json], step: int | None, format: str, dtype: str | None) -> str:
+def model_card(
+    config: Json, history: list[Json], step: int | None, format: str, dtype: str | None, embeds: bool = False
+) -> str:
     """`config` is a run's stored config, and `history` the lines of its metrics."""
     model, informs = config["model"], config["mixture"]["informs"] or []
     base = _on_the_hub(model["name_or_path"], model)
     header = {"library_name": _LIBRARIES[format], "tags": ["easydel"]}
+    if embeds:
+        header |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
     if base and not model["from_scratch"]:
         header |= {"base_model": base, "base_model_relation": "adapter" if format == "adapter" else "finetune"}
     if data_sets := list(filter(None, map(_hub_data_set, informs))):

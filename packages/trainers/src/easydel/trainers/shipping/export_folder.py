@@ -10,6 +10,7 @@ from easydel.core.hypergraph import find_checkpoint
 from easydel.core.hypergraph.checkpoint.index import sync
 from easydel.infra.base_module.text import tokenizer
 from easydel.infra.factory.hub import Json
+from easydel.trainers.data.kinds import recipe
 from easydel.trainers.run.folder import is_run_folder
 from easydel.trainers.run.weights import files_digest, sampled_identity, weights_digest
 from easydel.trainers.shipping.card import CARDS, is_unedited
@@ -119,6 +120,7 @@ def _ours(folder: Path) -> set[str]:
     # A user may have put any of these into a run's `export`.
     others = _present(folder, [_GGUF, *ADAPTER_FILES, *(f"adapter/{name}" for name in tokenizer.FILES)])
     own = folder.resolve().name == "export" and is_run_folder(folder.resolve().parent)
+    others |= _present(folder, [*recipe.FILES, *(f"adapter/{name}" for name in recipe.FILES)])
     listed = set(map(str, read_mark(folder, verify=not own).get("files", ())))
     cards = {name for name in CARDS if is_unedited(folder / name)}  # No mark lists them, as users may edit them.
     return (possible if own else possible & listed) | (others & listed) | cards

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
@@ -59,7 +59,7 @@ def export(
         raise ValueError(
             f"An export would replace the run's own config.json: choose a folder such as {out / 'export'}."
         )
-    exporter = Exporter(form, stored.tokenizer, stored.settings.model, stored.folder)
+    exporter = Exporter(form, stored.tokenizer, stored.settings.model, stored.folder, stored.recipe_files)
     exporter.check(out, stored.config, hf_config_of(stored.settings, "model"), force)
     model, step = stored.load()
     exporter.write(model, step, out, _origin(stored.folder, step, out))
@@ -82,12 +82,17 @@ class Exporter:
     tokenizer: Tokenizer
     base: ModelSettings
     run: Path
+    recipe_files: Mapping[str, bytes] = field(default_factory=dict)
+    """Those by which sentence-transformers makes an embedding model of the network."""
 
     def check(self, out: Path, config: Json, hf_config: Json, force: bool) -> None:
         """Raises if a run with this stored `config` can't be exported to `out`. It needs no weights."""
-        adapter = [*self.tokenizer.contents(), *export_folder.ADAPTER_FILES] if is_adapted(config) else []
-        names = [*self.tokenizer.contents(), *MODEL_FILES, *(f"adapter/{name}" for name in adapter)]
+        beside = [*self.tokenizer.contents(), *self.recipe_files]
+        adapter = [*beside, *export_folder.ADAPTER_FILES] if is_adapted(config) else []
+        names = [*beside, *MODEL_FILES, *(f"adapter/{name}" for name in adapter)]
         if self.form.format == "gguf":
+            if self.recipe_files:
+                raise ValueError("An embedding model isn't written as GGUF. Export it in the format hf.")
             check_family(hf_config.get("model_type"))
             names = [export_folder.MAIN_FILES["gguf"]]
         elif self.form.format == "adapter" and not (names := adapter):
@@ -130,6 +135,7 @@ class Exporter:
                     self._write_adapter(model, staging, out, describe)
                 else:
                     model.save_pretrained(staging, tokenizer=self.tokenizer, dtype=self._dtype)
+                    write_files(staging, self.recipe_files if writes else {})
                     if inside and lora.has_adapter(model):
                         self._write_adapter(model, staging / "adapter", out / "adapter", describe)
                 if writes and format != "adapter":
@@ -141,7 +147,7 @@ class Exporter:
         """From a format and a dtype to the model card."""
         config = read_config(self.run)
         config["model"]["revision"] = self.base.revision  # Format 1 stored no commit.
-        return functools.partial(model_card, config, read_history(self.run), step)
+        return functools.partial(model_card, config, read_history(self.run), step, embeds=bool(self.recipe_files))
 
     def _write_adapter(
         self, model: EasyDeLBaseModule, staging: Path, folder: Path, describe: Callable[[str, str | None], str]
@@ -151,7 +157,7 @@ class Exporter:
         name, revision = self.base.name_or_path, self.base.revision
         lora.save_adapter(model, staging, base_model=name, revision=revision, dtype=dtype and self._dtype)
         if jax.process_index() == 0:
-            write_files(staging, self.tokenizer.contents())
+            write_files(staging, {**self.tokenizer.contents(), **self.recipe_files})
             write_card(describe("adapter", dtype), staging, folder)
 
     @property

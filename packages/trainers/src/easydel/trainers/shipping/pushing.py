@@ -13,6 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from easydel.core.hypergraph import find_checkpoint
 from easydel.infra.base_module.text.tokenizer import ALL_FILES
 from easydel.infra.factory.hub import read_json
+from easydel.trainers.data.kinds import recipe
 from easydel.trainers.run.folder import is_run_folder, read_config
 from easydel.trainers.shipping.card import CARD, CARDS, is_unedited
 from easydel.trainers.shipping.export_folder import (
@@ -27,7 +28,7 @@ from easydel.trainers.shipping.staging import files_in
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = (*ALL_FILES, *OVERRIDING, *ADAPTER_FILES, *MAIN_FILES.values())
+_MODEL_FILES = (*ALL_FILES, *OVERRIDING, *ADAPTER_FILES, *MAIN_FILES.values(), *recipe.FILES)
 _MESSAGE = "Upload a model trained with easydel"
 
 

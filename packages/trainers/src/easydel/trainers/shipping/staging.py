@@ -58,7 +58,7 @@ def move_files(staging: Path, folder: Path, old: Collection[str], main: Collecti
     """One by one, among a user's own files. Meanwhile there is none of `main`, so nothing loads the folder."""
     new = list(files_in(staging))
     for name in new:
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name in sorted(old, key=lambda name: name not in main):
         (folder / name).unlink(missing_ok=True)
     for name in sorted(new, key=lambda name: name in main):

@@ -76,6 +76,8 @@ def _models(settings: Settings, found: Findings) -> Changes:
             task = task or TaskType.SEQUENCE_CLASSIFICATION.value
             if extra.setdefault("num_labels", 1) != 1:
                 found.error(f"{section}.extra_kwargs.num_labels", "a reward model gives one score, so this must be 1")
+        if section == "model" and settings.trainer.method_traits.kind == "retrieval":
+            task = task or TaskType.BASE_MODULE.value
         yield section, model.model_copy(update={"task": task, "extra_kwargs": extra})
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from easydel.infra.base_module.text import RULES, Tokenizer
+from easydel.infra.elarge_model import Settings
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.chat.passages import Passage
 from easydel.trainers.data.kinds.markup import Markup
@@ -80,6 +81,11 @@ class Kind(ABC):
         self.label_names: list[str] | None = None
         self.problem_type: str | None = None  # of a classifier, as transformers names it
         self.findings: list[str] = []  # of `survey`, as lines of the data's summary
+        self.cache_key: Any = None  # JSON: what else decides the examples
+        self.recorded: Json = {}  # joins the data's fingerprint
+
+    def configure(self, settings: Settings) -> None:  # noqa: B027
+        """Reads whatever the kind needs of the config beyond its limits."""
 
     @cached_property
     def vocabulary(self) -> int:
