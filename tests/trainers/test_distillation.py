@@ -23,7 +23,7 @@ from easydel.trainers.plan.estimate import compile_step, estimate
 from easydel.trainers.preparation import prepare
 from easydel.trainers.run.fingerprint import trainer_keys
 from easydel.trainers.step.assembly import assemble
-from tests.trainers import tiny
+from tests.trainers import taught, tiny
 from tests.trainers.data.tokenizers import BOS, IM_END, IM_START, write_tokenizer
 
 METHODS = ("gkd", "on_policy_distillation", "seq_kd")
@@ -198,6 +198,13 @@ def test_samples_become_rows_of_one_narrow_width(tmp_path, llama, batches, monke
     assert targets == [[1, IM_END], [2, IM_END], [3], [5] * 70, [6], [7], [], []]
     assert line["completion_length"] == pytest.approx(77 / 6)
     assert sum(batch["added"][0] for batch in batches) == 3 * len(asked("a")) + 77  # The data counts a prompt once.
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("method", METHODS)
+def test_the_stored_loss_curve(tmp_path, method):
+    losses = tiny.losses(train(taught.config(tmp_path, method)).folder)
+    assert losses == pytest.approx(taught.CURVES[method], rel=1e-4)
 
 
 @pytest.mark.heavy

@@ -102,6 +102,11 @@ class GKDSettings(SampledSettings):
         given = "max_new_tokens" in self.model_fields_set
         return self.max_new_tokens if given else self.max_completion_length or self.max_new_tokens
 
+    def length_limits(self) -> tuple[int, int | None, int | None]:
+        """A bare prompt leaves room for its sample, up to half of the row."""
+        room = min(self.longest_sample(), self.max_length // 2) if self.batch_kind() == "prompts" else None
+        return self.max_length, self.max_prompt_length, self.max_completion_length or room
+
     def check_rules(self, settings: Settings, found: Findings) -> None:
         super().check_rules(settings, found)
         if found.sound("trainer.beta") and self.beta > 1:
