@@ -13,12 +13,11 @@ from flax import nnx
 
 from easydel.infra.elarge_model import load_settings
 from easydel.infra.elarge_model.cli import main
-from easydel.infra.elarge_model.schema import RewardSettings
 from easydel.infra.factory import TaskType
 from easydel.modules import load_model
 from easydel.trainers import train
 from easydel.trainers.methods import find_method
-from easydel.trainers.methods import reward_functions as rewards
+from easydel.trainers.methods.rl.batches import FOR_EACH_SAMPLE
 from easydel.trainers.run.fingerprint import trainer_keys
 from tests.trainers import tiny
 from tests.trainers.data.tokenizers import IM_END, IM_START
@@ -159,19 +158,6 @@ def test_grpo_adds_python_and_model_rewards_and_resumes_exactly(tmp_path, llama)
     assert (halves / "export/model.safetensors").read_bytes() == (whole / "export/model.safetensors").read_bytes()
 
 
-def test_built_in_rewards():
-    assert rewards.exact_match()(completions=[" 4\n", "4.", ""], answer=["4", "4", "4"]) == [1, 0, 0]
-    last_number = rewards.exact_match(r"(\d+)")
-    assert last_number(completions=["2 and 2 make 4", "4 or 5", "none"], answer=["so #### 4", 4, "4"]) == [1, 0, 0]
-    weighted = rewards.from_setting(RewardSettings(type="regex", pattern="^y", weight=3.0))
-    abstaining = rewards.Reward(lambda completions: [None, 0.5])
-    assert rewards.total_reward([weighted, abstaining], completions=["yes", "nay"]).tolist() == [3, 0.5]
-    with pytest.raises(ValueError, match="needs an `answer` column"):
-        rewards.exact_match()(completions=["4"], answer=[None])
-    with pytest.raises(ValueError, match="must return 2 finite numbers"):
-        rewards.total_reward([rewards.Reward(lambda completions: [1])], completions=["a", "b"])
-
-
 @pytest.mark.parametrize("name", ["sft", "dpo", "orpo", "kto", "grpo", "distillation"])
 def test_no_method_holds_a_whole_batch_of_logits(llama, name):
     rows, length, vocabulary = 32, 256, 65536
@@ -185,7 +171,7 @@ def test_no_method_holds_a_whole_batch_of_logits(llama, name):
     shape = (rows // 2, 2, length) if method.kind in ("pairs", "unpaired") else (rows, length)
     batch = dict.fromkeys(("input_ids", "segment_ids", "targets"), jax.ShapeDtypeStruct(shape, jnp.int32))
     if method.kind != "tokens":
-        batch |= dict.fromkeys(("valid", "label", "advantages", "rewards"), jax.ShapeDtypeStruct(shape[:1], "float32"))
+        batch |= dict.fromkeys(("valid", "label", *FOR_EACH_SAMPLE), jax.ShapeDtypeStruct(shape[:1], "float32"))
     structure, weights, rest = nnx.split(model, nnx.Param, ...)
 
     def loss(weights, frozen, rest, batch):

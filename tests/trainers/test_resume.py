@@ -11,18 +11,24 @@ from tests.trainers import tiny
 from tests.trainers.test_methods import pairs
 
 PROMPTS = [{"prompt": str(n)} for n in range(7)]
+REWARDED = {"reward_funcs": [{"type": "regex", "pattern": "[a-z]"}], "max_completion_length": 4}
 METHODS = {
     "sft": (tiny.chats(12), {"lora": {"rank": 4, "dropout": 0.2}}),
     "base": ([{"text": "word " * n} for n in range(1, 14)], {}),
     "dpo": (pairs(7), {}),
     "orpo": (pairs(7), {}),
+    "cpo": (pairs(7), {"loss_type": "simpo"}),
     "kto": (pairs(5), {}),
     "reward": (pairs(7), {}),
+    "embedding": (pairs(7), {"lora": {"rank": 4, "dropout": 0.2}}),
     "distillation": (tiny.chats(12), {}),
     "gkd": (tiny.chats(7), {"max_new_tokens": 4}),
     "on_policy_distillation": (PROMPTS, {"max_completion_length": 4}),
     "seq_kd": (PROMPTS, {"max_completion_length": 4}),
-    "grpo": (PROMPTS, {"reward_funcs": [{"type": "regex", "pattern": "[a-z]"}], "max_completion_length": 4}),
+    "grpo": (PROMPTS, REWARDED),
+    # The stop comes between two updates on one generation.
+    "gspo": (PROMPTS, REWARDED | {"steps_per_generation": 2, "num_iterations": 2, "beta": 0.1}),
+    "rloo": (PROMPTS, REWARDED | {"num_iterations": 2, "lora": {"rank": 2}}),
 }
 
 
@@ -38,7 +44,10 @@ def test_a_method_resumes_exactly(tmp_path, llama, method, monkeypatch):
 
     def outcome(folder):
         lines = [line | {"tokens_per_second": None} for line in tiny.metrics(folder)]
-        return lines, {path.name: path.read_bytes() for path in folder.glob("*/*.safetensors")}
+        return lines, {
+            path.name: path.read_bytes()
+            for path in [*folder.glob("*/*.safetensors"), *folder.glob("completions.jsonl")]
+        }
 
     def log(self, line, log=MetricsFile.log):
         log(self, line)

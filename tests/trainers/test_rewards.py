@@ -1,5 +1,6 @@
 """What GRPO's reward functions are given, and what becomes of what they return or raise."""
 
+import asyncio
 import functools
 import json
 import shutil
@@ -10,9 +11,11 @@ import pytest
 
 from easydel.core.hypergraph import runner
 from easydel.infra.elarge_model.cli import main
+from easydel.infra.elarge_model.schema import RewardSettings
 from easydel.trainers import train
-from easydel.trainers.methods.grpo import advantages
-from easydel.trainers.methods.reward_functions import from_setting, total_reward
+from easydel.trainers.methods.reward_functions import Reward, exact_match, from_setting, score_groups
+from easydel.trainers.methods.rl import advantages
+from easydel.trainers.methods.rl.samples import Sample
 from tests.trainers import tiny
 
 ROWS = [{"prompt": str(n), "Gold Answer": f"gold {n}"} for n in range(8)]
@@ -28,13 +31,75 @@ def letters(completion_ids):
     return [sum(ids) % 5 for ids in completion_ids]
 
 
+def scored(rewards, completions, prompts=None, **columns):
+    """Each completion is a group of its own."""
+    columns["prompt"] = prompts or [""] * len(completions)
+    rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    samples = [Sample([0], messages=[{"role": "assistant", "content": text}]) for text in completions]
+    named = [reward._replace(name=f"{reward.name}{index or ''}") for index, reward in enumerate(rewards)]
+    score_groups(named, rows, [[one] for one in samples], 0)
+    return samples
+
+
+def total_reward(rewards, **columns):
+    return np.array([one.reward for one in scored(rewards, **columns)])
+
+
+def test_built_in_rewards():
+    assert exact_match()(completions=[" 4\n", "4.", ""], answer=["4", "4", "4"]) == [1, 0, 0]
+    last_number = exact_match(r"(\d+)")
+    assert last_number(completions=["2 and 2 make 4", "4 or 5", "none"], answer=["so #### 4", 4, "4"]) == [1, 0, 0]
+    weighted = from_setting(RewardSettings(type="regex", pattern="^y", weight=3.0))
+    abstaining = Reward(lambda completions: [None, 0.5])
+    assert total_reward([weighted, abstaining], completions=["yes", "nay"]).tolist() == [3, 0.5]
+    with pytest.raises(ValueError, match="needs an `answer` column"):
+        exact_match()(completions=["4"], answer=[None])
+
+
+@pytest.mark.parametrize("result", [[1], None, 1.0, ["yes", "no"], [[1], [2, 3]], [1, np.inf], {"a": 1}], ids=repr)
+def test_a_wrong_result_is_refused_by_the_functions_name(result):
+    with pytest.raises(ValueError, match="judge must return 2 finite numbers"):
+        total_reward([Reward(lambda: result, name="judge")], completions=["a", "b"])
+
+
+def test_async_functions_run_at_the_same_time_and_beside_a_callers_own_loop():
+    async def first(completions):
+        await asyncio.wait_for(meeting.wait(), 10)
+        return [1] * len(completions)
+
+    async def second(completions):
+        meeting.set()
+        return [len(text) for text in completions]
+
+    async def notebook():
+        return total_reward([from_setting(first), from_setting(second)], completions=["a", "bc"])
+
+    meeting = asyncio.Event()
+    assert asyncio.run(notebook()).tolist() == [2, 3]
+
+
+def test_a_function_may_log_figures_and_columns():
+    def reward(completions, log_metric, log_extra):
+        log_metric("parsed", 0.5)
+        log_extra("upper", [text.upper() for text in completions])
+        return [0, 0]
+
+    samples = scored([from_setting(reward)], ["a", "b"])
+    assert [(one.logged, one.extra) for one in samples] == [({"parsed": 0.5}, {"upper": text}) for text in "AB"]
+
+
+def test_equal_rewards_give_no_advantage_however_their_mean_rounds():
+    scores = np.array([[0.1] * 7, [1e6 + 0.1] * 7])
+    assert not advantages.relative(scores).any() and not advantages.leave_one_out(scores, normalize=True).any()
+
+
 def test_an_unscored_sample_has_no_advantage_and_moves_no_other():
     rewards = [
         from_setting(lambda completions: [-1, -2, None, -3, None, None, None, 5]),
         from_setting(lambda: [None] * 8),
     ]
     scores = total_reward(rewards, completions=list("abcdefgh")).reshape(2, 4)
-    np.testing.assert_allclose(advantages(scores), np.array([[1, 0, 0, -1], [0, 0, 0, 0]]) / 1.0001)
+    np.testing.assert_allclose(advantages.relative(scores), np.array([[1, 0, 0, -1], [0, 0, 0, 0]]) / 1.0001)
 
 
 def test_a_decorated_function_gets_what_its_decorator_names():

@@ -13,7 +13,6 @@ from safetensors.numpy import load_file
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from easydel.trainers import train
-from easydel.trainers.methods import grpo
 from easydel.trainers.step import assembly
 from tests.trainers import tiny
 
@@ -180,47 +179,3 @@ def test_distillation_follows_hintons_formula(our_step, policy, other):
         )
         losses += 0.7 * 9 * soft + 0.3 * torch.nn.functional.cross_entropy(logits, ids[0, -count:], reduction="none")
     assert_same(ours, torch.stack(losses).mean(), student)
-
-
-@pytest.mark.parametrize("unscored", [(), (2, 4, 5, 6)])
-def test_grpo(our_step, their_trainer, policy, other, monkeypatch, unscored):
-    """TRL takes our samples in place of its own, and does its own scoring, advantages and loss."""
-    batches, forward = [], grpo.Rollouts.forward_impl
-    monkeypatch.setattr(grpo.Rollouts, "forward_impl", lambda *args: batches.append(forward(*args)) or batches[-1])
-
-    def reward(completions, **_):
-        texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
-        return [None if n in unscored else -float(sum(map(str.isalpha, text))) for n, text in enumerate(texts)]
-
-    rows = [{"prompt": pair["prompt"]} for pair in PAIRS[:2]]
-    options = {"beta": 0.2, "temperature": 0.8, "max_completion_length": 48}
-    trainer = {"trainer_type": "grpo", "reward_funcs": [reward], "num_return_sequences": 4, **options}
-    ours = our_step(policy, rows, trainer, reference_model={"name_or_path": other})
-    samples = [row[row != -100].tolist() for row in batches[0]["targets"]]
-    assert len(set(map(len, samples))) > 1
-
-    options |= {"num_generations": 4, "batch": 8}
-    trainer = their_trainer(trl.GRPOTrainer, trl.GRPOConfig, policy, rows, options, reward_funcs=[reward])
-    trainer.ref_model.load_state_dict(causal(other).state_dict())
-    trainer.current_gradient_accumulation_steps = 1
-    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_, **__: (samples, None, None))
-    inputs = trainer._generate_and_score_completions([row for row in rows for _ in range(4)])
-    assert_same(ours, trainer.compute_loss(trainer.model, inputs), trainer.model)
-
-
-def test_trls_own_rewards_run_as_they_are(tmp_path, policy):
-    from trl import rewards
-
-    from easydel.trainers import train
-    from tests.trainers import tiny
-
-    functions = ["trl.rewards:think_format_reward", rewards.get_repetition_penalty_reward(1)]
-    functions += [rewards.get_soft_overlong_punishment(max_completion_len=8, soft_punish_cache=8)]
-    trainer = {"trainer_type": "grpo", "max_completion_length": 8, "max_training_steps": 1}
-    figures = []
-    for index, function in enumerate(functions):
-        config = tiny.config(tmp_path / str(index), policy, [{"prompt": "a"}], trainer=trainer)
-        config["trainer"]["reward_funcs"] = [function]
-        figures += tiny.metrics(train(config).folder)
-    assert figures[0]["reward"] == 0 and -1 <= figures[1]["reward"] <= 0
-    assert figures[2]["reward"] == pytest.approx(-figures[2]["completion_length"] / 8)

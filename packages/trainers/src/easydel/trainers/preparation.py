@@ -1,6 +1,7 @@
 """From settings to a job: every check that needs no weights, and the data."""
 
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 from easydel.core.hypergraph import ElasticLauncher
@@ -44,6 +45,7 @@ def prepare(
     if trains and trainer.sample_prompts:  # A template may refuse a system prompt.
         tokenizer.encode_prompt(trainer.sample_prompts[0], trainer.built_in("sample_system_prompt"))
     data = prepare_data(settings, tokenizer, made.kind, hf_config)
+    data = replace(data, train=made.arranged(data.train))
     length = run_length(settings, data)
 
     head: Json = {}

@@ -13,7 +13,7 @@ from .compat import upstream
 from .compat.peers import peer_of
 from .files.document import ConfigSource, Document, read, with_server_section
 from .functions import PLACEHOLDER
-from .methods.grpo import GRPOSettings
+from .methods.grpo import PolicySettings
 from .problems import ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
 from .schema import MethodSettings, Settings
 from .schema.checking import check
@@ -134,10 +134,11 @@ def check_training(settings: Settings, task: TaskType | None = None) -> None:
         check_task(training, task, found)
     if not settings.mixture.informs:
         found.error("mixture.informs", NO_DATA)
-    for index, reward in enumerate(settings.trainer.reward_funcs if isinstance(settings.trainer, GRPOSettings) else ()):
-        if isinstance(reward, str) and PLACEHOLDER.fullmatch(reward):
-            cure = "pass it in again, or name it as package.module:function"
-            found.error(("trainer", "reward_funcs", index), f"{reward} was passed from Python; {cure}")
+    for name in ("reward_funcs", "tools") if isinstance(settings.trainer, PolicySettings) else ():
+        for index, function in enumerate(getattr(settings.trainer, name)):
+            if isinstance(function, str) and PLACEHOLDER.fullmatch(function):
+                cure = "pass it in again, or name it as package.module:function"
+                found.error(("trainer", name, index), f"{function} was passed from Python; {cure}")
     if problems := found.errors + found.obstacles:
         raise ConfigError(problems)
 

@@ -8,7 +8,7 @@ from .graph.dataset import DatasetNode
 from .graph.epochs import PerEpoch
 from .graph.graph import ExecutableGraph
 from .graph.module import ModuleNode
-from .graph.nodes import LossNode, MetricNode, Node
+from .graph.nodes import Figures, LossNode, MetricNode, Node
 from .graph.precision import GradScaler
 from .graph.tasks import Counter, GlobalCounters, LoadCheckpointTask, Repeat, ResumeTaskFailed, SaveCheckpointTask, Task
 from .hypergraph import HyperGraph
@@ -25,6 +25,7 @@ __all__ = [
     "Diverged",
     "ElasticLauncher",
     "ExecutableGraph",
+    "Figures",
     "GlobalCounters",
     "GradScaler",
     "HyperGraph",

@@ -1,164 +1,160 @@
-"""`grpo`: group relative policy optimisation (Shao et al., 2024), with one update per round of samples."""
+"""`grpo` (Shao et al., 2024) with its variants, and `rloo` (Ahmadian et al., 2024), in TRL's mathematics."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any, Self
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
-from easydel.core.hypergraph import HyperGraph, Node
+from easydel.core.hypergraph import HyperGraph, MetricNode
 from easydel.infra.base_module import GenerativeModule
-from easydel.infra.elarge_model import build_model
-from easydel.infra.elarge_model.methods.grpo import GRPOSettings
-from easydel.infra.etils.notices import warn_once
-from easydel.trainers.data import Tokenizer, load_tokenizer
+from easydel.infra.elarge_model.methods.grpo import GRPOSettings, PolicySettings, RLOOSettings
+from easydel.trainers.data import Split
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.job import Job
-from easydel.trainers.methods.base import Batch, Method, Terms, over_rows
-from easydel.trainers.methods.reward_functions import Reward, from_setting, model_reward, total_reward
+from easydel.trainers.methods.base import Batch, Method, Term, Terms, over_rows
+from easydel.trainers.methods.reward_functions import named_rewards, with_reward_model
+from easydel.trainers.methods.rl import advantages
+from easydel.trainers.methods.rl.generations import Generations
+from easydel.trainers.methods.rl.rollouts import Policy, Rollouts
+from easydel.trainers.methods.rl.samples import Group
+from easydel.trainers.methods.rl.tools import Tools
 from easydel.trainers.methods.scoring import score
 
+Settings = TypeVar("Settings", bound=PolicySettings)
 
-class GRPO(Method[GRPOSettings, GenerativeModule]):
-    """TRL's default objective: every sampled token counts alike, and `beta` weighs the KL to the reference."""
+
+class PolicyGradient(Method[Settings, GenerativeModule], Policy):
+    """Makes a prompt's better samples likelier. `beta` weighs the KL to the reference."""
 
     guide = "reference_model"
     dropout = False
-    metrics = ("reward", "completion_length")
+
+    def __init__(self, settings: Settings, kind: str | None = None) -> None:
+        super().__init__(settings, kind)
+        self.metrics = ("reward", "completion_length", "clip_ratio", *["kl"] * self.needs_guide)
 
     @property
     def needs_guide(self) -> bool:
         return self.settings.beta > 0
 
+    def arranged(self, split: Split) -> Split:
+        return Generations(split, self.settings.generation_size(), self.settings.num_iterations)
+
     def before_loading(self, job: Job[Self]) -> None:
-        if jax.process_count() > 1 and job.resolved.reward_model:
-            raise ValueError("reward_model scores in one process: use the devices of one host, or reward_funcs alone.")
-        self._rewards = [from_setting(setting, self.settings.reward_format) for setting in self.settings.reward_funcs]
+        self._rewards = named_rewards(self.settings)
+        self._tools = Tools(self.settings.tools, job.tokenizer) if self.settings.tools else None
 
     def add_host_nodes(self, graph: HyperGraph, job: Job[Self]) -> str:
-        rewards = list(self._rewards)
-        if section := job.resolved.reward_model:
-            tokenizer = load_tokenizer(section, job.resolved.loader, job.resolved.mixture.rules)
-            rewards.append(Reward(model_reward(build_model(job.resolved, "reward_model"), tokenizer)))
-        graph.add("rollouts", Rollouts(job.tokenizer, self.settings, rewards))
+        rewards = with_reward_model(self._rewards, job.resolved, self.settings)
+        graph.add("rollouts", rollouts := Rollouts(job, self, self.settings, rewards, self._tools))
+        graph.add("sample_figures", MetricNode(lambda n, x: rollouts.figures))
         return "rollouts"
-
-    def consult(self, guide: GenerativeModule, batch: Batch) -> jax.Array:
-        return score(guide, batch, self.settings.temperature).logprobs
 
     def terms(self, model: GenerativeModule, batch: Batch, guidance: jax.Array | None) -> Terms:
         logprobs, balance = score(model, batch, self.settings.temperature)
-        losses = -batch["advantages"][:, None]
-        if guidance is not None:
-            drift = guidance - logprobs
-            losses = losses + self.settings.beta * (jnp.expm1(drift) - drift)
-        # The samples come from these very weights: the probability ratio is 1, and only its gradient matters.
-        losses = losses * jnp.exp(logprobs - jax.lax.stop_gradient(logprobs))
-        sampled = batch["targets"] != IGNORED
-        values = {
-            "objective": over_rows(losses, sampled),
+        values = self.losses(logprobs, batch, guidance) | {
             "reward": over_rows(batch["rewards"], batch["valid"] * ~jnp.isnan(batch["rewards"])),
-            "completion_length": over_rows(sampled.sum(-1), batch["valid"]),
+            "completion_length": over_rows(batch["lengths"], batch["valid"]),
         }
         return Terms(values, balance)
 
+    @abstractmethod
+    def losses(self, logprobs: jax.Array, batch: Batch, reference: jax.Array | None) -> dict[str, Term]:
+        """`objective`, `clip_ratio` and `kl`."""
 
-def advantages(scores: np.ndarray) -> np.ndarray:
-    """Each of the [prompts, samples] rewards, in standard deviations from the mean of its prompt's samples.
+    def _log_ratios(self, logprobs: jax.Array, batch: Batch) -> jax.Array:
+        """If these very weights drew the samples, each ratio is 1 and only its gradient matters."""
+        return logprobs - (batch["old"] if self.settings.reuses_samples() and "old" in batch else _fixed(logprobs))
 
-    A sample with no score, NaN, is left out of both and has no advantage.
-    """
-    count = (~np.isnan(scores)).sum(-1, keepdims=True).astype(scores.dtype)
-    offsets = np.nan_to_num(scores - np.nansum(scores, -1, keepdims=True) / np.maximum(count, 1))
-    return offsets / (np.sqrt(np.square(offsets).sum(-1, keepdims=True) / np.maximum(count - 1, 1)) + 1e-4)
+    def _clipped(self, ratios: jax.Array, gains: jax.Array, most: float | None = None) -> tuple[jax.Array, jax.Array]:
+        """PPO's loss, and where its clipping stops the gradient."""
+        low, high = 1 - self.settings.epsilon, 1 + self._epsilon_high
+        stopped = jnp.where(gains > 0, ratios > high, (ratios < low) & (gains < 0))
+        return -jnp.minimum(gains * ratios.clip(max=most), gains * ratios.clip(low, high)), stopped
+
+    @property
+    def _epsilon_high(self) -> float:
+        return self.settings.epsilon if self.settings.epsilon_high is None else self.settings.epsilon_high
 
 
-class Rollouts(Node):
-    """Turns a batch of prompts into a batch of scored samples from the current weights."""
+class GRPO(PolicyGradient[GRPOSettings]):
+    def consult(self, guide: GenerativeModule, batch: Batch) -> jax.Array:
+        return batch["reference"] if "reference" in batch else score(guide, batch, self.settings.temperature).logprobs
 
-    def __init__(self, tokenizer: Tokenizer, settings: GRPOSettings, rewards: Sequence[Reward]) -> None:
-        super().__init__()
-        self.tokenizer, self.settings, self.rewards = tokenizer, settings, rewards
+    def scored_ahead(self, reused: bool) -> list[str]:
+        return ["old"] * reused + ["reference"] * (reused and self.needs_guide)
 
-    def forward_impl(self, x: Any) -> dict[str, np.ndarray]:
-        batch, group = x["data"], self.settings.num_return_sequences
-        prompts, mask, valid = (
-            np.repeat(batch[key], group, axis=0) for key in ("input_ids", "attention_mask", "valid")
-        )
-        completions, kept = self._sample(prompts, mask)
-        kept &= valid[:, None] > 0
+    def advantages(self, groups: Sequence[Group]) -> np.ndarray:
+        return advantages.relative(_rewards(groups), self.settings.scale_rewards)
 
-        real = np.flatnonzero(valid)
-        rows, scores = [batch["rows"][index // group] for index in real], np.zeros(len(valid), np.float32)
-        with _failing_together():
-            if rows:
-                scores[real] = self._score(rows, [completions[index, kept[index]].tolist() for index in real])
-
-        targets = np.full((len(valid), prompts.shape[1] + completions.shape[1]), IGNORED, np.int32)
-        targets[:, prompts.shape[1] - 1 : -1] = np.where(kept, completions, IGNORED)
-        return {
-            "input_ids": np.concatenate([prompts, completions], axis=1, dtype=np.int32),
-            "segment_ids": np.concatenate([mask, kept], axis=1, dtype=np.int32),
-            "targets": targets,
-            "advantages": advantages(scores.reshape(-1, group)).ravel(),
-            "rewards": scores,
-            "valid": valid,
+    def sample_weights(self, lengths: np.ndarray, generation: np.ndarray) -> np.ndarray:
+        """One over a number of tokens. The step then takes the mean over samples."""
+        divisors = {
+            "grpo": lengths,
+            "sapo": lengths,
+            "bnpo": lengths.sum() / max(len(lengths), 1),
+            "dr_grpo": self.settings.completion_limit(),
         }
+        divisor = np.broadcast_to(divisors.get(self.settings.loss_type, generation.mean()), lengths.shape)
+        return 1 / np.where(divisor, divisor, 1)
 
-    def added_size(self, output: Batch) -> int:
-        """The data has counted each prompt once, and the step trains on it with every completion."""
-        tokens, sampled = int(output["segment_ids"][output["valid"] > 0].sum()), (output["targets"] != IGNORED).sum()
-        return tokens - int(tokens - sampled) // self.settings.num_return_sequences
-
-    def _score(self, rows: list[Batch], ids: list[list[int]]) -> np.ndarray:
-        columns = {key: [row.get(key) for row in rows] for key in sorted({key for row in rows for key in row})}
-        texts = [self.tokenizer.decode([token for token in one if token not in self.tokenizer.stop_ids]) for one in ids]
-        given: dict[str, Any] = {"prompts": columns.pop("prompt"), "completions": texts}
-        state = SimpleNamespace(global_step=self.graph.global_counters.steps["train"])
-        if np.isnan(scores := total_reward(self.rewards, state, **{"completion_ids": ids, **columns, **given})).any():
-            warn_once("No reward function scored some samples. They get no advantage, and are left out of `reward`.")
-        return scores
-
-    def _sample(self, prompts: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Completions of one fixed width, and which of their tokens come no later than the first stop id."""
-        settings, tokenizer = self.settings, self.tokenizer
-        width = settings.max_completion_length or settings.max_length - (
-            settings.max_prompt_length or settings.max_length // 2
-        )
-        (share, shares), rows = self.graph.data_shard, len(prompts)
-        if shares > 1:  # The processes sample the whole batch together, and each scores its own rows.
-            held, *parts = multihost_utils.process_allgather((np.int32(share), prompts, mask))
-            prompts, mask = (np.concatenate(part[np.unique(held, return_index=True)[1]]) for part in parts)
-        ids = self.graph["*/model"].module.generate(
-            prompts,
-            attention_mask=mask,
-            max_new_tokens=width,
-            do_sample=True,
-            temperature=settings.temperature,
-            top_k=settings.top_k or 0,
-            top_p=settings.top_p or 1.0,
-            use_model_defaults=False,
-            eos_token_id=list(tokenizer.stop_ids),
-            pad_token_id=tokenizer.pad_id,
-            seed=int(jax.random.bits(self.key)) >> 1,
-        )
-        new = np.asarray(ids)[share * rows : (share + 1) * rows, prompts.shape[1] :]
-        completions = np.pad(new, ((0, 0), (0, width - new.shape[1])), constant_values=tokenizer.pad_id)
-        stops = np.isin(completions, list(tokenizer.stop_ids))
-        return completions, stops.cumsum(-1) - stops == 0
+    def losses(self, logprobs: jax.Array, batch: Batch, reference: jax.Array | None) -> dict[str, Term]:
+        settings, sampled, gains = self.settings, batch["targets"] != IGNORED, batch["advantages"][:, None]
+        log_ratios, tokens = self._log_ratios(logprobs, batch), batch["target_counts"].sum()
+        by_sample = settings.importance_sampling_level == "sequence"
+        means = log_ratios.sum(-1, keepdims=True) / sampled.sum(-1, keepdims=True).clip(min=1)
+        ratios = jnp.exp(means if by_sample else log_ratios)
+        match settings.loss_type:
+            case "cispo":
+                losses = -gains * _fixed(ratios.clip(max=self._epsilon_high)) * logprobs
+                clipped = (ratios > self._epsilon_high) & (gains > 0)
+            case "sapo":
+                sharpness = jnp.where(gains > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
+                losses = -gains * jax.nn.sigmoid(sharpness * (ratios - 1)) * 4 / sharpness
+                clipped = jnp.zeros(ratios.shape, bool)
+            case _:
+                losses, clipped = self._clipped(ratios, gains, settings.delta)
+        values = {"clip_ratio": over_rows(clipped[:, 0], batch["valid"])}
+        if not by_sample:
+            values["clip_ratio"] = over_rows(clipped, sampled)[0], tokens
+        if reference is not None:
+            drift = reference - logprobs
+            kl = (jnp.expm1(drift) - drift) * jnp.exp(log_ratios)
+            losses, values["kl"] = losses + settings.beta * kl, (over_rows(kl, sampled)[0], tokens)
+        summed = jnp.where(sampled, losses, 0).sum(-1)
+        return values | {"objective": over_rows(summed * batch["weights"], batch["valid"])}
 
 
-@contextlib.contextmanager
-def _failing_together() -> Iterator[None]:
-    """If one process fails in here all do, since a checkpoint of the finished steps takes them all."""
-    failed = True
-    try:
-        yield
-        failed = False
-    finally:
-        if jax.process_count() > 1 and multihost_utils.process_allgather(np.int32(failed)).any() and not failed:
-            raise ValueError("A reward function has failed in another process.")
+class RLOO(PolicyGradient[RLOOSettings]):
+    """A whole sample is one action, and its KL is taken off its reward."""
+
+    def scored_ahead(self, reused: bool) -> list[str]:
+        return ["old"] * (reused or self.needs_guide) + ["reference"] * self.needs_guide
+
+    def advantages(self, groups: Sequence[Group]) -> np.ndarray:
+        rewards = _rewards(groups).clip(*self.settings.reward_clip_range or (-np.inf, np.inf))
+        if self.needs_guide:
+            kl = [[(one.logprobs["old"] - one.logprobs["reference"]).sum() for one in group] for group in groups]
+            rewards -= self.settings.beta * np.array(kl)
+        return advantages.leave_one_out(rewards, self.settings.normalize_advantages)
+
+    def sample_weights(self, lengths: np.ndarray, generation: np.ndarray) -> np.ndarray:
+        return np.ones(len(lengths))
+
+    def losses(self, logprobs: jax.Array, batch: Batch, reference: Any) -> dict[str, Term]:
+        losses, clipped = self._clipped(jnp.exp(self._log_ratios(logprobs, batch).sum(-1)), batch["advantages"])
+        values = {"objective": over_rows(losses, batch["valid"]), "clip_ratio": over_rows(clipped, batch["valid"])}
+        if self.needs_guide:
+            kl = batch["old"] - batch["reference"] if "reference" in batch else jnp.zeros(())  # A plan has neither.
+            values["kl"] = kl.sum(), batch["target_counts"].sum()
+        return values
+
+
+def _rewards(groups: Sequence[Group]) -> np.ndarray:
+    return np.array([[one.reward for one in group] for group in groups])
+
+
+_fixed = jax.lax.stop_gradient

@@ -25,6 +25,7 @@ from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.prepare import task_kind
 from easydel.trainers.methods import Method, find_method
+from easydel.trainers.methods.rl.batches import FOR_EACH_SAMPLE
 from easydel.trainers.plan.program import kernels_in, product_flops
 from easydel.trainers.plan.target import Target
 from easydel.trainers.step.assembly import add_objective, new_graph
@@ -263,7 +264,7 @@ def _longest_batch(kind: str, trainer: TrainerSettings, hf_config: Json) -> dict
         "vision_chat": dict.fromkeys(packed, ids),
         "pairs": dict.fromkeys(packed, pairs) | {"valid": real},
         "unpaired": dict.fromkeys(packed, pairs) | {"valid": real, "label": real},
-        "prompts": dict.fromkeys(packed, ids) | {"valid": real, "advantages": real, "rewards": real},
+        "prompts": dict.fromkeys(packed, ids) | dict.fromkeys(FOR_EACH_SAMPLE, real),
         "labelled": {"input_ids": ids, "attention_mask": ids, "labels": whole, "valid": real},
         "seq2seq": {"input_ids": ids, "attention_mask": ids, "labels": ids},
     }[kind]

@@ -76,7 +76,8 @@ class Evaluations(Node):
             gc.collect()  # The engine's cache makes room for the next step.
         graph.exec_tasks([self.evaluation])
         self.latest = dict(self.evaluation.results)
-        figures = (f"{key.removeprefix('eval_')} {value:.4f}" for key, value in self.latest.items() if key != "step")
+        shown = {key: value for key, value in self.latest.items() if key != "step" and "/" not in key}
+        figures = (f"{key.removeprefix('eval_')} {value:.4f}" for key, value in shown.items())
         tell(f"Held-out {'after step ' + str(step) if step else 'before training'}: {', '.join(figures)}")
 
         score = self.sign * self.latest[self.watched]

@@ -9,6 +9,7 @@ from easydel.core.hypergraph import differences, read_fingerprint
 from easydel.infra.elarge_model import Settings, load_settings, to_jsonable
 from easydel.infra.elarge_model.builders import hf_config_of
 from easydel.infra.elarge_model.functions import PLACEHOLDER
+from easydel.infra.elarge_model.methods.grpo import PolicySettings
 from easydel.infra.elarge_model.schema import MODEL_SECTIONS, MethodSettings, ModelSettings
 from easydel.infra.elarge_model.schema.keys import declared
 from easydel.infra.factory.hub import Json, ModelFiles
@@ -65,6 +66,8 @@ def trainer_keys(settings: Settings) -> Json:
         del defaults[name]
     trainer["lora"] = _lora_keys(trainer["lora"])
     trainer["reward_funcs"] = [_by_name(reward) for reward in trainer["reward_funcs"]]
+    if isinstance(settings.trainer, PolicySettings):
+        trainer |= {"tools": [_by_name(tool) for tool in trainer["tools"]], "log_completions": None}
     return {key: value for key, value in trainer.items() if key not in FREE_TO_CHANGE and value != defaults.get(key)}
 
 

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2  # 1 pinned nothing
 _OUTPUTS = (
     *("export", "adapter", "best", "checkpoints", "tensorboard"),
-    *("metrics.jsonl", "samples.jsonl", "loss.png", "kernels.json", "diverged.json"),
+    *("metrics.jsonl", "samples.jsonl", "completions.jsonl", "loss.png", "kernels.json", "diverged.json"),
 )
 
 

@@ -42,7 +42,8 @@ def fit(
     graph.add("evaluations", evaluations, tags="evaluations")
     on_step, on_evaluate, on_save = (callbacks.hook(event, graph) for event in EVENTS)
     if resumption.saved is None:
-        (folder / "samples.jsonl").unlink(missing_ok=True)
+        for name in "samples.jsonl", "completions.jsonl":
+            (folder / name).unlink(missing_ok=True)
 
     def reported(evaluate: Callable[[HyperGraph], None], graph: HyperGraph) -> None:
         before = evaluations.latest.get("step")

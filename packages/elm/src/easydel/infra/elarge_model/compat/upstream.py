@@ -119,16 +119,16 @@ REFUSED: dict[str, dict[str, Refusal]] = {
         **_each("per_epoch_training_steps", "use max_training_steps"),
         **_each("resume_if_possible", "a run always resumes; choose a new save_directory to start again", True),
         **_each("step_start_point force_step_start_point", "a run resumes from its newest checkpoint", 0),
-        **_each("tools", "give each row its tools", []),
         **_each("train_on_inputs", "use assistant_only_loss", False),
         **_each("truncation_mode", "a long row keeps its start", "keep_start"),
+        **_each("rpo_alpha", "use loss_type: [sigmoid, sft] with loss_weights: [1, ALPHA]", False, {}),
         **_each("repetition_penalty", _REMOVE, 1),
         **_each(
             """add_special_tokens dataset_kwargs frequency_penalty loss_config max_loss_completion_tokens
             model_parameters presence_penalty pruning_module quantization_bits quantization_group_size
-            quantization_mode reference_free rpo_alpha skip_apply_chat_template sparsify_module
+            quantization_mode reference_free skip_apply_chat_template sparsify_module
             state_apply_fn_kwarguments_to_model straight_through_emulator sync_ref_model tensor_straight_through
-            tx_mu_dtype use_weighting""",
+            tx_mu_dtype""",
             _REMOVE,
             False,
             {},
@@ -141,9 +141,17 @@ LACKING: dict[str, list[str]] = {
     key: values.split()
     for key, values in {
         "trainer.trainer_type": """
-            agentic_moshpit bco cpo gfpo gspo nash_md ppo rlvr sdpo
+            agentic_moshpit bco gfpo nash_md ppo rlvr sdpo
             sparse_distillation xpo""",
     }.items()
+}
+
+# What comes nearest to a method that is lacking.
+NEAREST = {
+    "ppo": "grpo or rloo, which learn from rewards with no value model",
+    "bco": "kto, which learns from the same good and bad replies, or on pairs dpo with loss_type bco_pair",
+    **dict.fromkeys(("xpo", "nash_md"), "grpo with a reward_model, or dpo on pairs that a judge has ranked"),
+    "gfpo": "grpo, with a reward for what the samples would be filtered by, such as length",
 }
 
 MISSING_MECHANISMS = (

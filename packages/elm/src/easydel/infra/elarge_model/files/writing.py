@@ -29,7 +29,7 @@ def to_jsonable(config: Config, *, import_paths: bool = True) -> dict[str, Any]:
     Without `import_paths` every function becomes `<NAME>`, as in the fingerprints of the first release's runs.
     """
     data = tidied(config)
-    for key in ("reward_funcs", "callbacks") if import_paths else ():
+    for key in ("reward_funcs", "tools", "callbacks") if import_paths else ():
         if isinstance(functions := lookup(data, f"trainer.{key}"), list):
             data["trainer"][key] = [import_path(one) or one for one in functions]
     return _exported(data, (), strict=False)

@@ -36,7 +36,7 @@ class Key:
     methods: tuple[str, ...] = ()  # the built-in methods that read it, filled in from their settings; empty for all
     read_as: str | None = None  # the key that takes this value when it has none of its own
     no_effect: bool = False
-    usual: float | None = None  # a default that the attribute has, while `to_dict` shows the key as unset
+    usual: float | str | None = None  # a default that the attribute has, while `to_dict` shows the key as unset
     plugins: str | None = None  # an entry-point group whose names are choices too
 
     def __get_pydantic_core_schema__(self, annotation: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:

@@ -100,6 +100,7 @@ class Node:
     # Defaults live on the class, so a subclass need not call `__init__`.
     traced = False
     keep = False
+    repeatable = False  # Whether a step that has failed can run again from the state that it left in this node.
     graph_link = GraphLink()
     _forward: Forward | None = None
 
@@ -228,9 +229,14 @@ class LossNode(Node):
         self.weight = state.get("weight", self.initial_weight)
 
 
+class Figures(dict[str, Any]):
+    """What a `MetricNode` gives to report several numbers, which may differ from step to step."""
+
+
 class MetricNode(Node):
     """A number to report: forward gives a value, or `(value, weight)`. `result` is its mean over the last task.
 
+    `Figures` in their place are each reported under their own name.
     `transform` is applied to each mean, as `math.exp` turns a mean loss into a perplexity.
     """
 

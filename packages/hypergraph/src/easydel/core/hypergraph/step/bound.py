@@ -13,7 +13,7 @@ import numpy as np
 from ..graph.dataset import Batch, DatasetNode
 from ..graph.graph import ExecutableGraph
 from ..graph.module import ModuleNode, is_variable, value_of
-from ..graph.nodes import MetricNode, Node, Outputs, Scope, current_scope
+from ..graph.nodes import Figures, MetricNode, Node, Outputs, Scope, current_scope
 from ..graph.placement import copy_of, is_array, is_host_list
 from ..graph.tasks import Task
 from ..inspection import mentions
@@ -140,14 +140,18 @@ class BoundGraph:
         size = sum(b.size * (1 if b.whole else shares) for m in micro_batches for b in m.values())
         for one, whole in zip(scopes, wholes, strict=True):
             size += sum(self.nodes[n].added_size(value) for n, value in one.values.items()) * (1 if whole else shares)
-        metrics = {name: self._detach(scope[name]) for name in self.metrics}
+        metrics: dict[str, Any] = {}
+        for name in self.metrics:
+            figures = scope[name] if isinstance(scope[name], Figures) else {name: scope[name]}
+            metrics |= {label: self._detach(figure) for label, figure in figures.items()}
         weights = {name: node.weight for name, node in self.step.losses.items()} if self.step else {}
         return StepResult(report, weights, metrics, size / self._processes, self._ends_epoch(micro_batches[-1]))
 
     def undo_step(self) -> bool:
         """Goes back to before a step that has failed. False if it may have changed weights or a host node's state."""
         plain = Node.state_dict, DatasetNode.state_dict, MetricNode.state_dict
-        if self._start is None or any(not n.traced and type(n).state_dict not in plain for n in self.nodes.values()):
+        hosts = [node for node in self.nodes.values() if not node.traced and not node.repeatable]
+        if self._start is None or any(type(node).state_dict not in plain for node in hosts):
             return False
         for node, position in self._start.items():
             node.undo_reading(self.task.mode, position)

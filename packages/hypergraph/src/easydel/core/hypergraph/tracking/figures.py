@@ -29,12 +29,12 @@ def means_of(sums: Mapping[str, Any], weights: Mapping[str, float], nodes: Mappi
     means = {name: total / (count or 1) for name, (total, count) in sums.items() if count or name in weights}
     losses = {name: means.pop(name) for name in weights if name in means}
     total = {"loss": sum(weights[name] * loss for name, loss in losses.items())} if losses else {}
-    metrics = {name: _transformed(nodes[name], mean) for name, mean in means.items() if name in nodes}
+    metrics = {name: _transformed(nodes.get(name), mean) for name, mean in means.items()}
     return total | (losses if len(losses) > 1 else {}) | total | metrics
 
 
-def _transformed(metric: MetricNode, mean: float) -> float:
+def _transformed(metric: Any, mean: float) -> float:
     try:
-        return float(metric.transform(mean)) if metric.transform else mean
+        return float(metric.transform(mean)) if isinstance(metric, MetricNode) and metric.transform else mean
     except OverflowError:
         return math.inf

@@ -19,8 +19,9 @@ _WIDE = 100  # Columns in which a bar has room for both its task's name and the 
 
 
 def _format(line: Mapping[str, Any]) -> str:
+    """Details, whose names have a slash, are left to the trackers."""
     figures = {key: format(value, ".0f" if 1e3 <= value < 1e9 else ".4g") for key, value in line.items()}
-    return "  ".join(f"{key} {figure}" for key, figure in figures.items() if key != "step")
+    return "  ".join(f"{key} {figure}" for key, figure in figures.items() if key != "step" and "/" not in key)
 
 
 def _has_room_for_a_bar() -> bool:

@@ -1,0 +1,1 @@
+"""From prompts to scored samples, for the methods that learn from rewards."""
