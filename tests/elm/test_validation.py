@@ -130,7 +130,7 @@ trainer:
         ("mixture.informs.0.type=org/set mixture.streaming=true", "set trainer.max_training_steps"),
         ("mixture.eval_fraction=1.0", "fraction below 1"),
         ("mixture.eval_fraction=0.1 mixture.streaming=true trainer.max_steps=1", "a stream takes eval_files"),
-        ("trainer.trainer_type=dpo mixture.pack_tokens=true", "can't be packed"),
+        ("trainer.trainer_type=embedding mixture.pack_tokens=true", "can't be packed"),
         ("trainer.early_stopping_patience=2", "set trainer.evaluation_steps"),
         ("trainer.save_directory=''", "is empty"),
         ("trainer.save_directory=gs://bucket/run", "is a URL"),

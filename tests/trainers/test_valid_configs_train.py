@@ -21,6 +21,7 @@ METHODS = {
     "sft": [],
     "dpo": [],
     "orpo": [],
+    "cpo": [],
     "kto": [],
     "reward": ["model.from_scratch=true"],
     "grpo": ["trainer.reward_funcs=exact_match"],

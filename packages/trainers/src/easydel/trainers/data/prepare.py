@@ -104,7 +104,7 @@ def make_kind(settings: Settings, tokenizer: Tokenizer, name: str, hf_config: Js
     if name not in _KINDS:
         raise ValueError(f"{name!r} is not a kind of batch; the kinds are {', '.join(_KINDS)}")
     trainer = settings.trainer
-    lengths = trainer.max_length, trainer.max_prompt_length, trainer.max_completion_length
+    lengths = trainer.length_limits()
     rules = settings.mixture.rules or RULES
     limits = Limits(*lengths, trainer.assistant_only_loss, rules, trainer.method_traits.scores and rules > 1)
     place = (_STREAMED_KINDS if settings.mixture.streaming else _KINDS)[name]
@@ -183,10 +183,10 @@ def _report(training: Sequence[Store], evaluation: Sequence[Store], held_out: in
 
 def _layout(settings: Settings, kind: Kind) -> Layout:
     mixture, trainer = settings.mixture, settings.trainer
-    if mixture.pack_tokens and not kind.packs:
-        raise ValueError("mixture.pack_tokens: only the rows of sft, base and distillation are packed; leave it unset")
+    if mixture.pack_tokens and not (kind.packs or trainer.method_traits.packs):
+        raise ValueError("mixture.pack_tokens: the rows of this method and model can't be packed; leave it unset")
     by_default = kind.packs and (kind.limits.rules > 2 or not kind.reads_files)
-    kind.packed = pack = by_default if mixture.pack_tokens is None else mixture.pack_tokens
+    kind.packed = pack = by_default if mixture.pack_tokens is None else mixture.pack_tokens and kind.packs
     return Layout(kind, pack, trainer.seed if trainer.shuffle_train_dataset else None)
 
 

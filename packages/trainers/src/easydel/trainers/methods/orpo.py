@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model.methods.preferences import ORPOSettings
 from easydel.trainers.data.kinds.base import IGNORED
-from easydel.trainers.methods.base import Batch, Method, Terms, over_rows, wins
+from easydel.trainers.methods.base import Batch, Terms, over_rows, wins
+from easydel.trainers.methods.pairs import PreferenceMethod, by_side
 from easydel.trainers.methods.scoring import lengths, score
 
 
-class ORPO(Method[ORPOSettings, GenerativeModule]):
-    dropout = False
+class ORPO(PreferenceMethod[ORPOSettings, GenerativeModule]):
     metrics = ("accuracy",)
 
     @property
@@ -34,4 +34,4 @@ class ORPO(Method[ORPOSettings, GenerativeModule]):
             "odds_ratio": over_rows(jax.nn.softplus(-margin), batch["valid"]),
             "accuracy": over_rows(wins(margin), batch["valid"]),
         }
-        return Terms(values, balance)
+        return Terms(values | by_side(batch["valid"], reward=self.settings.beta * mean, logprob=mean), balance)

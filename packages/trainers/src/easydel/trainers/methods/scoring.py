@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import jax
 import numpy as np
 
-from easydel.infra.base_module import GenerativeModule
+from easydel.infra.base_module import Features, GenerativeModule
 from easydel.kernels import token_logprobs
 from easydel.modules.decoder.tasks import DecoderModule, Logits
 from easydel.trainers.data.kinds.base import IGNORED
@@ -39,7 +39,10 @@ def shared_rows(model: object, batch: Batch) -> dict[str, jax.Array]:
 def score(model: GenerativeModule, batch: Batch, temperature: float = 1.0) -> Scores:
     """The log-probability of each of the batch's `targets`."""
     features = model.features(**shared_rows(model, batch))
-    targets = batch["targets"]
+    return Scores(logprobs_of(model, features, batch["targets"], temperature), features.aux_loss)
+
+
+def logprobs_of(model: GenerativeModule, features: Features, targets: jax.Array, temperature: float = 1.0) -> jax.Array:
     hidden, softcap = features.hidden, features.softcap
     if temperature != 1:
         # Dividing capped logits by T is the same as capping logits / T at cap / T.
@@ -47,7 +50,7 @@ def score(model: GenerativeModule, batch: Batch, temperature: float = 1.0) -> Sc
     logprobs = token_logprobs(
         hidden, features.weight, targets.reshape(hidden.shape[:-1]), softcap=softcap, **model.kernel_options
     )
-    return Scores(logprobs.reshape(targets.shape), features.aux_loss)
+    return logprobs.reshape(targets.shape)
 
 
 def lengths(batch: Batch) -> jax.Array:

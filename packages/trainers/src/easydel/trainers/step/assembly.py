@@ -24,6 +24,7 @@ from easydel.modules.decoder.tasks import DecoderModule
 from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term, Terms
+from easydel.trainers.methods.pairs import packing_of
 from easydel.trainers.step.models import borrow_model, load_guide, load_trained_model, trained_filter
 from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule
@@ -38,9 +39,10 @@ def assemble(job: Job[Method], resumes: bool = False) -> HyperGraph:
     else:
         model = borrow_model(job.loaded, settings)
     graph = new_graph(trainer, model, scaled=settings.loader.dtype == "float16")
-    add_data(graph, job.data.train, "train", trainer)
-    if job.data.eval:
-        add_data(graph, job.data.eval, "eval", trainer)
+    packing = packing_of(settings, method, model)
+    for tag, split in (("train", job.data.train), ("eval", job.data.eval)):
+        if split:
+            add_data(graph, split.packed(packing) if packing else split, tag, trainer)
     source = method.add_host_nodes(graph, job)
     guide = load_guide(settings, method, model, job.loaded)
     add_objective(graph, trainer, method, model, guide, source, job.total_steps, job.data.text_only)
@@ -147,5 +149,5 @@ def _count_tokens(batch: Batch) -> int:
     for key in ("segment_ids", "attention_mask", "valid"):
         if key in batch:
             rows = batch["valid"] > 0 if "valid" in batch else slice(None)
-            return int(np.count_nonzero(batch[key][rows]))
+            return int(sum(np.count_nonzero(batch[name][rows]) for name in (key, f"query_{key}") if name in batch))
     return 0

@@ -42,7 +42,7 @@ class Choices:
 
     def complaint(self, value: str, path: KeyPath) -> str:
         if fold(value) in upstream.LACKING.get(schema_path(path), ()):
-            return f"EasyDeL's {value!r} is not implemented here; use {self.noun}"
+            return f"EasyDeL's {value!r} is not implemented here; use {upstream.NEAREST.get(fold(value), self.noun)}"
         if self.enum is TaskType and fold(value) in _HEADLESS:
             return f"no model here has a head for {value}; use {self.noun}"
         return f"{shown(value)} is not {self.noun}{did_you_mean(value, self.meanings)}"

@@ -131,7 +131,7 @@ def _data(settings: Settings, found: Findings) -> None:
         if source.content_field and trainer.method_traits.kind in ("pairs", "unpaired") and settings.trains:
             why = f"names one column, but {trainer.trainer_type} reads several; use format_fields"
             found.obstacle((*place, "content_field"), why)
-    if mixture.pack_tokens and trainer.method_traits.kind not in (None, "tokens"):
+    if mixture.pack_tokens and trainer.method_traits.kind not in (None, "tokens") and not trainer.method_traits.packs:
         found.error("mixture.pack_tokens", f"the rows of {trainer.trainer_type} can't be packed; leave it unset")
     if isinstance(mixture.eval_fraction, float) and mixture.eval_fraction >= 1:
         found.error("mixture.eval_fraction", "expected a fraction below 1, or a count with no decimal point")

@@ -29,6 +29,7 @@ class Traits(NamedTuple):
     takes_dict: bool = False  # whether its `Method` reads the settings as a plain dict
     figures: tuple[str, ...] | None = None  # what an evaluation reports beside the loss; None leaves that to `train`
     usual_rate: float | None = None  # a learning rate that suits it, if the shared default doesn't
+    packs: bool = False  # whether `mixture.pack_tokens` applies to its pairs, with no change to what a step holds
 
 
 class MethodSettings(sections.TrainerSettings):
@@ -42,6 +43,10 @@ class MethodSettings(sections.TrainerSettings):
     def batch_kind(self) -> str | None:
         """The kind of batch, for a method whose settings decide it."""
         return self.method_traits.kind
+
+    def length_limits(self) -> tuple[int, int | None, int | None]:
+        """For the data: the most tokens of a row, of its prompt and of its completion."""
+        return self.max_length, self.max_prompt_length, self.max_completion_length
 
     def check_rules(self, settings: "Settings", found: Findings) -> None:
         """Records with `found.error(path, message)` what is wrong for this method. It reads no weights or data.

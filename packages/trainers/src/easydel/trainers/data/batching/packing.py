@@ -10,7 +10,7 @@ from easydel.trainers.data.kinds.arrays import round_up
 
 _PACKING_WINDOW = 2**14  # examples
 _MOST_BUCKETS = 4
-_WORTH_A_COMPILATION = 0.08  # the share of all positions that another width must save
+WORTH_A_COMPILATION = 0.08  # the share of all positions that another width must save
 
 
 class Plan(NamedTuple):
@@ -44,7 +44,7 @@ def _narrowest(lengths: np.ndarray, width: int, step_rows: int) -> int:
     """The narrowest rows that need no more steps than `width` does. Few examples then fill their last step too."""
     rows = round_up(int(best_fit_decreasing(lengths, width).max(initial=0)) + 1, step_rows)
     least = round_up(max(int(lengths.max(initial=1)), -(-int(lengths.sum()) // rows)), 64)
-    candidates = range(least, int((1 - _WORTH_A_COMPILATION) * width), 64)
+    candidates = range(least, int((1 - WORTH_A_COMPILATION) * width), 64)
     return next((narrow for narrow in candidates if best_fit_decreasing(lengths, narrow).max(initial=0) < rows), width)
 
 
@@ -95,7 +95,7 @@ def choose_buckets(lengths: np.ndarray, max_length: int, several: bool) -> list[
 
     while several and len(candidates) and len(buckets) < _MOST_BUCKETS:
         wider = min((sorted([*buckets, int(width)]) for width in candidates), key=positions)
-        if positions(wider) > (1 - _WORTH_A_COMPILATION) * positions(buckets):
+        if positions(wider) > (1 - WORTH_A_COMPILATION) * positions(buckets):
             break
         buckets = wider
     return buckets

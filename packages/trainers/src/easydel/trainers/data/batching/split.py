@@ -1,14 +1,17 @@
 """Training or evaluation data, as Grain datasets of micro-batches."""
 
+import copy
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from easydel.trainers.data.batching.micro_batches import MicroBatches
+from easydel.trainers.data.batching.packed_pairs import PackedPairs, Packing, Shape
 from easydel.trainers.data.batching.packing import (
     Plan,
     bucketed_plan,
@@ -19,7 +22,7 @@ from easydel.trainers.data.batching.packing import (
     packing_windows,
 )
 from easydel.trainers.data.batching.store import Store
-from easydel.trainers.data.kinds.base import Batch, Example, Kind
+from easydel.trainers.data.kinds.base import Example, Kind
 
 
 class Split(ABC):
@@ -38,6 +41,10 @@ class Split(ABC):
     def steps(self, epoch: int, batch_size: int, accumulation: int = 1) -> int | None:
         """The number of optimizer steps in that epoch. A stream doesn't know."""
 
+    def packed(self, packing: Packing) -> "Split":
+        """The same steps of pairs, whose batches also name their distinct tokens."""
+        return self
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -46,6 +53,7 @@ class Layout:
     kind: Kind
     pack: bool
     seed: int | None
+    packing: Packing | None = None
 
     def plan(self, order: np.ndarray, lengths: np.ndarray, buckets: list[int], step_rows: int, *draw: int) -> Plan:
         rng = None if self.seed is None else generator(self.seed, "rows", *draw)
@@ -53,31 +61,10 @@ class Layout:
             return packed_plan(order, lengths, self.kind.max_length, step_rows, rng)
         return bucketed_plan(order, lengths, buckets, step_rows, rng)
 
-
-@dataclass(frozen=True)
-class MicroBatches:
-    """A plan, carried out on demand."""
-
-    kind: Kind
-    examples: Any  # indexable
-    plan: Plan
-    batch_size: int
-    accumulation: int
-    shard: tuple[int, int]
-
-    def __post_init__(self) -> None:
-        if self.batch_size % self.shard[1]:
-            raise ValueError(f"a batch of {self.batch_size} rows can't be shared among {self.shard[1]} processes")
-
-    def __len__(self) -> int:
-        return len(self.plan.widths) * self.accumulation
-
-    def __getitem__(self, index: int) -> Batch:
-        width = int(self.plan.widths[index // self.accumulation])
-        first, share = index * self.batch_size, self.batch_size // self.shard[1]
-        rows = self.kind.couple([self.plan.row(row) for row in range(first, first + self.batch_size)])
-        mine = rows[self.shard[0] * share :][:share]
-        return self.kind.collate([[self.examples[example] for example in row] for row in mine], width)
+    def batches(self, examples: Any, plan: Plan, size: int, accumulation: int, shard: tuple[int, int]) -> MicroBatches:
+        if self.packing is None or size % self.packing.groups or self.packing.groups % shard[1]:
+            return MicroBatches(self.kind, examples, plan, size, accumulation, shard)
+        return PackedPairs(self.kind, examples, plan, size, accumulation, shard, self.packing)
 
 
 class Corpus:
@@ -103,6 +90,7 @@ class StoredSplit(Split):
     def __init__(self, layout: Layout, corpus: Corpus, chosen: np.ndarray, weights: Sequence[float] | None = None):
         self._layout, self._corpus, self._chosen, self._weights = layout, corpus, chosen, weights
         self._latest: dict[tuple[int, int], Plan] = {}
+        self._shapes: dict[tuple[int, int], list[Shape]] = {}
         self.size = int(np.count_nonzero(chosen))
         # Order changes the number of rows only by which examples are drawn, or share a packing window.
         self._alike = not weights and (not layout.pack or packing_windows(self.size) == 1)
@@ -132,9 +120,17 @@ class StoredSplit(Split):
         import grain  # It imports JAX, which looking at data doesn't need.
 
         plan = self._plan(epoch, batch_size * accumulation)
-        return grain.MapDataset.source(
-            MicroBatches(self._layout.kind, self._corpus, plan, batch_size, accumulation, shard)
-        )
+        batches = self._layout.batches(self._corpus, plan, batch_size, accumulation, shard)
+        if isinstance(batches, PackedPairs):
+            if (key := (batch_size, accumulation)) not in self._shapes:  # The first epoch's serve all.
+                self._shapes[key] = replace(batches, plan=self._plan(0, batch_size * accumulation)).chosen_shapes()
+            batches = replace(batches, shapes=self._shapes[key])
+        return grain.MapDataset.source(batches)
+
+    def packed(self, packing: Packing) -> Split:
+        split = copy.copy(self)
+        split._layout, split._shapes = replace(self._layout, packing=packing), {}
+        return split
 
     def steps(self, epoch: int, batch_size: int, accumulation: int = 1) -> int:
         return len(self._plan(0 if self._alike else epoch, batch_size * accumulation).widths)

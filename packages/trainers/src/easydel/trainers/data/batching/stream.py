@@ -4,7 +4,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -12,9 +12,11 @@ import grain
 import numpy as np
 
 from easydel.trainers.data.batching.convert import convert
+from easydel.trainers.data.batching.micro_batches import MicroBatches
+from easydel.trainers.data.batching.packed_pairs import Packing
 from easydel.trainers.data.batching.packing import generator, share_out, stream_buckets
 from easydel.trainers.data.batching.remarks import Remarks
-from easydel.trainers.data.batching.split import Layout, MicroBatches, Split
+from easydel.trainers.data.batching.split import Layout, Split
 from easydel.trainers.data.batching.store import tally
 from easydel.trainers.data.kinds.base import Batch, Example
 from easydel.trainers.data.sources.readers import Row
@@ -39,6 +41,9 @@ class StreamedSplit(Split):
 
     def steps(self, epoch: int, batch_size: int, accumulation: int = 1) -> None:
         return None
+
+    def packed(self, packing: Packing) -> Split:
+        return replace(self, layout=replace(self.layout, packing=packing))
 
 
 class _Stream(grain.IterDataset):
@@ -103,7 +108,7 @@ class _Windows(grain.DatasetIterator):
             generator(layout.seed, "order", *draw).shuffle(order)
         lengths = kind.measure(np.array([(len(example.first), len(example.second)) for example in examples]))
         plan = layout.plan(order, lengths, stream_buckets(kind.max_length, kind.bucketed), self._step_rows, *draw)
-        return MicroBatches(kind, examples, plan, *self._batching)
+        return layout.batches(examples, plan, *self._batching)
 
     def _warn(self, remarks: list[Remarks]) -> None:
         for source, found in zip(self._split.sources, remarks, strict=True):
