@@ -200,6 +200,15 @@ CASES = [
         {"total_batch_size": 1, "gradient_accumulation_steps": 3, "max_completion_length": 512, "max_length": 1536}
         | {"reward_funcs": ["my.rewards:short"], "reward_format": "messages"},
     ),
+    (
+        TRL + GRPO + "per_device_train_batch_size: 2\ngradient_accumulation_steps: 6\ngeneration_batch_size: 24",
+        {"gradient_accumulation_steps": 3, "steps_per_generation": 6},
+    ),
+    (
+        TRL + GRPO + "loss_type: dr_grpo\nscale_rewards: false\nreward_model_name_or_path: o/r\nreward_weights: [2, 3]",
+        {"loss_type": "dr_grpo", "scale_rewards": "none", "reward_weights": [3, 2]},
+    ),
+    (TRL + "reward_funcs: [my.short]\nnormalize_advantages: true", {"trainer_type": "rloo", "num_return_sequences": 2}),
     ("model_name_or_path: o/m\ndataset_name: pairs.csv", {"trainer_type": "dpo", "model.chat_template": "none"}),
     (
         "model_name_or_path: o/m\ndataset_name: texts.jsonl",
@@ -243,7 +252,8 @@ def test_what_is_carried_over(converted, text, expected):
         ("model_name_or_path: o/m\ndataset: odd", "dataset.odd.tags", "'customer'"),
         (TRL + "max_length: null", "max_length", "always have a limit"),
         (TRL + GRPO + "per_device_train_batch_size: 6", "per_device_train_batch_size", "groups of 4"),
-        (TRL + GRPO + "loss_type: dr_grpo", "loss_type", "'dr_grpo'"),
+        (TRL + GRPO + "loss_type: vespo", "loss_type", "'vespo'"),
+        (TRL + GRPO + "gradient_accumulation_steps: 2\nsteps_per_generation: 3", "steps_per_generation", "whole updates"),
     ],
 )
 def test_what_is_unsupported(converted, text, key, why):

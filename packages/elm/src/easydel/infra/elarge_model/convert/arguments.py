@@ -71,7 +71,7 @@ def adapts(draft: Draft) -> bool:
 
 def _drops(draft: Draft) -> bool:
     """The peers' preference trainers switch off the adapter's dropout with the model's. Ours would leave it on."""
-    return adapts(draft) and is_off(draft.given.get("disable_dropout", draft.method not in ("sft", "grpo")))
+    return adapts(draft) and is_off(draft.given.get("disable_dropout", draft.method not in ("sft", "grpo", "rloo")))
 
 
 def holds_out(draft: Draft) -> bool:
@@ -284,7 +284,7 @@ RULES = (
         "per_device_eval_batch_size eval_batch_size",
         "`trainer.eval_batch_size`, times `--devices`",
         lambda draft, value: draft.put("trainer.eval_batch_size", count(value) * (draft.devices or 1)),
-        lambda draft: draft.holds_out and draft.method != "grpo",
+        lambda draft: draft.holds_out and draft.method not in ("grpo", "rloo"),
     ),
     Rule("load_best_model_at_end", "`trainer.keep_best`", _best, holds_out),
     carry(

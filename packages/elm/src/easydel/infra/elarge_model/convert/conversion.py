@@ -8,6 +8,7 @@ from ..files.document import Document
 from ..problems import Problem, did_you_mean, dotted
 from ..schema.registry import catalog
 from ..validation import inspect_config
+from . import trl_rewards
 from .axolotl import AXOLOTL
 from .llama_factory import LLAMA_FACTORY
 from .reading import read_mapping
@@ -56,7 +57,7 @@ def convert(
     dialect.begin(draft)
     _apply(dialect, draft)
     _regroup(draft)
-    if draft.method == "grpo":
+    if draft.method in trl_rewards.METHODS:
         _lengthen(draft)
     config = _nested(draft)
     _validate(config, draft)
@@ -90,7 +91,7 @@ def _regroup(draft: Draft) -> None:
     rows, steps = (draft.values.get(f"trainer.{key}", 1) for key in ("total_batch_size", "gradient_accumulation_steps"))
     whole = rows * steps
     with draft.reading(*draft.sources.get("trainer.total_batch_size", ())):
-        if draft.method == "grpo":  # The peers count completions, and we count prompts.
+        if draft.method in trl_rewards.METHODS:  # The peers count completions, and we count prompts.
             group = draft.values.get("trainer.num_return_sequences", 1)
             if whole % group:
                 raise Unsupported(f"an update's {whole} completions aren't whole groups of {group}; check --devices")
@@ -104,6 +105,11 @@ def _regroup(draft: Draft) -> None:
         rows = next((size for size in sizes if whole % size == 0), whole)
         draft.put("trainer.total_batch_size", rows)
         draft.put("trainer.gradient_accumulation_steps", whole // rows)
+    if generation := draft.values.pop("trainer.steps_per_generation", None):
+        with draft.reading(*draft.sources["trainer.steps_per_generation"]):
+            if generation % steps:
+                raise Unsupported(f"a generation must fill whole updates, which have {steps} micro-batches")
+            draft.put("trainer.steps_per_generation", generation // steps * (whole // rows))
 
 
 def _lengthen(draft: Draft) -> None:

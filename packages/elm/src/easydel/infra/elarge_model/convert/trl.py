@@ -4,8 +4,7 @@ import os
 import re
 from typing import Any
 
-from ..problems import shown
-from . import arguments, data, trl_teachers
+from . import arguments, data, trl_rewards, trl_teachers
 from .arguments import adapts
 from .rules import (
     Dialect,
@@ -30,14 +29,14 @@ from .rules import (
     text,
 )
 
-RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6}
+RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6, "rloo": 1e-6}
 _MARKS = {
+    "rloo": ("normalize_advantages", "reward_clip_range"),
     "grpo": ("reward_funcs", "num_generations", "reward_model_name_or_path", "use_vllm"),
     "kto": ("desirable_weight", "undesirable_weight"),
     "reward": ("center_rewards_coefficient",),
     "sft": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "max_seq_length"),
 }
-_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 
 
 def guess_method(draft: Draft) -> str:
@@ -45,12 +44,12 @@ def guess_method(draft: Draft) -> str:
     given = draft.given
     if taught := trl_teachers.guess_method(draft):
         return taught
+    words = re.split(r"[^a-z]+", " ".join(draft.location.lower().split(os.sep)[-2:]))
     for name, marks in _MARKS.items():
         if given.keys() & marks:
-            return name
+            return "rloo" if name == "grpo" and "rloo" in words else name
     if given.get("lora_task_type") == "SEQ_CLS":
         return "reward"
-    words = re.split(r"[^a-z]+", " ".join(draft.location.lower().split(os.sep)[-2:]))
     row = _first_row(draft)
     by_rows = "dpo" if "chosen" in row else "kto" if {"completion", "label"} <= row.keys() else None
     by_keys = "dpo" if "beta" in given or str(given.get("loss_type")).strip("[']") in arguments.LOSSES else "sft"
@@ -75,8 +74,8 @@ def _begin(draft: Draft) -> None:
     given.setdefault("learning_rate", RATES.get(draft.method))
     given.setdefault("bf16", not draft.on("fp16"))
     given.setdefault("gradient_checkpointing", given.get("activation_checkpointing", True))
-    if draft.method == "grpo":
-        draft.given = {"num_generations": 8, "max_completion_length": 512} | given
+    if draft.method in trl_rewards.METHODS:
+        draft.given = {"num_generations": 8 if draft.method == "grpo" else 2, "max_completion_length": 512} | given
     if draft.method == "kto":
         given.setdefault("train_sampling_strategy", "sequential")
     if draft.on("use_peft") and "lora_target_modules" not in given:
@@ -191,26 +190,13 @@ def _named_dataset(draft: Draft, value: Any) -> None:
 
 
 def _loss(draft: Draft, value: Any) -> None:
-    own = {"sft": ("nll", "chunked_nll"), "kto": ("kto",), "grpo": ("dapo",)}
+    own = {"sft": ("nll", "chunked_nll"), "kto": ("kto",)}
     if draft.method == "dpo":
         draft.put("trainer.loss_type", arguments.dpo_loss(value))
+    elif draft.method == "grpo":
+        draft.put("trainer.loss_type", trl_rewards.LOSSES(value))
     else:
         choice(dict.fromkeys(own.get(draft.method, ())))(",".join(names(value)))
-
-
-def _rewards(draft: Draft, value: Any) -> None:
-    if strange := [name for name in names(value) if name not in _REWARDS and "." not in name]:
-        raise Unsupported(f"{shown(strange[0])} can't be found; name it as package.module.function")
-    paths = [f"trl.rewards.{name}" if name in _REWARDS else name for name in names(value)]
-    draft.put("trainer.reward_funcs", [":".join(path.rsplit(".", 1)) for path in paths])
-    draft.put("trainer.reward_format", "messages")
-    if {*names(value)} & {*_REWARDS}:
-        draft.note("TRL's own rewards are imported from it, so it must be installed")
-
-
-def _reward_weights(draft: Draft, value: Any) -> None:
-    if any(number(weight) != 1 for weight in items(value)):
-        raise Unsupported("multiply inside each function")
 
 
 def _template(draft: Draft, value: Any) -> None:
@@ -240,37 +226,18 @@ def _order(draft: Draft, value: Any) -> None:
     draft.put("trainer.shuffle_train_dataset", False)
 
 
-_GRPO, _SFT, _COMPARES = method("grpo"), method("sft"), method("dpo", "orpo", "kto", "grpo")
+_GRPO, _SFT, _COMPARES = method(*trl_rewards.METHODS), method("sft"), method("dpo", "orpo", "kto", *trl_rewards.METHODS)
 GRPO_RULES = (
     carry("beta", "trainer.beta", when=_COMPARES),
-    Rule("loss_type", "`trainer.loss_type` for DPO's sigmoid, ipo and hinge; else only TRL's default", _loss),
-    carry("num_generations", "trainer.num_return_sequences", count, _GRPO),
+    Rule(
+        "loss_type",
+        "`trainer.loss_type` for DPO's sigmoid, ipo and hinge, and for GRPO; else only TRL's default",
+        _loss,
+    ),
     carry("max_prompt_length", "trainer.max_prompt_length", count, _COMPARES),
     carry("max_completion_length", "trainer.max_completion_length", count, _COMPARES),
-    *(carry(name, f"trainer.{name}", when=_GRPO) for name in ("temperature", "top_p", "top_k")),
-    Rule("reward_funcs", "`trainer.reward_funcs`, with `reward_format: messages`", _rewards, _GRPO),
-    Rule("reward_weights", "Unsupported unless all are 1", _reward_weights, _GRPO),
-    carry("reward_model_name_or_path", "reward_model.name_or_path", text, _GRPO),
     carry("chat_template_kwargs", "model.chat_template_kwargs", mapping),
-    lacking("num_iterations", "each batch of samples makes one update", 1),
-    lacking("repetition_penalty top_entropy_quantile", "GRPO has no such setting here", 1),
-    lacking("multi_objective_aggregation", "rewards are summed, then normalised", "sum_then_normalize"),
-    lacking("importance_sampling_level", "ratios are taken for each token", "token"),
-    Rule(
-        "scale_rewards",
-        "Unsupported unless `group`",
-        lambda draft, value: choice({"group": None, "true": None})(value),
-    ),
-    lacking(
-        "delta entropy_coef generation_batch_size generation_kwargs mask_truncated_completions min_p "
-        "off_policy_mask_threshold steps_per_generation sync_ref_model use_adaptive_entropy",
-        "there is nothing like it here",
-    ),
-    idle(
-        "cache_implementation ds3_gather_for_generation epsilon epsilon_high log_completions* log_multimodal "
-        "log_unique_prompts num_completions_to_print ref_model_* use_transformers_* use_vllm vllm_* "
-        "cast_lm_head_to_fp32 entropy_coef_* entropy_target num_generations_eval sapo_* vespo_*"
-    ),
+    *trl_rewards.RULES,
 )
 RULES = (
     carry("model_name_or_path", "model.name_or_path", text),
@@ -292,7 +259,7 @@ RULES = (
     switch("dataset_streaming streaming", "mixture.streaming", True),
     Rule("dataset_text_field", "Each source's `content_field`", _text_field, _SFT),
     carry("packing", "mixture.pack_tokens", flag, _SFT),
-    carry("max_length max_seq_length", "trainer.max_length", count, lambda draft: draft.method != "grpo"),
+    carry("max_length max_seq_length", "trainer.max_length", count, lambda draft: not _GRPO(draft)),
     Rule("assistant_only_loss", "`trainer.assistant_only_loss`", _targets, _SFT),
     consulted("completion_only_loss", "The same, for rows of a prompt and a completion", _SFT),
     Rule("train_sampling_strategy", "`trainer.shuffle_train_dataset: false` for `sequential`", _order),
@@ -307,6 +274,7 @@ RULES = (
     *trl_teachers.RULES,
     consulted("num_processes", "`--devices`"),
     *arguments.RULES,
+    trl_rewards.GENERATION,
     lacking("truncation_mode", "a long row keeps its start", "keep_start"),
     lacking("f_divergence_type", "DPO has the reverse KL alone", "reverse_kl"),
     lacking("packing_strategy", "whole examples are packed by best fit", "bfd", lambda draft: draft.on("packing")),
