@@ -194,6 +194,11 @@ CASES = [
     ),
     (TRL + "eval_strategy: epoch", {"evals_per_epoch": 1, "mixture.informs": [{"type": "o/d", "eval_split": "test"}]}),
     (TRL + "bf16: false\ndtype: bfloat16", {"loader": {"dtype": "bf16", "param_dtype": "bf16"}}),
+    (TRL + "loss_type: [robust, sft]\nloss_weights: [1, 2]", {"loss_type": ["robust", "sft"], "loss_weights": [1, 2]}),
+    (TRL + "loss_type: [aot]\nld_alpha: 0\nuse_weighting: false", {"trainer_type": "dpo", "ld_alpha": 0}),
+    (TRL + "loss_type: alphapo\nalpha: 0.2\nbeta: 2", {"trainer_type": "cpo", "alpha": 0.2, "beta": 2}),
+    (AXOLOTL + "rl: simpo\nrl_beta: 2\nsimpo_gamma: 1", {"loss_type": "simpo", "beta": 2, "simpo_gamma": 1}),
+    (FACTORY + "stage: dpo\npref_loss: simpo\npref_beta: 2", {"trainer_type": "cpo", "cpo_alpha": 0, "beta": 2}),
     (TRL + "loss_type: [ipo]", {"trainer_type": "dpo", "loss_type": "ipo", "learning_rate": 1e-6}),
     (
         TRL + GRPO + "per_device_train_batch_size: 2\ngradient_accumulation_steps: 6",
@@ -253,7 +258,11 @@ def test_what_is_carried_over(converted, text, expected):
         (TRL + "max_length: null", "max_length", "always have a limit"),
         (TRL + GRPO + "per_device_train_batch_size: 6", "per_device_train_batch_size", "groups of 4"),
         (TRL + GRPO + "loss_type: vespo", "loss_type", "'vespo'"),
-        (TRL + GRPO + "gradient_accumulation_steps: 2\nsteps_per_generation: 3", "steps_per_generation", "whole updates"),
+        (
+            TRL + GRPO + "gradient_accumulation_steps: 2\nsteps_per_generation: 3",
+            "steps_per_generation",
+            "whole updates",
+        ),
     ],
 )
 def test_what_is_unsupported(converted, text, key, why):

@@ -29,6 +29,7 @@ SLOW = {
     "new-tokens": ("dense", mesh(fsdp=4, tp=2), {"special_tokens": ["+1"], "lora": {"modules_to_save": ["lm_head"]}}),
     "adamw_8bit": ("dense", mesh(fsdp=2, tp=2, sp=2), {"optimizer": "adamw_8bit", "max_training_steps": 2}),
     "dpo": ("dense", mesh(fsdp=2, tp=2, sp=2), {"trainer_type": "dpo", "rows": PAIRS}),
+    "dpo-packed": ("dense", mesh(dp=2, fsdp=2, tp=2), {"trainer_type": "dpo", "rows": PAIRS}),
     "embedding": ("dense", mesh(fsdp=2, tp=2, sp=2), runs.EMBEDDING),
     "gkd": ("dense", mesh(dp=2, fsdp=2, tp=2), runs.GKD),
     "grpo": ("dense", mesh(dp=2, fsdp=2, tp=2), runs.GRPO),

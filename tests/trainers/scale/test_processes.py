@@ -208,6 +208,15 @@ def test_two_processes_distil_as_one_does(tmp_path, models, alone, more):
 
 
 @pytest.mark.slow
+def test_two_processes_pack_their_own_pairs(tmp_path, models, alone):
+    rows = [{"prompt": f"{n}?" * (1 + n % 9), "chosen": f"{2 * n}", "rejected": "no" * (1 + n % 4)} for n in range(20)]
+    options = {"trainer_type": "cpo", "loss_type": "simpo", "rows": rows}
+    with launched(runs.write_config(tmp_path, models("dense"), **options), "--nproc-per-node", 2) as launcher:
+        finish(launcher)
+    runs.assert_same_run(tmp_path / "run", alone("dense", **options).folder)
+
+
+@pytest.mark.slow
 def test_two_processes_share_their_negatives(tmp_path, models, alone):
     with launched(runs.write_config(tmp_path, models("dense"), **runs.EMBEDDING), "--nproc-per-node", 2) as launcher:
         finish(launcher)

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ..methods.preferences import DPO_LOSSES
 from ..problems import shown
 from .rules import (
     Draft,
@@ -16,6 +17,7 @@ from .rules import (
     flag,
     idle,
     is_off,
+    items,
     lacking,
     mapping,
     method,
@@ -35,8 +37,6 @@ DEFAULTS = {
     "output_dir": "trainer_output",
 }
 DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
-LOSSES = {name: name for name in ("sigmoid", "ipo", "hinge")}
-
 TOWER = r"vision_tower|vision_model|visual\.(?!merger)"
 PROJECTOR = r"multi_modal_projector|connector|embed_vision|visual\.merger"
 
@@ -59,10 +59,13 @@ _SCHEDULES = {
 }
 
 
-def dpo_loss(value: Any) -> str:
-    if len(names(value)) != 1:
-        raise Unsupported("a run has one loss")
-    return choice(LOSSES)(names(value)[0])
+def dpo_loss(value: Any) -> str | list[str]:
+    losses = [choice(DPO_LOSSES)(name) for name in names(value)]
+    return losses[0] if len(losses) == 1 else losses
+
+
+def loss_weights(value: Any) -> list[float]:
+    return [number(weight) for weight in items(value)]
 
 
 def adapts(draft: Draft) -> bool:

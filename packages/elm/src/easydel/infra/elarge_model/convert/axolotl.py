@@ -34,7 +34,7 @@ from .rules import (
 )
 from .trl import GRPO_RULES
 
-_METHODS = {"ipo": "dpo", **{name: name for name in ("dpo", "orpo", "kto", "grpo")}}
+_METHODS = {"ipo": "dpo", "simpo": "cpo", **{name: name for name in ("dpo", "orpo", "kto", "grpo")}}
 _RL = method(*_METHODS.values())
 _ALPACA = ("alpaca", "alpaca_chat", "alpaca_instruct", "alpaca_w_system", "gpteacher")
 # The last part of a type such as `chatml.intel`, with the data's name for each of our columns.
@@ -75,8 +75,8 @@ def _method(draft: Draft, value: Any) -> None:
     if is_off(value):
         raise NoEffect
     draft.method = choice(_METHODS)(value)
-    if value == "ipo":
-        draft.put("trainer.loss_type", "ipo")
+    if value in ("ipo", "simpo"):
+        draft.put("trainer.loss_type", value)
 
 
 def _precision(draft: Draft, value: Any) -> None:
@@ -267,7 +267,7 @@ RULES = (
     carry("tokenizer_config", "model.tokenizer", text),
     carry("overrides_of_model_config model_config", "model.extra_kwargs", mapping),
     switch("reinit_weights", "model.from_scratch", True),
-    Rule("rl", "`trainer.trainer_type`: dpo, ipo, orpo, kto or grpo", _method),
+    Rule("rl", "`trainer.trainer_type`: dpo, ipo, orpo, simpo, kto or grpo", _method),
     consulted("reward_model num_labels", "`trainer.trainer_type: reward`", method("reward")),
     Rule(
         "chat_template",
@@ -306,6 +306,9 @@ RULES = (
     carry("rl_beta dpo_beta", "trainer.beta", when=_RL),
     carry("dpo_label_smoothing", "trainer.label_smoothing", when=method("dpo")),
     carry("dpo_loss_type", "trainer.loss_type", arguments.dpo_loss, method("dpo")),
+    carry("dpo_loss_weights", "trainer.loss_weights", arguments.loss_weights, method("dpo")),
+    carry("dpo_use_weighting", "trainer.use_weighting", flag, method("dpo")),
+    *(carry(name, f"trainer.{name}", when=method("cpo")) for name in ("cpo_alpha", "simpo_gamma")),
     carry("kto_desirable_weight", "trainer.desirable_weight", when=method("kto")),
     carry("kto_undesirable_weight", "trainer.undesirable_weight", when=method("kto")),
     carry("center_rewards_coefficient", "trainer.center_rewards_coefficient", when=method("reward")),
@@ -337,7 +340,7 @@ RULES = (
     lacking("default_system_message", "put it in a `system` column, or in model.chat_template"),
     lacking("tensor_parallel_size context_parallel_size sequence_parallel_degree", "set sharding.axis_dims", 1),
     lacking(
-        "cosine_constant_lr_ratio curriculum_sampling dpo_norm_loss dpo_use_weighting embedding_lr* gptq "
+        "cosine_constant_lr_ratio curriculum_sampling dpo_norm_loss embedding_lr* gptq "
         "fix_untrained_tokens lisa_* lr_groups lr_quadratic_warmup peft peft_layers_to_transform process_reward_model "
         "qat relora* resize_token_embeddings_to_32x rpo_alpha use_dft use_eaft use_pose",
         "there is nothing like it here",

@@ -62,10 +62,11 @@ def _stage(draft: Draft, value: Any) -> None:
 
 
 def _loss(draft: Draft, value: Any) -> None:
-    if (loss := choice(arguments.LOSSES | {"orpo": "orpo"})(value)) == "orpo":
-        draft.method = "orpo"
-    else:
-        draft.put("trainer.loss_type", loss)
+    draft.method = choice(dict.fromkeys(("sigmoid", "ipo", "hinge"), "dpo") | {"orpo": "orpo", "simpo": "cpo"})(value)
+    if draft.method != "orpo":
+        draft.put("trainer.loss_type", value.lower())
+    if draft.method == "cpo":  # Its SimPO has no cross-entropy.
+        draft.put("trainer.cpo_alpha", 0)
 
 
 def _thawed(draft: Draft) -> list[str]:
@@ -242,7 +243,7 @@ RULES = (
     carry("cache_dir", "loader.cache_dir", text),
     switch("train_from_scratch", "model.from_scratch", True),
     Rule("stage", "`trainer.trainer_type`: pt, sft, rm, dpo or kto", _stage),
-    Rule("pref_loss", "`trainer.loss_type`: sigmoid, ipo or hinge; or `trainer_type: orpo`", _loss, method("dpo")),
+    Rule("pref_loss", "`trainer.loss_type`: sigmoid, ipo, hinge, or simpo with `cpo`; or `orpo`", _loss, method("dpo")),
     Rule("bf16 fp16", "`loader.dtype`", arguments.precision),
     Rule("pure_bf16", "`loader.dtype` and `param_dtype`", _pure),
     carry("quantization_bit", "quantization.model", choice({"4": "nf4", "8": "int8"})),
@@ -278,7 +279,8 @@ RULES = (
     carry("train_on_prompt", "trainer.assistant_only_loss", lambda value: not flag(value), method("sft")),
     carry("disable_shuffling", "trainer.shuffle_train_dataset", lambda value: not flag(value)),
     carry("moe_aux_loss_coef", "trainer.router_aux_loss_coef"),
-    carry("pref_beta", "trainer.beta", when=method("dpo", "orpo", "kto")),
+    carry("pref_beta", "trainer.beta", when=method("dpo", "orpo", "cpo", "kto")),
+    carry("simpo_gamma", "trainer.simpo_gamma", when=method("cpo")),
     carry("dpo_label_smoothing", "trainer.label_smoothing", when=method("dpo")),
     carry("kto_chosen_weight", "trainer.desirable_weight", when=method("kto")),
     carry("kto_rejected_weight", "trainer.undesirable_weight", when=method("kto")),
@@ -314,7 +316,7 @@ RULES = (
         "ignore_pad_token_for_loss infer_* length_penalty loraplus_lr_embedding low_cpu_mem_usage master_* max_length "
         "max_new_tokens num_beams offload_folder overwrite_cache pissa_convert pissa_iter placement_strategy plot_loss "
         "ppo_* preprocessing_* print_param_status profiler_* ray_* repetition_penalty resize_vocab "
-        "resources_per_worker sglang_* simpo_gamma skip_special_tokens swanlab_* temperature top_k top_p upcast_* "
+        "resources_per_worker sglang_* skip_special_tokens swanlab_* temperature top_k top_p upcast_* "
         "use_fast_tokenizer use_kv_cache use_reentrant_gc use_swanlab use_unsloth* use_v1_kernels video_* vllm_*"
     ),
 )

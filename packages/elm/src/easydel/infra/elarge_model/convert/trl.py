@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from ..methods.preferences import CPO_LOSSES, DPO_LOSSES
 from . import arguments, data, trl_rewards, trl_teachers
 from .arguments import adapts
 from .rules import (
@@ -29,10 +30,11 @@ from .rules import (
     text,
 )
 
-RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6, "rloo": 1e-6}
+RATES = {"sft": 2e-5, "dpo": 1e-6, "orpo": 1e-6, "cpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6, "rloo": 1e-6}
 _MARKS = {
     "rloo": ("normalize_advantages", "reward_clip_range"),
     "grpo": ("reward_funcs", "num_generations", "reward_model_name_or_path", "use_vllm"),
+    "cpo": ("cpo_alpha", "simpo_gamma"),
     "kto": ("desirable_weight", "undesirable_weight"),
     "reward": ("center_rewards_coefficient",),
     "sft": ("packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss", "max_seq_length"),
@@ -50,9 +52,12 @@ def guess_method(draft: Draft) -> str:
             return "rloo" if name == "grpo" and "rloo" in words else name
     if given.get("lora_task_type") == "SEQ_CLS":
         return "reward"
+    losses = set(re.findall(r"\w+", str(given.get("loss_type"))))
+    if losses & {"simpo", "alphapo"}:
+        return "cpo"
     row = _first_row(draft)
     by_rows = "dpo" if "chosen" in row else "kto" if {"completion", "label"} <= row.keys() else None
-    by_keys = "dpo" if "beta" in given or str(given.get("loss_type")).strip("[']") in arguments.LOSSES else "sft"
+    by_keys = "dpo" if "beta" in given or losses & DPO_LOSSES.keys() else "sft"
     guess = next((word for word in reversed(words) if word in RATES), by_rows or by_keys)
     draft.note(f"taken for a config of `trl {guess}`; if it is another's, pass --method")
     return guess
@@ -193,6 +198,8 @@ def _loss(draft: Draft, value: Any) -> None:
     own = {"sft": ("nll", "chunked_nll"), "kto": ("kto",)}
     if draft.method == "dpo":
         draft.put("trainer.loss_type", arguments.dpo_loss(value))
+    elif draft.method == "cpo":
+        draft.put("trainer.loss_type", choice({name: name for name in CPO_LOSSES})(value))
     elif draft.method == "grpo":
         draft.put("trainer.loss_type", trl_rewards.LOSSES(value))
     else:
@@ -226,12 +233,17 @@ def _order(draft: Draft, value: Any) -> None:
     draft.put("trainer.shuffle_train_dataset", False)
 
 
-_GRPO, _SFT, _COMPARES = method(*trl_rewards.METHODS), method("sft"), method("dpo", "orpo", "kto", *trl_rewards.METHODS)
+_GRPO, _SFT, _COMPARES = (
+    method(*trl_rewards.METHODS),
+    method("sft"),
+    method("dpo", "orpo", "cpo", "kto", *trl_rewards.METHODS),
+)
+_DPO = method("dpo")
 GRPO_RULES = (
     carry("beta", "trainer.beta", when=_COMPARES),
     Rule(
         "loss_type",
-        "`trainer.loss_type` for DPO's sigmoid, ipo and hinge, and for GRPO; else only TRL's default",
+        "`trainer.loss_type` for DPO, CPO and GRPO; else only TRL's default",
         _loss,
     ),
     carry("max_prompt_length", "trainer.max_prompt_length", count, _COMPARES),
@@ -267,7 +279,12 @@ RULES = (
     Rule("use_peft", "`trainer.lora`", _lora),
     carry("lora_target_modules", "trainer.lora.target_modules", _modules, adapts),
     carry("router_aux_loss_coef", "trainer.router_aux_loss_coef"),
-    carry("label_smoothing", "trainer.label_smoothing", when=method("dpo")),
+    carry("label_smoothing", "trainer.label_smoothing", when=method("dpo", "cpo")),
+    carry("loss_weights", "trainer.loss_weights", arguments.loss_weights, _DPO),
+    carry("use_weighting", "trainer.use_weighting", flag, _DPO),
+    carry("f_divergence_type", "trainer.f_divergence_type", text, _DPO),
+    *(carry(name, f"trainer.{name}", when=_DPO) for name in ("ld_alpha", "discopop_tau", "f_alpha_divergence_coef")),
+    *(carry(name, f"trainer.{name}", when=method("cpo")) for name in (*_MARKS["cpo"], "alpha")),
     *(carry(name, f"trainer.{name}", when=method("kto")) for name in _MARKS["kto"]),
     carry("center_rewards_coefficient", "trainer.center_rewards_coefficient", when=method("reward")),
     *GRPO_RULES,
@@ -276,12 +293,12 @@ RULES = (
     *arguments.RULES,
     trl_rewards.GENERATION,
     lacking("truncation_mode", "a long row keeps its start", "keep_start"),
-    lacking("f_divergence_type", "DPO has the reverse KL alone", "reverse_kl"),
     lacking("packing_strategy", "whole examples are packed by best fit", "bfd", lambda draft: draft.on("packing")),
-    lacking("ld_alpha loss_weights rpo_alpha use_weighting dataset_kwargs", "there is nothing like it here"),
+    lacking("rpo_alpha", "use loss_type: [sigmoid, sft] with loss_weights"),
+    lacking("dataset_kwargs", "there is nothing like it here"),
     remark("env", "set these variables yourself"),
     idle(
-        "accelerate_config bnb_4bit_quant_storage discopop_tau eval_packing f_alpha_divergence_coef "
+        "accelerate_config bnb_4bit_quant_storage eval_packing "
         "ignore_bias_buffers lora_task_type num_machines pad_to_multiple_of padding_free precompute_ref_* "
         "preprocessing_num_workers use_bnb_nested_quant use_flash_attention_2"
     ),
