@@ -1,5 +1,7 @@
 """Whole steps from XLA's GPU compiler, against sizes and products worked by hand."""
 
+import json
+import math
 import re
 import sys
 
@@ -38,6 +40,15 @@ def test_a_dense_step_is_fused_and_wastes_no_product():
     kept = 2 * TOKENS * m.LAYERS * (2 * m.MLP + 5 * m.WIDTH + 2 * m.KV_HEADS * m.DIM)
     assert kept / 2 < found["bytes_by_kind"][ACTIVATIONS] < 2 * kept
     assert (found["target"], found["host_bytes"]) == ("h100:1", 0)
+
+
+@pytest.mark.slow
+def test_an_embedding_step_gathers_vectors_and_no_tokens():
+    method = "trainer.trainer_type=embedding", "trainer.max_negatives=2", "trainer.max_length=384"
+    found = plan(m.DENSE, "h100:8", *method, *mesh(16, dp=8))
+    assert found["kernels"]["attention"] == ["triton"] and found["tokens_per_step"] == 16 * 4 * 384
+    gathered = [shape for _, shape in m.arrays("\n".join(m.instructions(found["text"], "all-gather")))]
+    assert gathered and not any(384 in shape and m.WIDTH in shape for shape in gathered)
 
 
 @pytest.mark.parametrize("triton", [True, False], ids=["triton", "no triton"])
@@ -131,3 +142,13 @@ def test_deterministic_leaves_no_atomic_sum():
 def test_blackwell_takes_the_same_kernels():
     found = plan(m.SPARSE, "b200:2", *mesh(2, fsdp=2))
     assert found["kernels"]["attention"] == found["kernels"]["grouped_matmul"] == ["triton"]
+
+
+def test_a_divergence_from_a_teacher_needs_no_batch_of_logits(tmp_path):
+    sizes = m.DENSE | {"num_hidden_layers": 1, "vocab_size": 151_936}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"vocab_size": 152_064}))
+    found = plan(
+        sizes, "h100:8", "trainer.trainer_type=gkd", f"teacher_model.name_or_path={tmp_path}", *mesh(8, fsdp=4, tp=2)
+    )
+    logits = 2 * TOKENS * 151_936 // 2  # A device has two rows, and half of the head.
+    assert max(math.prod(shape) for _, shape in m.arrays(found["text"])) < logits / 3

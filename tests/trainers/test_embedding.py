@@ -192,7 +192,7 @@ def test_data_shows_each_text(tmp_path, weightless, capsys):
 
 
 # sentence-transformers' with PyTorch's AdamW, as tests/parity checks.
-CURVE = [0, 0, 0, 0]
+CURVE = [5.783377, 3.086109, 1.140599, 0.401212]
 
 
 @pytest.mark.heavy
@@ -205,7 +205,7 @@ def test_the_stored_curve(tmp_path, llama):
 @pytest.mark.slow
 def test_a_stream_trains_a_loaded_model_that_keeps_its_pooling(tmp_path):
     folder = describe(tiny.write_model(tmp_path / "model"), pooling={"pooling_mode": "max"})
-    model = jax.tree.map(lambda weight: weight * 2, load_model(folder, task=TaskType.BASE_MODULE))
+    model = load_model(folder, task=TaskType.BASE_MODULE, from_scratch=True, seed=1)
     run = train(config(tmp_path, folder, mixture={"streaming": True}, max_negatives=2), model=model).folder
     assert json.loads((run / "export/1_Pooling/config.json").read_text())["pooling_mode_max_tokens"]
     assert (run / "starting_model").is_dir() and np.isfinite(tiny.losses(run)).all()

@@ -114,7 +114,7 @@ def open_exam(
         return [saved.step, saved.fingerprint] if saved else _weights(settings)
 
     step = saved.step if saved else None
-    load = partial(build_model, settings) if embeds and not run else opened.load
+    load: Callable[[], Any] = partial(build_model, settings) if embeds and not run else opened.load
     return Exam(subject._replace(settings=settings), rows, load, run if run == source else None, step, weights)
 
 

@@ -39,7 +39,7 @@ class _Texts(Retrieval):
     keeps_columns = True
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        roles = _ROLES | {"query": [*filter(None, self._fields[:1]), *QUERY]}
+        roles: dict[Role, Sequence[str]] = {**_ROLES, "query": [*filter(None, self._fields[:1]), *QUERY]}
         for role, names in roles.items():
             if name := find(columns, names):
                 passage = self.passage(as_text(filled(columns, name), name), role)

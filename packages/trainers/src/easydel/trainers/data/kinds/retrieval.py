@@ -56,15 +56,17 @@ class Retrieval(Encoded):
 
     def configure(self, settings: Settings) -> None:
         given = settings.trainer  # A plug-in's method may have this kind, and none of its keys.
-        self.trainer = trainer = given if isinstance(given, EmbeddingSettings) else EmbeddingSettings.model_construct()
+        self._read(settings, given if isinstance(given, EmbeddingSettings) else EmbeddingSettings.model_construct())
+
+    def _read(self, settings: Settings, trainer: EmbeddingSettings) -> None:
+        self.trainer = trainer
         recipe, saved = Recipe.of(settings), self._tokenizer_config
         longest = self.own_length(recipe) or self.max_length
         self.max_length = min(self.max_length, longest)
         if self.max_length <= sum(map(len, self.tokenizer.affixes)):
             raise ValueError(f"trainer.max_length: {self.max_length} tokens leave no room beside the tokenizer's own.")
-        padding = (
-            {} if saved.get("pad_token") else {"pad_token": self.tokenizer.backend.id_to_token(self.tokenizer.pad_id)}
-        )
+        filler = str(self.tokenizer.backend.id_to_token(self.tokenizer.pad_id))
+        padding = {} if saved.get("pad_token") else {"pad_token": filler}
         padding |= {"padding_side": "right"} if saved.get("padding_side") == "left" else {}
         self.recipe = replace(recipe, max_seq_length=longest, padding=padding)
         self.negatives, self._widest = trainer.max_negatives or 0, dict.fromkeys(("query", "document"), self.max_length)
