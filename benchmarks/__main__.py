@@ -15,7 +15,7 @@ for module, *arguments in [
     ["training_step"],
     ["training_step", "--once", "--lora", "16"],
     ["training_step", "--once", "--batch", "4", "--length", "1024", "--steps", "1"],
-    *([["fine_tuning", "--data", data], ["dpo_epoch", "--data", data]] if data else []),
+    *([module, "--data", data] for module in ("fine_tuning", "dpo_epoch", "grpo_step") if data),
     ["decoding"],
     ["scaling"],
 ]:

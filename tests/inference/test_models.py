@@ -29,9 +29,10 @@ class OwnSteps(LlamaForCausalLM):
 
 
 def check(engine, whole):
-    params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0)
+    params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0, n=2)
     for prompt, result in zip(PROMPTS, engine.generate(PROMPTS, params), strict=True):
-        output = result.outputs[0]
+        first, output = result.outputs  # The second goes on from the first's reading of the prompt.
+        assert first.token_ids == output.token_ids
         ids = np.array([(prompt + output.token_ids + [0] * 32)[:32]])
         expected = np.asarray(jax.nn.log_softmax(whole(ids).logits))[0, len(prompt) - 1 :][:12]
         assert output.token_ids == expected.argmax(-1).tolist()

@@ -17,4 +17,4 @@ def test_each_method_example_trains_the_real_model(example, tmp_path, monkeypatc
     assert any(line["grad_norm"] > 0 for line in tiny.metrics(tmp_path))
     before, after = (line["eval_loss"] for line in tiny.metrics(tmp_path, "eval_loss"))
     # GRPO's loss is 0 on average, whatever the model has learned.
-    assert after < before or example.stem == "grpo"
+    assert after < before or example.stem in ("grpo", "rloo")

@@ -1,6 +1,7 @@
 """GRPO, GSPO and RLOO against TRL: each loss on given log-probabilities, then whole runs on the same samples."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import jax
@@ -13,15 +14,18 @@ import trl
 from safetensors.numpy import load_file
 from trl import rewards
 
+from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model import load_settings
 from easydel.infra.factory import TaskType
 from easydel.trainers import train
 from easydel.trainers.methods import find_method
+from easydel.trainers.methods.rl.tools import Tools
 from easydel.trainers.methods.writing import Writer
 from easydel.trainers.step import assembly
-from tests.trainers import tiny
-
-ROWS = [{"prompt": [{"role": "user", "content": text}]} for text in ("2+2", "a colour")]
+from tests.trainers import rewarded, tiny
+from tests.trainers.data.tokenizers import write_tokenizer
+from tests.trainers.rewarded import ROWS
+from tests.trainers.test_rl_tools import half
 
 
 @pytest.fixture(scope="module")
@@ -38,20 +42,40 @@ def length(completion_ids, **_):
     return [len(ids) % 3 for ids in completion_ids]
 
 
-def theirs(folder, policy, method, options, **arguments):
+def theirs(folder, policy, method, options, functions=(uneven, length)):
     trainer, config = (trl.RLOOTrainer, trl.RLOOConfig) if method == "rloo" else (trl.GRPOTrainer, trl.GRPOConfig)
     if method == "gspo":
         options = {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, **options}
         options.setdefault("epsilon_high", 4e-4)
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "num_generations": 4}
+    plain |= {"lr_scheduler_type": "constant", "shuffle_dataset": False, "save_strategy": "no", "logging_steps": 1}
     return trainer(
         model=transformers.AutoModelForCausalLM.from_pretrained(policy),
         args=config(output_dir=str(folder / "trl"), **{"per_device_train_batch_size": 8, **plain, **options}),
         train_dataset=datasets.Dataset.from_list(ROWS),
         processing_class=transformers.AutoTokenizer.from_pretrained(policy),
-        reward_funcs=[uneven, length],
-        **arguments,
+        reward_funcs=list(functions),
     )
+
+
+def recorded(monkeypatch):
+    """The samples of each of our generations."""
+
+    def replies(*args, replies=Writer.replies, **more):
+        found = replies(*args, **more)
+        drawn.append([reply.token_ids for reply in found])
+        return found
+
+    drawn = []
+    monkeypatch.setattr(Writer, "replies", replies)
+    return drawn
+
+
+def replayed(peer, drawn):
+    is_rloo = isinstance(peer, trl.RLOOTrainer)
+    peer._generate_single_turn = lambda *_, **__: drawn.pop(0) if is_rloo else (drawn.pop(0), None, None)
+    peer.train()
+    return peer.state.log_history
 
 
 LOSSES = [
@@ -126,30 +150,21 @@ RUNS = [
 @pytest.mark.parametrize(("method", "options"), RUNS)
 def test_a_run_on_the_same_samples(tmp_path, policy, made_by_transformers, monkeypatch, method, options):
     """TRL takes our samples in place of its own, and does its own scoring, advantages, losses and updates."""
-    drawn, replies = [], Writer.replies
-    monkeypatch.setattr(Writer, "replies", lambda *args, **more: drawn.append(replies(*args, **more)) or drawn[-1])
+    drawn = recorded(monkeypatch)
     steps, other = options.get("num_iterations", 1), made_by_transformers(seed=1)
     rate, options = 1.0 if steps == 1 else 0.05, options | {"max_completion_length": 128}
     monkeypatch.setattr(assembly, "build_optimizer", lambda *_: optax.sgd(rate))
     trainer = {"trainer_type": method, "reward_funcs": [uneven, length], "max_training_steps": steps, "clip_grad": 0}
     trainer |= options | {"shuffle_train_dataset": False, "max_length": 192}
     run = train(tiny.config(tmp_path, policy, ROWS, trainer=trainer, reference_model={"name_or_path": other})).folder
-    (samples,) = [[reply.token_ids for reply in call] for call in drawn]
+    (samples,) = drawn
     assert len(set(map(len, samples))) > 1 and max(map(len, samples)) == 128
 
-    options |= {"max_steps": steps, "max_grad_norm": 0, "optim": "sgd", "learning_rate": rate, "logging_steps": 1}
-    peer = theirs(
-        tmp_path,
-        policy,
-        method,
-        options | {"lr_scheduler_type": "constant", "shuffle_dataset": False, "save_strategy": "no"},
-    )
+    options |= {"max_steps": steps, "max_grad_norm": 0, "optim": "sgd", "learning_rate": rate}
+    peer = theirs(tmp_path, policy, method, options)
     if peer.ref_model:
         peer.ref_model.load_state_dict(transformers.AutoModelForCausalLM.from_pretrained(other).state_dict())
-    peer._generate_single_turn = lambda *_, **__: samples if method == "rloo" else (samples, None, None)
-    peer.train()
-
-    ours, logged = tiny.metrics(run), peer.state.log_history
+    ours, logged = tiny.metrics(run), replayed(peer, drawn)
     assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in logged[:steps]], abs=1e-4)
     names = ["reward", "reward_std", "frac_reward_zero_std", "completions/clipped_ratio"]
     names += [f"rewards/{name}/{figure}" for name in ("uneven", "length") for figure in ("mean", "std")]
@@ -172,3 +187,39 @@ def test_trls_own_rewards_run_as_they_are(tmp_path, policy):
     )
     form, repetition, overlong = (value for name, value in line.items() if name.endswith("/mean"))
     assert form == 0 and -1 <= repetition <= 0 and overlong == pytest.approx(-line["completion_length"] / 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", rewarded.CURVES)
+def test_the_stored_curves_are_trls(tmp_path, monkeypatch, method):
+    drawn, config = recorded(monkeypatch), rewarded.config(tmp_path, method)
+    train(config)
+    options = rewarded.OPTIONS | {"max_steps": 4, "optim": "adamw_torch"}
+    peer = theirs(tmp_path, config["model"]["name_or_path"], method, options, [rewarded.evenness])
+    assert [line["loss"] for line in replayed(peer, drawn)[:4]] == pytest.approx(rewarded.CURVES[method], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss"])
+def test_a_tools_result_follows_a_call_as_in_trl(tmp_path, name):
+    template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
+    end = {"llama3_1": "<|eot_id|>", "gptoss": "<|call|>"}.get(name, "<|im_end|>")
+    folder = write_tokenizer(tmp_path, chat_template=template, extra_tokens=[end], eos_token=end)
+    tools, tokenizer = (
+        Tools([half], Tokenizer.from_pretrained(str(folder))),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    chat = ROWS[0]["prompt"]
+    assert (
+        tools.prompt({"prompt": chat})
+        == tokenizer.apply_chat_template(chat, tools=[half], add_generation_prompt=True)["input_ids"]
+    )
+    (((result, _),),) = tools.run(
+        [{"tool_calls": [{"id": "call00000", "function": {"name": "half", "arguments": {"x": 8}}}]}]
+    )
+    # TRL swaps in a template of its own where rendering more turns changes the earlier ones.
+    steady = trl.chat_template_utils.get_training_chat_template(tokenizer) if name.startswith("qwen3") else None
+    peer = SimpleNamespace(
+        processing_class=tokenizer, _tokenizer=tokenizer, chat_template=steady, chat_template_kwargs={}
+    )
+    vars(peer).update(_is_vlm=False, eos_token_ids=[tokenizer.eos_token_id])
+    assert tools.answer({"prompt": chat}, [result]) == trl.GRPOTrainer._get_tool_suffix_ids(peer, [result])

@@ -68,11 +68,12 @@ def mesh(dcn=None, partition_axis=None, **sizes):
     }
 
 
-def write_config(folder, model, rows=None, sharding=None, mixture=None, special_tokens=None, **trainer):
+def write_config(folder, model, rows=None, sharding=None, mixture=None, special_tokens=None, judge=None, **trainer):
     """Packed and shuffled rows, long enough for blockwise attention. An epoch is three steps, the last padded."""
     settings = {"total_batch_size": 8, "max_length": 136, "max_training_steps": STEPS, "learning_rate": 1e-3}
     sections = {"trainer": settings | trainer, "sharding": sharding or {}, "mixture": mixture or {}}
     sections["model"] = {"special_tokens": special_tokens}
+    sections["reward_model"] = judge and {"name_or_path": str(judge)}
     if trainer.get("trainer_type") == "gkd":
         sections["teacher_model"] = {"name_or_path": str(model), "from_scratch": True, "extra_kwargs": _TEACHER}
     config = tiny.config(folder, model, rows or tiny.chats(80), **sections)

@@ -192,10 +192,21 @@ def test_a_run_of_one_device_goes_on_over_two_nodes_that_hold_the_same_rows(tmp_
 
 
 @pytest.mark.slow
-def test_two_processes_sample_and_score_as_one_does(tmp_path, models, alone):
-    with launched(runs.write_config(tmp_path, models("dense"), **runs.GRPO), "--nproc-per-node", 2) as launcher:
+@pytest.mark.parametrize("sizes", [[1, -1, 1, 1, 1], [1, 1, 1, -1, 1]], ids=["fsdp", "tp"])
+def test_two_processes_sample_and_score_as_one_does(tmp_path, models, sizes):
+    judge = tiny.write_model(tmp_path / "judge", architectures=["LlamaForSequenceClassification"], num_labels=1)
+    keys = runs.GRPO | {"num_iterations": 2, "judge": judge, "mixture": {"eval_fraction": 3}}
+    runs.train(runs.write_config(tmp_path / "one", models("dense"), **keys))
+    one = tmp_path / "one/run"
+    config = runs.write_config(tmp_path, models("dense"), **keys, sharding={"axis_dims": sizes})
+    with launched(config, "--nproc-per-node", 2) as launcher:
         finish(launcher)
-    runs.assert_same_run(tmp_path / "run", alone("dense", **runs.GRPO).folder)
+    runs.assert_same_run(tmp_path / "run", one)
+    ours, alone = (
+        [json.loads(line) for line in (run / "completions.jsonl").read_bytes().splitlines()]
+        for run in (tmp_path / "run", one)
+    )
+    assert [line["completion"] for line in ours] == [line["completion"] for line in alone]
 
 
 @pytest.mark.slow

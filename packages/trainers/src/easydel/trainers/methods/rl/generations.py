@@ -1,7 +1,6 @@
 """Training data in generations: runs of micro-batches that are sampled together, then trained on once or more."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -54,17 +53,14 @@ class _Stored:
         return Place(self._latest[number], turn).batch()
 
 
-@dataclass
 class _Streamed:
     """Its state is the stream's at the start of a generation, with the `turn` if one is under way."""
 
-    source: Any
-    length: int
-    passes: int
+    def __init__(self, source: Any, length: int, passes: int) -> None:
+        self._stream, self._length, self._passes = iter(source), length, passes
+        self.set_state(self._stream.get_state())
 
     def __iter__(self) -> Iterator[Batch]:
-        self._stream = iter(self.source)
-        self.set_state(self._stream.get_state())
         return self
 
     def get_state(self) -> dict[str, Any]:
@@ -76,10 +72,10 @@ class _Streamed:
         self._generation: list[Batch] = []
 
     def __next__(self) -> Batch:
-        self._generation = self._generation or list(islice(self._stream, self.length))
+        self._generation = self._generation or list(islice(self._stream, self._length))
         if not self._generation:
             raise StopIteration
         batch, self._turn = Place(self._generation, self._turn).batch(), self._turn + 1
-        if self._turn == len(self._generation) * self.passes:
+        if self._turn == len(self._generation) * self._passes:
             self._start, self._turn, self._generation = self._stream.get_state(), 0, []
         return batch
