@@ -105,7 +105,7 @@ def trl_epoch(model: str, pairs: Pairs, batch: int, folder: str) -> Epoch:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", required=True)
-    parser.add_argument("--pairs", type=int, default=16)
+    parser.add_argument("--pairs", type=int, default=12)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--model", default=Workload.model)
     args = parser.parse_args()

@@ -156,6 +156,8 @@ def _figures(values: Json, basis: object) -> dict[str, Figure]:
 def _sign(name: str) -> int:
     if name in ERRORS or name.endswith(("loss", "perplexity", "bits_per_byte")):
         return -1
+    if name == "rejected_reward":  # Only its distance from the chosen one says anything.
+        return 0
     return int(name in (*NAMES, "acc", "acc_norm") or name.endswith(("accuracy", "margin", "reward")))
 
 

@@ -22,7 +22,7 @@ from easydel.trainers.scoring.scorer import Scorer
 from easydel.trainers.scoring.search import Search
 
 HOLD_OUT = "set mixture.eval_fraction, or give a source eval_files or eval_split."
-_GREATER_IS_BETTER = ("accuracy", "margin", "reward")  # of a method's own figures
+_GREATER_IS_BETTER = re.compile(r"(accuracy|margin|(?<!rejected_)reward|chosen_logprob)$")  # of a method's own figures
 _LESS_IS_BETTER = re.compile(rf"(^|_)({'|'.join(ERRORS)}|loss|error|distance)(_|$)")  # of the metrics
 
 
@@ -62,7 +62,7 @@ class Evaluations(Node):
             raise ValueError(f"trainer.metric_for_best_model is {self.watched}; this method has {', '.join(known)}.")
         if (greater := trainer.greater_is_better) is None:
             name = self.watched.removeprefix("eval_")
-            greater = name.endswith(_GREATER_IS_BETTER) if name in own else not _LESS_IS_BETTER.search(name)
+            greater = bool(_GREATER_IS_BETTER.search(name)) if name in own else not _LESS_IS_BETTER.search(name)
         self.sign = 1 if greater else -1
         self._scorer = held_out_scorer(job, metrics) if self.enabled else None
 
