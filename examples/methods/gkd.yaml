@@ -12,6 +12,6 @@ trainer:
   lmbda: 0.5
   beta: 0.5
   max_new_tokens: 16
-  lora: {rank: 8}
+  lora: {rank: 8, trainable_tokens: ["<|im_start|>", "<|im_end|>"]}
   learning_rate: 1e-3
   save_directory: runs/gkd

@@ -12,6 +12,6 @@ trainer:
   alpha: 1.0
   temperature: 1.0
   max_completion_length: 16
-  lora: {rank: 8}
+  lora: {rank: 8, trainable_tokens: ["<|im_start|>", "<|im_end|>"]}
   learning_rate: 1e-3
   save_directory: runs/on_policy_distillation

@@ -10,6 +10,6 @@ mixture:
 trainer:
   trainer_type: seq_kd
   max_completion_length: 16
-  lora: {rank: 8}
+  lora: {rank: 8, trainable_tokens: ["<|im_start|>", "<|im_end|>"]}
   learning_rate: 1e-3
   save_directory: runs/seq_kd

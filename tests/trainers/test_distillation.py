@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -144,6 +145,13 @@ def test_gkd_learns_a_chats_last_reply_and_asks_all_before_it(tmp_path, llama, t
         assert main(["data", str(path), "trainer.lmbda=1"]) == 0
 
 
+def test_a_chat_in_content_field_loses_its_last_reply(tmp_path, llama, teacher):
+    given = config(tmp_path, llama, teacher, "seq_kd", [{"turns": tiny.chat("a", "b")["messages"]}])
+    given["mixture"]["informs"][0]["content_field"] = "turns"
+    batch = prepare(load_settings(given)).data.train.batches(0, 1)[0]
+    assert (replies.prompts_of(batch), batch["rows"][0]["answer"]) == ([asked("a")], "b")
+
+
 def test_a_teacher_with_other_tokens(tmp_path, llama, teacher, caplog):
     def check(method):
         job = prepare(load_settings(config(tmp_path, llama, other, method)))
@@ -183,12 +191,12 @@ def test_samples_become_rows_of_one_narrow_width(tmp_path, llama, batches, monke
     other = tiny.write_model(tmp_path / "other", vocab_size=262, eos_token_id=BOS, num_hidden_layers=1)
     written = [[1, BOS], [2, IM_END], [3, 261, 4], [5] * 70, [6], [7]]
 
-    def write(self, model, prompts, limits, key, shard, **drawing):
+    def write(self, model, prompts, key, **drawing):
         assert model.config.vocab_size == 262 and drawing["stop_token_ids"] == [BOS, IM_END]
-        assert (prompts, limits) == ([asked(text) for text in "aabbcc"], [100] * 6)
-        return written
+        assert prompts == [(asked(text), 100) for text in "aabbcc"]
+        return [SimpleNamespace(token_ids=ids) for ids in written]
 
-    monkeypatch.setattr(Writer, "write", write)
+    monkeypatch.setattr(Writer, "replies", write)
     trainer = {"max_length": 512, "max_completion_length": 100, "gradient_accumulation_steps": 2}
     trainer |= {"num_generations_per_prompt": 2, "max_training_steps": 1, "shuffle_train_dataset": False}
     rows = [{"prompt": "a"}, tiny.chat("b", "dropped"), {"prompt": "c"}]

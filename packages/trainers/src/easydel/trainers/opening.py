@@ -21,6 +21,7 @@ from easydel.infra.elarge_model.schema.metrics import WRITES_TEXT
 from easydel.infra.elarge_model.validation import inspect_config
 from easydel.infra.factory import TaskType
 from easydel.infra.factory.hub import Json, ModelFiles
+from easydel.trainers.data import data_kind
 from easydel.trainers.data.kinds.recipe import Recipe, is_embedder
 from easydel.trainers.data.kinds.retrieval import Retrieval
 from easydel.trainers.data.sources.columns import column_name, listed
@@ -181,7 +182,7 @@ def _inform(data: Any, split: str | None, renames: Mapping[str, str], run: Json 
             if source["content_field"] and column_name(source["content_field"]) in known
             else None
         )
-        if field and run["trainer"]["trainer_type"] == "grpo":
+        if field and data_kind(run, TaskType.CAUSAL_LM) == "prompts":
             kept, field = kept | {field: "prompt"}, None
         if kept or field:
             return inform | {"format_fields": kept, "content_field": field}

@@ -13,7 +13,7 @@ from easydel.trainers.data.kinds.arrays import token_rows
 from easydel.trainers.data.kinds.base import IGNORED, TARGET
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch
-from easydel.trainers.methods.together import gathered
+from easydel.trainers.methods.together import by_shard
 from easydel.trainers.methods.writing import SamplingNode, Writer
 
 Author = Literal["student", "teacher"]
@@ -41,7 +41,7 @@ class Replies(SamplingNode):
     ) -> None:
         super().__init__()
         self.tokenizer, self.settings, self.author, self.sampling = job.tokenizer, settings, author, sampling
-        self.ends = {*job.tokenizer.stop_ids, *teachers_ends}
+        self.ends = sorted({*job.tokenizer.stop_ids, *teachers_ends})
         self.vocabulary = (job.hf_config.get("text_config") or job.hf_config)["vocab_size"]
         at_once = settings.total_batch_size * settings.samples_per_prompt()
         self.writers = {name: Writer(job, settings.longest_row(), at_once) for name in _NODES}
@@ -72,23 +72,29 @@ class Replies(SamplingNode):
         return jax.random.fold_in(jax.random.key(self.settings.seed), self._evaluated)
 
     def _write(self, author: Author, batches: Sequence[Batch]) -> list[Batch]:
-        settings, longest = self.settings, self.settings.longest_row()
-        prompts = [one for batch in batches for one in prompts_of(batch) for _ in range(settings.samples_per_prompt())]
-        real = [prompt for prompt in prompts if prompt]
-        limits = [min(settings.longest_sample(), longest - len(prompt)) for prompt in real]
-        model, shard = self.graph[_NODES[author]].module, self.graph.data_shard
-        drawing = self.sampling._asdict() | {"stop_token_ids": sorted(self.ends)}
-        drawn = iter(self.writers[author].write(model, real, limits, self._key(), shard, **drawing))
+        settings, longest, (own, _) = self.settings, self.settings.longest_row(), self.graph.data_shard
+        shares = by_shard([prompts_of(batch) for batch in batches], self.graph.data_shard)
+        # In the order that one process would have, since a sample's random numbers come from its place.
+        places = [
+            (index, share, prompt)
+            for index in range(len(batches))
+            for share, given in enumerate(shares)
+            for prompt in given[index]
+            for _ in range(settings.samples_per_prompt())
+        ]
+        asked = [(prompt, min(settings.longest_sample(), longest - len(prompt))) for *_, prompt in places if prompt]
+        model, drawing = self.graph[_NODES[author]].module, self.sampling._asdict()
+        drawn = iter(self.writers[author].replies(model, asked, self._key(), stop_token_ids=self.ends, **drawing))
 
-        def row(prompt: list[int]) -> np.ndarray:
-            reply = self._ended(next(drawn), author)
-            return np.concatenate([np.array(prompt, np.uint32), np.array(reply, np.uint32) | TARGET])
-
-        rows = [[row(prompt)] if prompt else [] for prompt in prompts]
-        needed = max(gathered(max((len(tokens) for one in rows for tokens in one), default=1)))
-        # Each width is a program to compile.
-        width, size = min(max(1 << (needed - 1).bit_length(), _NARROWEST), longest), len(rows) // len(batches)
-        return [token_rows(rows[at : at + size], width, self.tokenizer.pad_id) for at in range(0, len(rows), size)]
+        rows, needed = [list[list[np.ndarray]]() for _ in batches], 1
+        for index, share, prompt in places:
+            reply = self._ended(next(drawn).token_ids, author) if prompt else []
+            needed = max(needed, len(prompt) + len(reply))
+            if share == own:
+                tokens = np.concatenate([np.array(prompt, np.uint32), np.array(reply, np.uint32) | TARGET])
+                rows[index].append([tokens] if prompt else [])
+        width = min(max(1 << (needed - 1).bit_length(), _NARROWEST), longest)  # Each is a program to compile.
+        return [token_rows(part, width, self.tokenizer.pad_id) for part in rows]
 
     def _ended(self, reply: list[int], author: Author) -> list[int]:
         """A sample stops at either model's end token. The teacher's is to end as the student's should."""

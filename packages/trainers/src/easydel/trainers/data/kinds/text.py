@@ -325,7 +325,12 @@ class Prompts(_Spoken):
             raise ValueError("trainer.max_completion_length leaves no room for a prompt within trainer.max_length")
 
     def select(self, columns: Columns, content_field: str) -> Columns:
-        return {name: value for name, value in columns.items() if name not in CHAT} | {"prompt": columns[content_field]}
+        prompt, kept = columns[content_field], {name: value for name, value in columns.items() if name not in CHAT}
+        if self.limits.rules > 2 and holds_messages(prompt):
+            *asked, last = messages_of(prompt, content_field)
+            if asked and last["role"] == "assistant":  # A whole chat, whose last reply is to be written anew.
+                prompt, kept = asked, kept if find(kept, REPLY) else {"answer": last["content"]} | kept
+        return kept | {"prompt": prompt}
 
     def _asked(self, columns: Columns) -> tuple[Chat | None, Any]:
         """The chat up to the reply, and that reply if the chat has it."""
