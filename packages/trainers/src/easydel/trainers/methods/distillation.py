@@ -170,7 +170,7 @@ def _softened_terms(settings: Softened, model: GenerativeModule, batch: Batch, t
 
 
 def _sampling(settings: PromptedSettings) -> Sampling:
-    return Sampling(settings.temperature_sampling, settings.top_k, settings.top_p)
+    return Sampling(settings.temperature_sampling, settings.top_k, settings.top_p, settings.num_generations_per_prompt)
 
 
 def _count(batch: Batch) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from easydel.infra.elarge_model.methods.distillation import SampledSettings
+from easydel.infra.factory.hub import Json
 from easydel.trainers.data import Tokenizer
 from easydel.trainers.data.kinds.arrays import token_rows
 from easydel.trainers.data.kinds.base import IGNORED, TARGET
@@ -26,6 +27,7 @@ class Sampling(NamedTuple):
     temperature: float
     top_k: int
     top_p: float
+    per_prompt: int = 1
 
 
 class Replies(SamplingNode):
@@ -43,7 +45,7 @@ class Replies(SamplingNode):
         self.tokenizer, self.settings, self.author, self.sampling = job.tokenizer, settings, author, sampling
         self.ends = sorted({*job.tokenizer.stop_ids, *teachers_ends})
         self.vocabulary = (job.hf_config.get("text_config") or job.hf_config)["vocab_size"]
-        at_once = settings.total_batch_size * settings.samples_per_prompt()
+        at_once = settings.total_batch_size * sampling.per_prompt
         self.writers = {name: Writer(job, settings.longest_row(), at_once) for name in _NODES}
         self._written: list[Batch] = []
         self._evaluated = 0
@@ -80,11 +82,12 @@ class Replies(SamplingNode):
             for index in range(len(batches))
             for share, given in enumerate(shares)
             for prompt in given[index]
-            for _ in range(settings.samples_per_prompt())
+            for _ in range(self.sampling.per_prompt)
         ]
         asked = [(prompt, min(settings.longest_sample(), longest - len(prompt))) for *_, prompt in places if prompt]
-        model, drawing = self.graph[_NODES[author]].module, self.sampling._asdict()
-        drawn = iter(self.writers[author].replies(model, asked, self._key(), stop_token_ids=self.ends, **drawing))
+        model, (temperature, top_k, top_p, _) = self.graph[_NODES[author]].module, self.sampling
+        drawing: Json = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "stop_token_ids": self.ends}
+        drawn = iter(self.writers[author].replies(model, asked, self._key(), **drawing))
 
         rows, needed = [list[list[np.ndarray]]() for _ in batches], 1
         for index, share, prompt in places:
