@@ -18,14 +18,14 @@ def one_word(completions: list[str], answer: list[str]) -> list[float]:
     return [float(_words(text) == _words(right)) for text, right in zip(completions, answer, strict=True)]
 
 
-def mentions(completions: list[str], answer: list[str]) -> list[float]:
-    """1 for the right word and no other fact, in any sentence. It gives a signal before any reply is one word."""
-    facts = _words(" ".join(FACTS.values()))
-    return [float(_words(text) & facts == _words(right)) for text, right in zip(completions, answer, strict=True)]
+def brief(completions: list[str], answer: list[str]) -> list[float]:
+    """One over the length of a reply that has the right word. It gives a signal before any reply is one word."""
+    replies = zip(map(_words, completions), answer, strict=True)
+    return [1 / len(words) if right.lower() in words else 0.0 for words, right in replies]
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ mixture:
   eval_fraction: 0.1
 trainer:
   trainer_type: grpo
-  reward_funcs: ["examples.rl.facts:one_word", "examples.rl.facts:mentions"]
-  reward_weights: [0.7, 0.3]
+  reward_funcs: ["examples.rl.facts:one_word", "examples.rl.facts:brief"]
+  reward_weights: [0.5, 0.5]
   lora: {rank: 16, alpha: 32}
   learning_rate: 3e-4
   total_batch_size: 8

@@ -54,5 +54,8 @@ def narrowed(now, then):
 
 def test_configs_resolve_to_what_they_did(release):
     for config, then in json.loads((release / "settings.json").read_text())["resolved"]:
+        expected = then
+        if then["trainer"]["trainer_type"] == "grpo":  # It had one loss, and showed DPO's default for this key.
+            expected = then | {"trainer": then["trainer"] | {"loss_type": None}}
         for given in (config, then):
-            assert narrowed(to_jsonable(resolve_config(given)), then) == then
+            assert narrowed(to_jsonable(resolve_config(given)), then) == expected

@@ -13,8 +13,9 @@ from easydel.core.hypergraph import runner
 from easydel.infra.elarge_model.cli import main
 from easydel.infra.elarge_model.schema import RewardSettings
 from easydel.trainers import train
-from easydel.trainers.methods.reward_functions import Reward, exact_match, from_setting, score_groups
 from easydel.trainers.methods.rl import advantages
+from easydel.trainers.methods.rl.judging import score_groups
+from easydel.trainers.methods.rl.rewards import Reward, exact_match, from_setting
 from easydel.trainers.methods.rl.samples import Sample
 from tests.trainers import tiny
 

@@ -15,9 +15,9 @@ from easydel.trainers.data import Split
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term, Terms, over_rows
-from easydel.trainers.methods.reward_functions import named_rewards, with_reward_model
 from easydel.trainers.methods.rl import advantages
 from easydel.trainers.methods.rl.generations import Generations
+from easydel.trainers.methods.rl.rewards import named_rewards, with_reward_model
 from easydel.trainers.methods.rl.rollouts import Policy, Rollouts
 from easydel.trainers.methods.rl.samples import Group
 from easydel.trainers.methods.rl.tools import Tools

@@ -16,11 +16,12 @@ from easydel.infra.factory.hub import Json
 from easydel.modules import lora
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch
-from easydel.trainers.methods.reward_functions import Reward, score_groups
 from easydel.trainers.methods.rl.batches import Arrays, Layout, Rows, predicting
 from easydel.trainers.methods.rl.episodes import Episodes
 from easydel.trainers.methods.rl.generations import Place
+from easydel.trainers.methods.rl.judging import score_groups
 from easydel.trainers.methods.rl.record import Completions, Warnings, figures_of
+from easydel.trainers.methods.rl.rewards import Reward
 from easydel.trainers.methods.rl.samples import Group, Sample
 from easydel.trainers.methods.rl.tools import Tools
 from easydel.trainers.methods.scoring import score
