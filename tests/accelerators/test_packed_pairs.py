@@ -28,4 +28,5 @@ def test_projections_read_only_the_distinct_tokens_of_their_own_device():
     assert "all-to-all" not in found["text"] and "all-gather" not in found["text"]
     # The layers run four times, the reference's pass included. The head runs five times, and could have 4,096 targets.
     products = 8 * (m.ATTENTION_WEIGHTS + m.MLP_WEIGHTS) * 2048 + 10 * m.HEAD_WEIGHTS * 4096
-    assert 1 <= found["compiled_flops"] / products < 1.1
+    # What is left is attention on four whole sequences: nine products, and the reference's two.
+    assert 1 <= (found["compiled_flops"] - products) / (4 * 11 * m.causal_product(1024)) < 1.1

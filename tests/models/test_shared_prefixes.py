@@ -8,7 +8,7 @@ from flax import nnx
 
 from easydel.modules import load_model, lora
 from easydel.trainers.data.batching.sharing import count_distinct, shared_prefixes
-from tests.models import tiny
+from tests.models import tiny, towers
 from tests.models.short_conv import HybridForCausalLM
 from tests.models.test_mixers import LATENT, SIZES
 
@@ -100,6 +100,11 @@ def test_results_and_gradients_are_the_plain_ones(family, tmp_path):
 @pytest.mark.slow
 def test_a_plug_ins_mixer_reads_whole_sequences():
     assert_same_as_plain(HybridForCausalLM.from_config(SIZES | {"num_hidden_layers": 4}), groups=2)
+
+
+@pytest.mark.slow
+def test_a_vision_language_model_shares_text(tmp_path):
+    assert_same_as_plain(load_model(towers.describe(tmp_path, "llava"), from_scratch=True), groups=2)
 
 
 @pytest.mark.slow

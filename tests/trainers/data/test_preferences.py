@@ -112,7 +112,7 @@ def test_a_long_prompt_keeps_its_end(bench):
     [
         ("pairs", {"text": "x"}, {}, "columns 'text'.*chosen and rejected"),
         ("pairs", {"chosen": chat("a", "b"), "rejected": chat("c", "d")}, {}, "the same prompt"),
-        ("pairs", {"prompt": "a", "chosen": "b", "rejected": "c"}, {"mixture": {"pack_tokens": True}}, "pack"),
+        ("prompts", {"prompt": "a"}, {"mixture": {"pack_tokens": True}}, "pack"),
         ("unpaired", {"prompt": "a", "completion": "b", "label": "maybe"}, {}, "true or false, not 'maybe'"),
         ("prompts", {"foo": "x"}, {}, "columns 'foo'.*prompt"),
     ],
