@@ -22,8 +22,8 @@ READERS = (
     "elm/src/**/exports.py",
     "elm/src/**/normalizer.py",
 )
-# This only restates `quantization.model`: elm checks that it agrees, and folds it in.
-FOLDED_IN_BY_ELM = {"quantization.apply_quantization"}
+# The first only restates `quantization.model`. The second is read as `generation_size()`, which knows its default.
+FOLDED_IN_BY_ELM = {"quantization.apply_quantization", "trainer.steps_per_generation"}
 
 
 def sources():

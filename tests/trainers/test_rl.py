@@ -118,7 +118,7 @@ def test_a_resumed_run_drops_the_samples_of_lost_steps(tmp_path):
     assert (line["completion"], line["reward"], line["rewards"]) == ("é\n", None, {"r": None})
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_stream_resumes_within_a_generation_after_an_evaluation_and_a_failure(tmp_path, llama):
     def flaky(completion_ids, trainer_state):
         return 1 / 0 if trainer_state.global_step == fails_after else rewarded.evenness(completion_ids)

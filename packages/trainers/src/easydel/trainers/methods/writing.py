@@ -13,7 +13,6 @@ from easydel.inference.training import TrainingEngine
 from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model.schema.sections import ESurgeSettings
 from easydel.trainers.job import Job
-from easydel.trainers.methods.together import by_shard
 
 _MOST_AT_ONCE = 256
 
@@ -37,22 +36,6 @@ class Writer:
         self._tokenizer = job.tokenizer
         self._engine: TrainingEngine | None = None
 
-    def write(
-        self,
-        model: GenerativeModule,
-        prompts: Sequence[Sequence[int]],
-        limits: int | Sequence[int],
-        key: jax.Array,
-        shard: tuple[int, int],
-        **drawing: Any,
-    ) -> list[list[int]]:
-        """The new ids of this process's own prompts, with the end token if one was drawn. All processes call it."""
-        each = [limits] * len(prompts) if isinstance(limits, int) else limits
-        own = [[list(map(int, prompt)), int(limit)] for prompt, limit in zip(prompts, each, strict=True)]
-        shares = by_shard(own, shard)
-        replies = self.replies(model, [(ids, limit) for share in shares for ids, limit in share], key, **drawing)
-        return [reply.token_ids for reply in replies[sum(map(len, shares[: shard[0]])) :][: len(own)]]
-
     def replies(
         self,
         model: GenerativeModule,
@@ -68,11 +51,11 @@ class Writer:
         if not asked:
             return []
         seed, prompts, params = int(jax.random.bits(key)) << 32, [], list[SamplingParams]()
-        fixed = others | {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p or 1.0, "detokenize": False}
+        others |= {"temperature": temperature, "top_k": top_k or 0, "top_p": top_p or 1.0, "detokenize": False}
         for (ids, limit), same in itertools.groupby(asked):
             for left in range(len(list(same)), 0, -MAX_N):
                 prompts.append(ids)
-                params.append(SamplingParams(max_tokens=limit, n=min(left, MAX_N), seed=seed + len(params), **fixed))
+                params.append(SamplingParams(max_tokens=limit, n=min(left, MAX_N), seed=seed + len(params), **others))
         if self._engine is None:
             self._engine = TrainingEngine(model, tokenizer=self._tokenizer, **self._options)
         with self._engine.reading(model):

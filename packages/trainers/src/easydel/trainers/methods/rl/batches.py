@@ -34,8 +34,7 @@ class Layout(NamedTuple):
 
     def batches(self, step: Sequence[Rows]) -> list[Arrays]:
         """One for each of a step's micro-batches, over all processes. They have one shape."""
-        computed = [one for rows in step for one in rows if one and self.is_computed(one)]
-        needed = max((len(one.prompt) + len(one.ids) for one in computed), default=1)
+        needed = max((len(one.prompt) + len(one.ids) for rows in step for one in rows if one), default=1)
         width = min(max(64, 1 << (needed - 1).bit_length()), self.longest)
         batches = [self._arrays(rows, width) for rows in step]
         tokens = [(batch["input_ids"], batch["segment_ids"]) for batch in batches]

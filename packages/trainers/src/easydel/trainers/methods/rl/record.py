@@ -40,7 +40,7 @@ def figures_of(groups: Sequence[Group], with_tools: bool) -> Figures:
 
 
 def _spread(scores: np.ndarray) -> tuple[float, int]:
-    return deviation(scores, None).item(), np.count_nonzero(~np.isnan(scores))
+    return deviation(scores, None).item(), int((~np.isnan(scores)).sum())
 
 
 class Warnings:

@@ -142,7 +142,7 @@ class Rollouts(SamplingNode):
     def _columns(self, rows: Rows, batch: Arrays, everyone: np.ndarray) -> Arrays:
         """All that the loss needs beside the tokens."""
         real = [one for one in rows if one]
-        values = {
+        values: dict[str, Any] = {
             "valid": [1] * len(real),
             "advantages": [one.advantage for one in real],
             "rewards": [one.reward for one in real],
@@ -151,7 +151,7 @@ class Rollouts(SamplingNode):
             "target_counts": (counts := np.array([self._targets(one) for one in real])),
             "weights": self._policy.sample_weights(counts, everyone),
         }
-        columns = {name: np.zeros(len(rows), np.float32) for name in values}
+        columns: Arrays = {name: np.zeros(len(rows), np.float32) for name in values}
         for name, column in columns.items():
             column[[one is not None for one in rows]] = values[name]
         for name in self._policy.scored_ahead(self.training and self._settings.reuses_samples()):

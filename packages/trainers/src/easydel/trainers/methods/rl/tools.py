@@ -70,7 +70,7 @@ class Tools:
         It is cut from a short chat, since the model's own tokens must stay as it drew them.
         """
         asking = {"role": "assistant", "content": "", "tool_calls": [_call(results[0]["name"], {"a": _MARK})]}
-        chat = [{"role": "user", "content": "?"}, asking, *results]
+        chat: list[Json] = [{"role": "user", "content": "?"}, asking, *results]
         text = self._chat(row)[1].render(chat, self._schemas, prompt=True)
         if _MARK not in text or not (end := self._ends.search(text, text.index(_MARK))):
             raise ValueError(f"The chat template leaves out a tool call, or the token that ends its turn. {_CURE}")
