@@ -15,5 +15,5 @@ trainer:
   max_prompt_length: 64
   max_completion_length: 10
   max_training_steps: 30
-  evaluation_steps: 10
+  evaluation_steps: 5
   save_directory: runs/facts
