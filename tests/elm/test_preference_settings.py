@@ -3,6 +3,7 @@
 import pytest
 
 from easydel.infra.elarge_model import load_settings
+from easydel.infra.elarge_model.validation import check_training
 
 MODEL = {"model": {"name_or_path": "m"}}
 
@@ -54,3 +55,23 @@ def test_easydels_names_and_defaults():
 def test_packing_may_be_asked_for(name):
     config = MODEL | {"trainer": {"trainer_type": name}, "mixture": {"pack_tokens": True}}
     assert load_settings(config).mixture.pack_tokens
+    with pytest.raises(ValueError, match=r"can't be packed with trainer\.neftune_noise_alpha"):
+        load_settings(config, ["trainer.neftune_noise_alpha=5"])
+
+
+def test_the_best_checkpoint_may_go_by_a_part_of_a_summed_loss():
+    def check(losses):
+        keys = {"trainer_type": "dpo", "loss_type": losses, "metric_for_best_model": "cross_entropy"}
+        mixture = {"informs": [{"type": "o/d"}], "eval_fraction": 0.1}
+        check_training(load_settings(MODEL | {"trainer": keys, "mixture": mixture}))
+
+    check(["sigmoid", "sft"])
+    with pytest.raises(ValueError, match="this method has eval_loss, eval_accuracy"):
+        check("sigmoid")
+
+
+@pytest.mark.parametrize(("loss", "warns"), [("sigmoid", True), ("simpo", False)])
+def test_an_alpha_that_would_overflow_is_warned_of(caplog, loss, warns):
+    """A run's config.json has distillation's 0.5, whatever its method."""
+    load_settings(MODEL | {"trainer": {"trainer_type": "cpo", "loss_type": loss, "alpha": 0.5}})
+    assert ("overflows" in caplog.text) == warns

@@ -1,5 +1,7 @@
 """Tokens that sequences have in common are computed once, with the results and gradients of the plain layout."""
 
+from dataclasses import asdict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,10 @@ import pytest
 from flax import nnx
 
 from easydel.modules import load_model, lora
+from easydel.modules.families.llama import LlamaForCausalLM
+from easydel.modules.layers.mlp import MLP
 from easydel.trainers.data.batching.sharing import count_distinct, shared_prefixes
+from easydel.trainers.methods.scoring import shared_rows
 from tests.models import tiny, towers
 from tests.models.short_conv import HybridForCausalLM
 from tests.models.test_mixers import LATENT, SIZES
@@ -122,3 +127,34 @@ def test_nothing_is_shared_where_a_sequences_length_changes_its_start(tmp_path):
     assert not model.shares_prefixes(5)
     model.model.add_noise(5.0)
     assert not model.shares_prefixes(4)
+
+
+def test_a_plug_ins_own_features_or_feed_forward_block_get_plain_rows(tmp_path):
+    class Wrapped(LlamaForCausalLM):
+        def features(self, input_ids, segment_ids):
+            return super().features(input_ids, segment_ids=segment_ids)
+
+    class Pooled(LlamaForCausalLM):
+        def __call__(self, input_ids, attention_mask=None, **inputs):
+            return super().__call__(input_ids, attention_mask, **inputs).logits.mean(1, where=attention_mask)
+
+    class Shifted(MLP):
+        def __call__(self, x):
+            return super().__call__(x + jnp.roll(x, 1, 1))
+
+    batch, folder = ROWS | shared_prefixes(**ROWS, width=8), tiny.save(tmp_path)
+    for cls in Wrapped, Pooled:
+        assert shared_rows(cls.from_pretrained(folder, abstract=True), batch).keys() == ROWS.keys()
+    model = load_model(folder, abstract=True)
+    assert shared_rows(model, batch).keys() == batch.keys()
+    layer = model.model.layers.runs[0]
+    layer.mlp = Shifted(layer.mlp.spec, tiny.WIDTH, model.runtime)
+    assert shared_rows(model, batch).keys() == ROWS.keys()
+
+
+def test_attention_may_have_a_plug_ins_spec(tmp_path):
+    model = load_model(tiny.save(tmp_path))
+    mixer = model.model.layers.runs[0].mixer
+    mixer.spec = type("Spec", (), asdict(mixer.spec))()
+    batch = ROWS | shared_prefixes(**ROWS, width=8)
+    assert jax.eval_shape(lambda: model.features(**batch).hidden).shape == (4, 12, tiny.WIDTH)

@@ -88,12 +88,18 @@ def test_older_runs_and_subclasses_get_plain_batches(tmp_path, llama):
         def terms(self, model, batch, guidance):
             raise NotImplementedError
 
+    class Swapping(DPO):
+        def add_host_nodes(self, graph, job):
+            raise NotImplementedError
+
     def packing(method=DPO, **mixture):
         settings = load_settings(tiny.config(tmp_path, llama, trainer={"trainer_type": "dpo"}, mixture=mixture))
         return packing_of(settings, method(settings.trainer, "pairs"), load_model(llama, abstract=True))
 
     assert packing() == packing(pack_tokens=True) == Packing(1, False)
-    assert packing(rules=2) is packing(pack_tokens=False) is packing(Own) is None
+    assert packing(rules=2) is packing(pack_tokens=False) is packing(Own) is packing(Swapping) is None
+    with pytest.raises(ValueError, match=r"mixture\.pack_tokens: .* can't be packed"):
+        packing(Own, pack_tokens=True)
     assert Own(None).metrics == ("accuracy", "margin")
 
 

@@ -148,6 +148,7 @@ class Decoder(nnx.Module):
             or any(kind and kind.limit and kind.limit < length for kind in self.spec.rotaries)
             or not all(getattr(spec, "causal", True) for spec in specs)
             or not all(map(reads_distinct, [self, *self.layers.runs]))
+            or not all(run.mlp is None or reads_distinct(run.mlp) for run in self.layers.runs)
         )
 
     @property

@@ -14,6 +14,7 @@ from easydel.infra.factory import TaskType, register_config, register_module
 
 from ..inputs import real_tokens
 from ..layers import Linear, Where
+from ..layers.sharing import reads_distinct
 from .config import DecoderConfig
 from .network import Cache, DecoderOutput
 
@@ -34,8 +35,13 @@ class DecoderModule(EasyDeLBaseModule):
         self.model = config.decoder_spec().build(runtime)
 
     def shares_prefixes(self, length: int) -> bool:
-        """Whether it takes `distinct` and `source` for rows of `length`, and then computes only those tokens."""
-        return self.model.shares_prefixes(length)
+        """Whether it takes `distinct` and `source` for rows of `length`, and then computes only those tokens.
+
+        A plug-in's own `__call__`, `features` or network may know nothing of them.
+        """
+        calls = filter(None, (getattr(type(self), name, None) for name in ("__call__", "features")))
+        ours = all(call.__module__.startswith("easydel.modules.") for call in calls)
+        return ours and reads_distinct(self.model) and self.model.shares_prefixes(length)
 
     def _table(self, droppable: tuple[str, ...], **changes: Any) -> WeightTable:
         table = self.config.weight_table

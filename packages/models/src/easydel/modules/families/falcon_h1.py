@@ -57,6 +57,7 @@ class ScaledMLPSpec(MLPSpec):
 
 class ScaledMLP(MLP):
     spec: ScaledMLPSpec
+    reads_distinct = True
 
     def __call__(self, x: Hidden, *args: Any, **options: Any) -> Hidden:
         return super().__call__(x, *args, **options) * self.spec.output_gain

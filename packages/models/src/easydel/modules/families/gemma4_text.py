@@ -59,6 +59,8 @@ class DenseAndRoutedSpec(ExpertsSpec):
 class DenseAndRouted(MixtureOfExperts):
     """The dense MLP, the router and the experts each normalize the input for themselves."""
 
+    reads_distinct = True
+
     def __init__(self, spec: DenseAndRoutedSpec, width: int, runtime: Runtime) -> None:
         super().__init__(spec, width, runtime)
         self.dense_input_norm, self.dense_output_norm = (spec.norm.build(width, runtime) for _ in range(2))

@@ -223,9 +223,10 @@ def _scope(spec: Any, where: Where, cached: bool) -> Scope:
     """A plug-in's block may have any `spec`, or none."""
     # Among cached keys a row is one sequence, and its padding lies ahead of every real query.
     scope = Scope(None if cached else where.segment_ids, where.kv_segment_ids, where.window, offset=where.offset)
+    scope = scope._replace(sharing=where.sharing)
     if not isinstance(spec, AttentionSpec):
         return scope
-    scope = scope._replace(ahead=where.ahead if spec.looks_ahead else None, sharing=where.sharing)
+    scope = scope._replace(ahead=where.ahead if spec.looks_ahead else None)
     if spec.chunk and cached:
         return scope._replace(window=where.positions[:, None, :, None] % spec.chunk + 1)
     if spec.chunk and spec.chunk < where.positions.shape[1]:

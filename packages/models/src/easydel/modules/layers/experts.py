@@ -100,6 +100,8 @@ class Jitter(Dropout):
 
 
 class MixtureOfExperts(flops.Counted):
+    reads_distinct = True
+
     def __init__(self, spec: ExpertsSpec, width: int, runtime: Runtime) -> None:
         self.spec = spec
         self.runtime = runtime

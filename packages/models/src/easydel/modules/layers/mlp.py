@@ -60,6 +60,8 @@ class MLPSpec:
 class MLP(nnx.Module):
     """With `groups` it is that many experts, and takes rows as a grouped `Linear` does."""
 
+    reads_distinct = True
+
     def __init__(self, spec: MLPSpec, width: int, runtime: Runtime, groups: int | None = None) -> None:
         activation(spec.activation)
         self.spec = spec

@@ -19,7 +19,7 @@ class DPO(PreferenceMethod[DPOSettings, GenerativeModule]):
     @property
     def losses(self) -> dict[str, float]:
         """Each loss with its weight."""
-        names = [self.settings.loss_type] if isinstance(self.settings.loss_type, str) else self.settings.loss_type
+        names = self.settings.loss_names()
         return dict(zip(names, self.settings.loss_weights or [1.0] * len(names), strict=True))
 
     @property

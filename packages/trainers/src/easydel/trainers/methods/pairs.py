@@ -23,8 +23,9 @@ class PreferenceMethod(Method[SettingsType, Model]):
 
 
 def _is_built_in(method: Method) -> bool:
-    """A subclass with a loss of its own gets plain batches, and reports only the metrics that it names."""
-    ours = (step.__module__.startswith("easydel.trainers.") for step in (method.terms, method.consult))
+    """A subclass with a loss or host nodes of its own gets plain batches, and reports only the metrics it names."""
+    steps = method.terms, method.consult, method.add_host_nodes
+    ours = (step.__module__.startswith("easydel.trainers.") for step in steps)
     return isinstance(method, PreferenceMethod) and all(ours)
 
 
@@ -34,6 +35,11 @@ def packing_of(settings: Settings, method: Method, model: EasyDeLBaseModule) -> 
     wanted = mixture.rules not in (1, 2) if mixture.pack_tokens is None else mixture.pack_tokens
     able = isinstance(model, DecoderModule) and model.shares_prefixes(trainer.max_length)
     if not (wanted and able and _is_built_in(method)) or trainer.built_in("neftune_noise_alpha"):
+        if mixture.pack_tokens and trainer.method_traits.packs:
+            raise ValueError(
+                "mixture.pack_tokens: pairs can't be packed with sequence parallelism, NEFTune, a rotary scaling that "
+                "depends on their length, a model that is no decoder, or a plug-in's own code; leave it unset"
+            )
         return None
     sizes = model.mesh.shape if model.mesh else {}
     return Packing(math.prod(sizes.get(axis, 1) for axis in model.runtime.mesh_axes("batch")), method.kind != "pairs")

@@ -339,10 +339,12 @@ RULES = (
     lacking("dataset_exact_deduplication", "copies of a row are kept; remove them from the data"),
     lacking("default_system_message", "put it in a `system` column, or in model.chat_template"),
     lacking("tensor_parallel_size context_parallel_size sequence_parallel_degree", "set sharding.axis_dims", 1),
+    lacking("dpo_norm_loss", "the nearest is loss_type: sigmoid_norm"),
+    lacking("rpo_alpha", "use loss_type: [sigmoid, sft] with loss_weights"),
     lacking(
-        "cosine_constant_lr_ratio curriculum_sampling dpo_norm_loss embedding_lr* gptq "
+        "cosine_constant_lr_ratio curriculum_sampling embedding_lr* gptq "
         "fix_untrained_tokens lisa_* lr_groups lr_quadratic_warmup peft peft_layers_to_transform process_reward_model "
-        "qat relora* resize_token_embeddings_to_32x rpo_alpha use_dft use_eaft use_pose",
+        "qat relora* resize_token_embeddings_to_32x use_dft use_eaft use_pose",
         "there is nothing like it here",
     ),
     remark("tokenizer_use_mistral_common", "the tokenizer is read from tokenizer.json"),

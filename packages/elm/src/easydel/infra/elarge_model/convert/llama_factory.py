@@ -296,8 +296,10 @@ RULES = (
     lacking("default_system", "put it in a `system` column, or in model.chat_template"),
     lacking("tokenized_path", "name the data itself; its tokens are cached anyway"),
     lacking("export_dir", "a run merges its adapter into export/ by itself; see `easydel export`"),
+    lacking("ld_alpha", "the nearest is trainer.ld_alpha, as TRL has it"),
+    lacking("pref_bco_weight pref_ftx", "the nearest is a loss_type list with bco_pair or sft, and loss_weights"),
     lacking(
-        "ld_alpha mixture_of_depths pissa_init pref_bco_weight pref_ftx ref_model_* rope_scaling shift_attn "
+        "mixture_of_depths pissa_init ref_model_* rope_scaling shift_attn "
         "adapter_folder media_dir preserve_thinking split_special_tokens tool_format use_adam_mini use_apollo "
         "use_asft_loss use_badam use_dft_loss use_eaft_loss use_galore use_llama_pro",
         "there is nothing like it here",

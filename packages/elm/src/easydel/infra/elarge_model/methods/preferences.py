@@ -55,11 +55,18 @@ class DPOSettings(MethodSettings):
     )
     f_alpha_divergence_coef: float = key("The alpha of `alpha_divergence`. Unset: 0.5.", usual=0.5)
 
+    def own_figures(self) -> tuple[str, ...] | None:
+        figures, has_parts = super().own_figures(), "sft" in self.loss_names()
+        return (*figures, "objective", "cross_entropy") if figures and has_parts else figures
+
+    def loss_names(self) -> list[str]:
+        return [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
+
     def check_rules(self, settings: Settings, found: Findings) -> None:
         if self.beta == 0:
             found.error("trainer.beta", "must be above 0 for dpo")
         if found.sound("trainer.loss_type"):
-            self._check_losses([self.loss_type] if isinstance(self.loss_type, str) else self.loss_type, found)
+            self._check_losses(self.loss_names(), found)
         _note_if_idle(self, "f_alpha_divergence_coef", self.f_divergence_type == "alpha_divergence", found)
 
     def _check_losses(self, names: list[str], found: Findings) -> None:
@@ -105,6 +112,9 @@ class CPOSettings(MethodSettings):
         _check_smoothing(self.label_smoothing, [self.loss_type], ("sigmoid", "simpo", "alphapo"), found)
         if self.loss_type == "alphapo" and "cpo_alpha" in self.model_fields_set and self.cpo_alpha:
             found.error("trainer.cpo_alpha", "is 0 for alphapo; to add the cross-entropy, use simpo with alpha")
+        if self.alpha > 0 and self.loss_type in ("sigmoid", "hinge"):
+            why = f"{self.loss_type} takes a whole reply's probability, whose power overflows unless replies are short"
+            found.caution("trainer.alpha", f"{why}; set it to 0, or use alphapo")
         _note_if_idle(self, "simpo_gamma", self.loss_type in ("simpo", "alphapo"), found)
 
 

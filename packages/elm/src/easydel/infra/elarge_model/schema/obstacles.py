@@ -34,7 +34,7 @@ def check_obstacles(settings: Settings, found: Findings) -> None:
     check_metrics(settings, tuple(Output), found)
     if settings.model.task and found.sound("model.task"):
         check_task(settings, TaskType(settings.model.task), found)
-    check_watched(settings, trainer.method_traits.figures, found)
+    check_watched(settings, trainer.own_figures(), found)
 
 
 def check_task(settings: Settings, task: TaskType, found: Findings) -> None:

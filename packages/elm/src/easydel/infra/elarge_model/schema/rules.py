@@ -133,6 +133,8 @@ def _data(settings: Settings, found: Findings) -> None:
             found.obstacle((*place, "content_field"), why)
     if mixture.pack_tokens and trainer.method_traits.kind not in (None, "tokens") and not trainer.method_traits.packs:
         found.error("mixture.pack_tokens", f"the rows of {trainer.trainer_type} can't be packed; leave it unset")
+    elif mixture.pack_tokens and trainer.method_traits.packs and trainer.built_in("neftune_noise_alpha"):
+        found.error("mixture.pack_tokens", "pairs can't be packed with trainer.neftune_noise_alpha; leave it unset")
     if isinstance(mixture.eval_fraction, float) and mixture.eval_fraction >= 1:
         found.error("mixture.eval_fraction", "expected a fraction below 1, or a count with no decimal point")
     if mixture.streaming and mixture.eval_fraction:

@@ -44,6 +44,10 @@ class MethodSettings(sections.TrainerSettings):
         """The kind of batch, for a method whose settings decide it."""
         return self.method_traits.kind
 
+    def own_figures(self) -> tuple[str, ...] | None:
+        """What an evaluation reports beside the loss, for a method whose settings decide it."""
+        return self.method_traits.figures
+
     def length_limits(self) -> tuple[int, int | None, int | None]:
         """For the data: the most tokens of a row, of its prompt and of its completion."""
         return self.max_length, self.max_prompt_length, self.max_completion_length
@@ -100,7 +104,7 @@ class Settings(Section):
     @property
     def metrics(self) -> list[str]:
         """Those of `eval.metrics`, and the one that chooses the best checkpoint, unless the method reports that."""
-        own = self.trainer.method_traits.figures  # If only the method itself knows them, `train` decides.
+        own = self.trainer.own_figures()  # If only the method itself knows them, `train` decides.
         return (
             self.eval.metrics
             if own is None

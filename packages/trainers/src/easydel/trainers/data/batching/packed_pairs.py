@@ -4,6 +4,7 @@ A step's shape is its sequences' width, which attention sees, and the width of t
 shape is a compilation, so a few are chosen ahead from a sample of the steps.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -57,14 +58,14 @@ class PackedPairs(MicroBatches):
         """One for each width that holds all of its sampled steps, and then those that save the most tokens."""
         steps = len(self.plan.widths)
         count = min(steps, max(_SAMPLED_PAIRS // (self.batch_size * self.accumulation), 16))
-        needs = [self._need(step) for step in np.linspace(0, steps - 1, count, dtype=int).tolist()]
+        needs = Counter(map(self._need, np.linspace(0, steps - 1, count, dtype=int).tolist()))
         shapes = list({need.width: need for need in sorted(needs)}.values())
 
         def tokens(shapes: list[Shape]) -> int:
-            return sum(min(shape.distinct for shape in _holding(shapes, need)) for need in needs)
+            return sum(n * min(shape.distinct for shape in _holding(shapes, need)) for need, n in needs.items())
 
         while needs and len(shapes) < _MOST_SHAPES:
-            more = min(([*shapes, need] for need in sorted(set(needs))), key=tokens)
+            more = min(([*shapes, need] for need in sorted(needs)), key=tokens)
             if tokens(more) > (1 - WORTH_A_COMPILATION) * tokens(shapes):
                 break
             shapes = more
