@@ -71,5 +71,7 @@ def test_models_must_suit_their_parts():
     settings = load_settings(MODEL | {"teacher": MODEL["model"], "trainer": {"trainer_type": "distillation"}})
     student = TaskType.CAUSAL_LM, {"vocab_size": 8}
     check_models(settings, {"model": student, "teacher_model": student})
+    unstated, stated = ((TaskType.CAUSAL_LM, {"text_config": inner}) for inner in ({}, student[1]))
+    check_models(settings, {"model": stated, "teacher_model": unstated})
     with pytest.raises(ConfigError, match=r"(?s)needs the task causal.*vocabulary of 9 and model one of 8"):
         check_models(settings, {"model": student, "teacher_model": (TaskType.BASE_MODULE, {"vocab_size": 9})})

@@ -177,6 +177,26 @@ def test_a_teacher_with_other_tokens(tmp_path, llama, teacher, caplog):
     assert not check("gkd")
 
 
+def test_tokenizers_that_cant_be_compared_stop_no_run(tmp_path, llama, caplog):
+    """Rows of ids need none, and a teacher's own is never used."""
+
+    def check(student, teacher):
+        rows = [{"input_ids": [1, 2, 3]}]
+        job = prepare(
+            load_settings(config(tmp_path, student, teacher, "distillation", rows, max_completion_length=None))
+        )
+        job.method.before_loading(job)
+
+    (bare := tmp_path / "bare").mkdir()
+    for name in "config.json", "model.safetensors":
+        shutil.copy(llama / name, bare)
+    check(bare, bare)
+    check(bare, llama)
+    (bare / "tokenizer.model").write_text("damaged")
+    check(llama, bare)
+    assert "can't be compared" in caplog.text
+
+
 @pytest.fixture
 def batches(monkeypatch):
     """Every micro-batch that reaches a step."""
@@ -194,6 +214,7 @@ def test_samples_become_rows_of_one_narrow_width(tmp_path, llama, batches, monke
     def write(self, model, prompts, key, **drawing):
         assert model.config.vocab_size == 262 and drawing["stop_token_ids"] == [BOS, IM_END]
         assert prompts == [(asked(text), 100) for text in "aabbcc"]
+        assert self._options["max_num_seqs"] == 8  # a whole step's
         return [SimpleNamespace(token_ids=ids) for ids in written]
 
     monkeypatch.setattr(Writer, "replies", write)
@@ -209,10 +230,17 @@ def test_samples_become_rows_of_one_narrow_width(tmp_path, llama, batches, monke
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", taught.CURVES)
 def test_the_stored_loss_curve(tmp_path, method):
     losses = tiny.losses(train(taught.config(tmp_path, method)).folder)
     assert losses == pytest.approx(taught.CURVES[method], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["distillation", *METHODS])
+def test_bfloat16_follows_the_stored_curve(tmp_path, method):
+    losses = tiny.losses(train(taught.config(tmp_path, method) | {"loader": {"dtype": "bf16"}}).folder)
+    assert losses == pytest.approx(taught.CURVES[method], rel=0.05)
 
 
 @pytest.mark.heavy
@@ -259,6 +287,16 @@ def test_a_sample_is_its_authors_at_that_step(tmp_path, llama, teacher, batches,
     ids, targets = batches[-1]["input_ids"], batches[-1]["targets"]
     chosen = [np.asarray(load_model(one)(ids).logits.argmax(-1))[targets >= 0] for one in (student, teacher, llama)]
     assert [(one == targets[targets >= 0]).all() for one in chosen] == [not teachers_share, teachers_share, False]
+
+
+@pytest.mark.slow
+def test_a_config_may_leave_its_vocabulary_to_the_default(tmp_path):
+    """As Gemma 3's does."""
+    folder = write_tokenizer(tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in tiny.LLAMA.items() if k != "vocab_size"}))
+    given = config(tmp_path, folder, folder, "seq_kd", max_training_steps=1)
+    given["model"]["from_scratch"] = given["teacher_model"]["from_scratch"] = True
+    assert train(given).history[0]["completion_length"] == 6
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from easydel.trainers.data import load_tokenizer, prepare_data
 from easydel.trainers.data.kinds.recipe import FILES, Recipe
 from easydel.trainers.methods import find_method
 from easydel.trainers.opening import open_exam
+from easydel.trainers.scoring.embedding import Embedder
 from easydel.trainers.scoring.search import rankings
 from tests.trainers import tiny
 from tests.trainers.data.tokenizers import write_tokenizer
@@ -151,6 +152,19 @@ def test_the_models_own_files_are_honoured(tmp_path, weightless):
 def test_a_model_that_we_cant_follow_is_refused(tmp_path, weightless, files, message):
     with pytest.raises(ValueError, match=message):
         Recipe.of(load_settings(config(tmp_path, describe(weightless, **files))))
+
+
+def test_a_decoder_that_attends_both_ways_is_refused(tmp_path, weightless):
+    (weightless / "config.json").write_text(json.dumps(tiny.LLAMA | {"is_causal": False}))
+    with pytest.raises(ValueError, match="is_causal"):
+        Recipe.of(load_settings(config(tmp_path, weightless)))
+
+
+def test_predict_reads_the_columns_that_the_run_names(weightless):
+    keys = ("trainer_type=embedding", "query_field=text", "positive_field=good")
+    exam = open_exam(weightless, [{"text": "a"}, {"good": "b"}], overrides=[f"trainer.{key}" for key in keys])
+    items = Embedder(exam.subject, exam.rows).reading.items()
+    assert [item.examples[0].extra["role"] for item in items] == ["query", "document"]
 
 
 def test_padding_and_copies_of_a_match_are_no_negatives(tmp_path, weightless):

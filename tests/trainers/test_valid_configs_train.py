@@ -17,6 +17,8 @@ from easydel.trainers.preparation import prepare
 from easydel.trainers.run.evaluations import Evaluations
 from tests.trainers import tiny
 
+REWARDED = ("grpo", "gspo", "rloo")
+TAUGHT = ("distillation", "on_policy_distillation", "seq_kd", "gkd")
 METHODS = {
     "sft": [],
     "dpo": [],
@@ -24,8 +26,9 @@ METHODS = {
     "cpo": [],
     "kto": [],
     "reward": ["model.from_scratch=true"],
-    "grpo": ["trainer.reward_funcs=exact_match"],
-    "distillation": ["teacher_model.name_or_path=$MODEL"],
+    **{name: ["trainer.reward_funcs=exact_match"] for name in REWARDED},
+    **{name: ["teacher_model.name_or_path=$MODEL"] for name in TAUGHT},
+    "embedding": [],
 }
 FIGURES = "loss eval_f1 accuracy eval_perplexity kl margin reward eval_odds_ratio cross_entropy completion_length"
 # Values at and around each key's edges, right and wrong alike.
@@ -101,9 +104,13 @@ VALUES = {
     "trainer.beta": "0 0.1",
     "trainer.alpha": "0 1",
     "trainer.temperature": "0 0.5 1e300",
-    "trainer.loss_type": "ipo hinge",
+    "trainer.loss_type": "ipo hinge triplet",
     "trainer.top_k": "0 1000 1e30",
     "trainer.num_return_sequences": "1 2",
+    "trainer.num_generations_per_prompt": "2",
+    "trainer.lmbda": "0 1",
+    "trainer.max_new_tokens": "1 200",
+    "trainer.max_negatives": "0 2",
 }
 
 
@@ -121,7 +128,7 @@ def accepted(tmp_path, llama, capsys, seed, count):
     while count:
         method, folder = rng.choice(list(METHODS)), tmp_path / str(count)
         drawn = [f"{key}={rng.choice(VALUES[key].split())}" for key in rng.sample(list(VALUES), 6)]
-        rows = tiny.chats() if method in ("sft", "grpo", "distillation") else pairs
+        rows = tiny.chats() if method in ("sft", *REWARDED, *TAUGHT) else pairs
         if method == "sft" and "model.task=text-classification" in drawn:
             rows, drawn = labelled, [*drawn, 'model.extra_kwargs.id2label={"0":"a","1":"b"}']
         config = tiny.config(folder, llama, rows, trainer={"trainer_type": method, "max_training_steps": 1})

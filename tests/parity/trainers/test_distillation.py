@@ -74,7 +74,7 @@ def mean_loss(settings, student, teacher, exchanges):
     if settings["trainer_type"] == "gkd":
         return GKDTrainer.generalized_jsd_loss(logits, wanted.detach(), beta=settings["beta"])
     hard = torch.nn.functional.cross_entropy(logits, torch.tensor([n for _, reply in exchanges for n in reply]))
-    if settings["trainer_type"] == "seq_kd":
+    if settings["trainer_type"] in ("sft", "seq_kd"):
         return hard
     alpha, heat = settings["alpha"], settings["temperature"]
     p, q = (torch.distributions.Categorical(logits=one / heat) for one in (wanted.detach(), logits))
@@ -99,9 +99,9 @@ def test_a_step_on_samples_follows_float64(our_step, policy, other, method):
 @pytest.mark.parametrize("method", taught.CURVES)
 def test_the_stored_curves_are_those_of_torch(tmp_path, method):
     config = taught.config(tmp_path, method)
-    student, teacher = (causal(config[name]["name_or_path"], torch.float64) for name in ("model", "teacher_model"))
+    student, teacher = (causal(tmp_path / f"model-{seed}", torch.float64) for seed in (0, 1))
     optimizer, losses = torch.optim.AdamW(student.parameters(), config["trainer"]["learning_rate"], weight_decay=0), []
-    author = find_method(load_settings(config), TaskType.CAUSAL_LM).author
+    author = {}.get if method in taught.ON_TEXT else find_method(load_settings(config), TaskType.CAUSAL_LM).author
     assert method != "gkd" or {author(step) for step in range(1, 7)} == {"student", None}
     for step in range(1, 7):
         writer, exchanges = {"student": student, "teacher": teacher}.get(author(step)), []

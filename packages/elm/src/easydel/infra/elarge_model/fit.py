@@ -81,8 +81,10 @@ def _part_problems(
             yield Problem((section, "name_or_path"), f"{why}, which its config.json shows; set {section}.task")
         if vocabularies and section in ("reference_model", "teacher_model") and "model" in models:
             ours, theirs = _vocabulary(models["model"][1]), _vocabulary(hf_config)
+            if not (ours and theirs):  # A config.json may leave it to the family's default, as Gemma 3's does.
+                continue
             # The sizes of one family pad a tokenizer's ids differently. Training compares the tokenizers.
-            padded = section == "teacher_model" and ours and theirs and abs(ours - theirs) <= _PADDING * ours
+            padded = section == "teacher_model" and abs(ours - theirs) <= _PADDING * ours
             if ours != theirs and not padded:
                 yield Problem((section,), f"has a vocabulary of {theirs} and model one of {ours}: they must share one")
 

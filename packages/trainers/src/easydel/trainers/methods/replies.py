@@ -44,9 +44,8 @@ class Replies(SamplingNode):
         super().__init__()
         self.tokenizer, self.settings, self.author, self.sampling = job.tokenizer, settings, author, sampling
         self.ends = sorted({*job.tokenizer.stop_ids, *teachers_ends})
-        self.vocabulary = (job.hf_config.get("text_config") or job.hf_config)["vocab_size"]
-        at_once = settings.total_batch_size * sampling.per_prompt
-        self.writers = {name: Writer(job, settings.longest_row(), at_once) for name in _NODES}
+        prompts = max(settings.total_batch_size * settings.gradient_accumulation_steps, settings.eval_batch_size or 0)
+        self.writers = {name: Writer(job, settings.longest_row(), prompts * sampling.per_prompt) for name in _NODES}
         self._written: list[Batch] = []
         self._evaluated = 0
 
@@ -103,7 +102,9 @@ class Replies(SamplingNode):
         """A sample stops at either model's end token. The teacher's is to end as the student's should."""
         if author == "teacher" and reply[-1] in self.ends and reply[-1] not in self.tokenizer.stop_ids:
             reply = [*reply[:-1], *_own_end(self.tokenizer)[:1]]
-        return list(takewhile(lambda token: token < self.vocabulary, reply))  # The teacher's may be padded further.
+        config = self.graph[_NODES["student"]].module.config
+        size = getattr(config, "text_config", config).vocab_size  # The teacher's may be padded further.
+        return list(takewhile(lambda token: token < size, reply))
 
 
 def prompts_of(batch: Batch) -> list[list[int]]:

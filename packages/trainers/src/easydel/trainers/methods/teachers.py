@@ -16,12 +16,22 @@ def teacher_tokenizer(job: Job[Any]) -> Tokenizer:
     """The teacher's own, only to compare: it is given the student's ids. If it has none, the student's."""
     settings = job.resolved
     assert settings.teacher_model
-    tokenizer = load_tokenizer(settings.teacher_model, settings.loader, settings.mixture.rules)
-    return tokenizer if any(path.name == "tokenizer.json" for path in tokenizer.sources) else job.tokenizer
+    try:
+        tokenizer = load_tokenizer(settings.teacher_model, settings.loader, settings.mixture.rules)
+    except (ImportError, ValueError) as error:  # Training doesn't need it.
+        logger.warning("The teacher's tokenizer can't be compared with the student's. %s", error)
+        return job.tokenizer
+    return tokenizer if _has_vocabulary(tokenizer) else job.tokenizer
+
+
+def _has_vocabulary(tokenizer: Tokenizer) -> bool:
+    return any(path.name == "tokenizer.json" for path in tokenizer.sources)
 
 
 def mismatch(student: Tokenizer, teacher: Tokenizer) -> str | None:
     """Why ids mean other text to the two. Added tokens are often renamed, and only draw a warning."""
+    if student is teacher or not _has_vocabulary(student):  # Rows of ids need no tokenizer.
+        return None
     ours, theirs = ({n: text for text, n in one.backend.get_vocab().items()} for one in (student, teacher))
     added = {*student.backend.get_added_tokens_decoder(), *teacher.backend.get_added_tokens_decoder()}
     other = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n) and n not in student.new_ids)
@@ -41,6 +51,8 @@ def mismatch(student: Tokenizer, teacher: Tokenizer) -> str | None:
 
 
 def warn_of_other_ends(student: Tokenizer, teachers_ends: Iterable[int]) -> None:
+    if not _has_vocabulary(student):
+        return
     if names := [student.backend.id_to_token(n) for n in teachers_ends if n not in student.stop_ids]:
         logger.warning(
             "The teacher ends replies with %s, which the student will learn to write and doesn't stop at. Name the "

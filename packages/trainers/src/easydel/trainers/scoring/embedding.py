@@ -39,9 +39,10 @@ class _Texts(Retrieval):
     keeps_columns = True
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        roles: dict[Role, Sequence[str]] = {**_ROLES, "query": [*filter(None, self._fields[:1]), *QUERY]}
-        for role, names in roles.items():
-            if name := find(columns, names):
+        named = {"query": self._fields[0], "document": self._fields[1]}
+        free = {name: value for name, value in columns.items() if name not in self._fields}
+        for role, names in _ROLES.items():
+            if name := named[role] if named.get(role) in columns else find(free, names):
                 passage = self.passage(as_text(filled(columns, name), name), role)
                 return Draft([passage], Example(extra={"role": role}), used=[name])
         raise lacking(columns, "the input is in text, query or document")

@@ -84,6 +84,9 @@ class Recipe:
         width = next((config[name] for name in ("hidden_size", "dim", "n_embd") if name in config), None)
         if width is None or config.get("is_encoder_decoder"):
             raise ValueError(f"{settings.model.name_or_path} is no text encoder or decoder, so it gives no embeddings.")
+        if config.get("is_causal") is False:
+            why = "attends both ways (is_causal in its config.json), and a decoder here reads only earlier tokens"
+            raise ValueError(f"{settings.model.name_or_path} {why}.")
         if files := next((one for one in _places(settings) if one.find(MODULES)), None):
             recipe = cls._read(files, width)
         else:
