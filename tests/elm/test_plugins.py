@@ -1,9 +1,12 @@
 """Methods, keys, commands and weight formats that other packages register."""
 
+import functools
+
 import pytest
 
 from easydel.infra.elarge_model import ConfigError, load_settings, normalize, resolve_config
 from easydel.infra.elarge_model.cli import commands
+from easydel.infra.elarge_model.files import document
 from easydel.infra.elarge_model.methods.preferences import ORPOSettings
 from easydel.infra.elarge_model.schema import registry
 
@@ -129,6 +132,17 @@ def test_a_plugins_key_wins_over_a_newer_one_of_ours(focal):
     theirs, ours = load_settings(focal).trainer, load_settings(MODEL, ["trainer.deterministic=true"]).trainer
     assert (theirs.deterministic, theirs.built_in("deterministic")) == (True, False)
     assert ours.built_in("deterministic") is True
+
+
+def test_a_plugins_key_wins_over_a_newer_alias_of_ours(write, install, monkeypatch):
+    write("own_group.py", f"{TYPED_DICT}\nOwn = TypedDict('Own', {{'num_generations': str, 'epsilon_low': float}})")
+    install("own", {"easydel.method_settings": {"own": "own_group:Own"}})
+    monkeypatch.setattr(document, "_renames", functools.cache(document._renames.__wrapped__))
+    given = ["trainer.num_generations=6", "trainer.epsilon_low=0.5"]
+    theirs = load_settings(MODEL, ["trainer.trainer_type=own", *given]).trainer
+    assert (theirs.num_generations, theirs.epsilon_low, theirs.num_return_sequences) == ("6", 0.5, 4)
+    ours = load_settings(MODEL, ["trainer.trainer_type=grpo", "trainer.reward_funcs=exact_match", *given]).trainer
+    assert (ours.num_return_sequences, ours.epsilon) == (6, 0.5)
 
 
 def test_a_plugins_method_wins_over_a_newer_one_of_ours(simpo, install, monkeypatch):

@@ -34,12 +34,14 @@ MODELS = {
     "running": {"model_type": "running", "architectures": ["RunningForCausalLM"]},
 }
 LORA = {"lora": {"rank": 2, "alpha": 4, "dropout": 0.1}}
+GRPO = {"trainer_type": "grpo", "reward_funcs": [{"type": "regex", "pattern": "[a-z]"}], "max_completion_length": 4}
 RUNS = {
     "full": ("dense", "chats", {}),
     "lora": ("dense", "chats", LORA),
     "experts": ("mixed", "chats", {}),
     "experts-lora": ("mixed", "chats", LORA),
     "dpo": ("dense", "pairs", {"trainer_type": "dpo", "beta": 0.2}),
+    "grpo": ("dense", "pairs", GRPO | {"total_batch_size": 3, "gradient_accumulation_steps": 2, "beta": 0.1}),
     "plugin-method": ("acme", "pairs", {"trainer_type": "margin", "gap": 0.3}),
     "plugin-model": ("running", "chats", {}),
 }

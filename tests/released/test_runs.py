@@ -16,7 +16,10 @@ def expected(part, name):
     return json.loads(Path("expected.json").read_text())[part][name]
 
 
-@pytest.mark.parametrize("name", ["full", "lora", "experts", "experts-lora", "dpo", "plugin-method", "plugin-model"])
+RUNS = ["full", "lora", "experts", "experts-lora", "dpo", "plugin-method", "plugin-model"]
+
+
+@pytest.mark.parametrize("name", [*RUNS, pytest.param("grpo", marks=pytest.mark.slow)])
 def test_a_stopped_run_goes_on_to_the_same_losses(name):
     before = tiny.metrics(f"run-{name}")
     train(f"{name}.json")

@@ -18,7 +18,7 @@ from easydel.modules import load_model
 from easydel.trainers import train
 from easydel.trainers.methods import find_method
 from easydel.trainers.methods.rl.batches import FOR_EACH_SAMPLE
-from easydel.trainers.run.fingerprint import trainer_keys
+from easydel.trainers.run.fingerprint import check_same_run, trainer_keys
 from tests.trainers import tiny
 from tests.trainers.data.tokenizers import IM_END, IM_START
 
@@ -264,3 +264,15 @@ def test_only_a_plug_ins_own_deterministic_key_must_stay_the_same_on_resume(inst
     assert kept(deterministic=True) == {}
     assert kept(trainer_type="idle", deterministic=False) == {"trainer_type": "idle", "deterministic": False}
     assert kept(trainer_type="dpo") == {"trainer_type": "dpo"}  # Its usual beta is no part of a stored fingerprint.
+
+
+def test_a_plug_ins_run_resumes_though_its_value_is_the_default_of_a_newer_key():
+    def resume(then, now):
+        saved, now = ({"trainer": keys, "record": {"commits": {}, "sources": []}} for keys in (then, now))
+        saved["data"] = now["data"] = {"content": []}
+        check_same_run("run", saved, now, load_settings({"model": {"name_or_path": "any"}}), ())
+
+    resume({"tools": []}, {})
+    for then, now in (([], {"tools": ["a"]}), ([], {"tools": None}), (["a"], {})):
+        with pytest.raises(ValueError, match=r"trainer\.tools was"):
+            resume({"tools": then}, now)

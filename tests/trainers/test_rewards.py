@@ -81,12 +81,28 @@ def test_async_functions_run_at_the_same_time_and_beside_a_callers_own_loop():
 
 def test_a_function_may_log_figures_and_columns():
     def reward(completions, log_metric, log_extra):
-        log_metric("parsed", 0.5)
+        log_metric("parsed", 0.25)
+        log_metric("parsed", 0.75)
         log_extra("upper", [text.upper() for text in completions])
         return [0, 0]
 
     samples = scored([from_setting(reward)], ["a", "b"])
     assert [(one.logged, one.extra) for one in samples] == [({"parsed": 0.5}, {"upper": text}) for text in "AB"]
+
+
+@pytest.mark.parametrize("name", ["loss", "step", "entropy", "rewards/a/mean"])
+def test_a_function_may_not_log_over_the_runs_own_figures(name):
+    with pytest.raises(ValueError, match=f"can't log {name}"):
+        scored([from_setting(lambda log_metric: log_metric(name, 1))], ["a"])
+
+
+def test_an_async_function_that_exits_fails_the_step_and_spares_the_loop():
+    async def judge(completions):
+        return [1] if completions[0] else sys.exit(3)
+
+    with pytest.raises(RuntimeError, match=r"sys\.exit\(3\)"):
+        scored([from_setting(judge)], [""])
+    assert total_reward([from_setting(judge)], completions=["a"]).tolist() == [1]
 
 
 def test_equal_rewards_give_no_advantage_however_their_mean_rounds():

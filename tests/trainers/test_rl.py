@@ -7,9 +7,15 @@ import pytest
 
 from easydel.infra.elarge_model import ConfigError, load_settings
 from easydel.trainers import evaluate, train
+from easydel.trainers.cli.data import main as show_data
+from easydel.trainers.methods.grpo import GRPO as GRPOMethod
+from easydel.trainers.methods.grpo import RLOO
 from easydel.trainers.methods.rl.batches import Layout
 from easydel.trainers.methods.rl.record import Completions, Warnings
+from easydel.trainers.methods.rl.rewards import named_rewards
 from easydel.trainers.methods.rl.samples import Sample
+from easydel.trainers.plan import advice
+from easydel.trainers.plan.estimate import Estimate
 from easydel.trainers.preparation import prepare
 from tests.trainers import rewarded, tiny
 
@@ -53,6 +59,41 @@ def test_what_is_refused(keys, message):
         trainer(**keys)
 
 
+def test_a_key_that_the_loss_does_not_read_is_told(caplog):
+    trainer(trainer_type="gspo", loss_type="sapo", sapo_temperature_pos=2)
+    trainer(sapo_temperature_neg=1.05)
+    assert "no effect" not in caplog.text
+    trainer(loss_type="sapo", epsilon=0.1)
+    trainer(sapo_temperature_pos=2)
+    assert "trainer.epsilon: has no effect" in caplog.text and "temperature_pos: has no effect" in caplog.text
+
+
+def test_no_reward_takes_the_name_of_another():
+    def f(): ...
+
+    def f_3(): ...
+
+    assert [one.name for one in named_rewards(trainer(reward_funcs=[f, f_3, f]))] == ["f", "f_3", "f_3_3"]
+
+
+def test_a_plans_advice_keeps_a_generations_prompts(monkeypatch):
+    def estimate(settings, target=None):
+        return Estimate({}, 0, 0, 0, 0, {"activations and buffers": 100 * settings.trainer.total_batch_size})
+
+    monkeypatch.setattr(advice, "estimate", estimate)
+    settings = load_settings({"model": {"name_or_path": "any"}, "trainer": GRPO | {"steps_per_generation": 2}})
+    (change,) = advice.advise(settings, estimate(settings), 200)
+    advised = load_settings(settings, change.overrides).trainer
+    assert (advised.total_batch_size, advised.gradient_accumulation_steps, advised.steps_per_generation) == (2, 4, 8)
+
+
+def test_data_counts_the_steps_of_every_iteration(tmp_path, llama, capsys):
+    keys = GRPO | {"reward_funcs": ["exact_match"], "num_iterations": 3, "max_training_steps": None}
+    (tmp_path / "run.json").write_text(json.dumps(tiny.config(tmp_path, llama, PROMPTS, trainer=keys)))
+    show_data([str(tmp_path / "run.json")])
+    assert "steps: 15, of 2 rows each; an epoch has 15" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_each_generation_comes_once_for_each_iteration(tmp_path, llama, streaming):
     def names(batches):
@@ -84,6 +125,18 @@ def test_a_batch_computes_a_prompt_once_and_shares_groups_out_evenly():
     assert (batch["targets"] != -100).sum(-1).tolist() == [101, 101, 0, 0, 91, 91, 2, 2]
     assert (batch["distinct"] > 0).sum(-1).tolist() == [200 + 2 * 100 - 1, 400 + 2 * 90 + 2 - 1]
     assert batch["distinct"].shape == (2, 768) and batch["input_ids"].shape == (8, 400)
+
+
+@pytest.mark.parametrize("method", ["gspo", "rloo"])
+def test_rounding_clips_nothing_in_a_generations_first_update(method):
+    def clipped(fresh):
+        batch = dict.fromkeys(("valid", "advantages", "weights", "target_counts"), np.ones(1, np.float32))
+        batch |= {"targets": np.ones((1, 1), int), "old": np.array([[-2.001]]), "fresh": np.array([fresh])}
+        return made.losses(np.array([[-2.0]]), batch, None)["clip_ratio"][0]
+
+    keys = {"trainer_type": method, "num_iterations": 2, "beta": 0, "epsilon_high": 4e-4}
+    made = (RLOO if method == "rloo" else GRPOMethod)(trainer(**keys))
+    assert (clipped(1), clipped(0)) == (0, 1)
 
 
 def samples(*rewards, truncated=False):

@@ -101,6 +101,20 @@ def test_results_and_exceptions_go_back_as_text_and_are_never_targets(tmp_path, 
     assert text(targets[targets != -100]) == "".join(f"{turn}<|im_end|>" for turn in turns)
 
 
+def test_a_tool_that_exits_has_only_failed(tmp_path):
+    def plain():
+        """Exits."""
+        raise SystemExit(2)
+
+    async def waiting():
+        """Exits."""
+        plain()
+
+    tools = Tools([plain, waiting], tokenizer_in(tmp_path))
+    (outcomes,) = tools.run([tools.reply([], list((call("plain") + call("waiting")).encode()))])
+    assert [(result["content"], failed) for result, failed in outcomes] == [("{'error': 'SystemExit: 2'}", True)] * 2
+
+
 def test_turns_and_tokens_are_limited(tmp_path, monkeypatch):
     sample, _ = play(tmp_path, monkeypatch, *[call("half", x=2)] * 9, max_tool_calling_iterations=2)
     assert sample.calls == 2 and "tool_calls" in sample.messages[-1] and sample.own[-1]
@@ -149,7 +163,8 @@ def test_a_model_that_sometimes_calls_a_tool_learns_to_call_it(tmp_path):
     rows = [{"prompt": str(2 * number), "answer": number} for number in range(1, 5)]
     keys = {"trainer_type": "grpo", "tools": [f"{__name__}:half"], "reward_funcs": ["exact_match"], "max_length": 160}
     keys |= {"max_completion_length": 120, "total_batch_size": 4, "num_return_sequences": 8, "max_training_steps": 12}
-    run = train(tiny.config(tmp_path / "rl", taught / "export", rows, trainer=keys | {"learning_rate": 1e-4}))
+    keys |= {"learning_rate": 2e-4, "top_p": 0.95}  # So small a model's unlikely tokens garble one call in four.
+    run = train(tiny.config(tmp_path / "rl", taught / "export", rows, trainer=keys))
     assert run.history[0]["reward"] < 0.6
     assert all(np.mean([line[name] for line in run.history[-3:]]) > 0.85 for name in ("reward", "tools/call_frequency"))
     lines = map(json.loads, (run.folder / "completions.jsonl").read_bytes().splitlines())

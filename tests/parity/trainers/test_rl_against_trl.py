@@ -109,7 +109,7 @@ def test_a_loss_and_its_gradient_away_from_the_sampling_weights(tmp_path, policy
     ours = find_method(load_settings({"model": {"name_or_path": "any"}, "trainer": trainer}), TaskType.CAUSAL_LM)
     counts = mask.sum(-1)
     batch = {"targets": np.where(mask, 0, -100), "advantages": gains, "old": old, "valid": np.ones(8)}
-    batch |= {"target_counts": counts, "weights": ours.sample_weights(counts, counts)}
+    batch |= {"target_counts": counts, "weights": ours.sample_weights(counts, counts), "fresh": np.zeros(8)}
 
     def means(logprobs):
         terms = ours.losses(logprobs * mask, batch, reference if ours.needs_guide else None)

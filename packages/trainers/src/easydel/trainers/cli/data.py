@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain, groupby, islice
 from typing import Any
 
@@ -17,12 +18,14 @@ from easydel.inference.host.tokenizer import load_tokenizer
 from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model import Settings
 from easydel.infra.elarge_model.cli import add_config_arguments, settings_from_arguments
+from easydel.infra.elarge_model.methods.grpo import PolicySettings
 from easydel.infra.elarge_model.schema.rules import task_mismatch
 from easydel.infra.etils.terminal import Parser, printable, say
 from easydel.infra.factory import TaskType, registry
 from easydel.infra.factory.hub import Json
 from easydel.infra.factory.inference import infer_task
 from easydel.trainers.data.batching.convert import Outcome, convert
+from easydel.trainers.data.batching.generations import Generations
 from easydel.trainers.data.batching.remarks import Remarks
 from easydel.trainers.data.kinds.base import Example, Kind, ids_of, is_target
 from easydel.trainers.data.length import run_length
@@ -91,6 +94,8 @@ def _overview(settings: Settings, kind: Kind, name: str, shown: int) -> None:
         counts = [f"training data: streamed; these are the lengths of its first {len(sample)} examples"]
     else:
         data = prepare_data(settings, kind.tokenizer, name, kind.hf_config)
+        if isinstance(trainer := settings.trainer, PolicySettings):
+            data = replace(data, train=Generations(data.train, trainer.generation_size(), trainer.num_iterations))
         sample = list(islice((store[index] for store in data.stores for index in range(len(store))), shown))
         blocks = (block.max(axis=1).tolist() for store in data.stores for block in store.lengths())
         lengths, counts = Counter(chain.from_iterable(blocks)), [run_length(settings, data).summary, data.summary()]

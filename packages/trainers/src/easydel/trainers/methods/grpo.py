@@ -12,11 +12,11 @@ from easydel.core.hypergraph import HyperGraph, MetricNode
 from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model.methods.grpo import GRPOSettings, PolicySettings, RLOOSettings
 from easydel.trainers.data import Split
+from easydel.trainers.data.batching.generations import Generations
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term, Terms, over_rows
 from easydel.trainers.methods.rl import advantages
-from easydel.trainers.methods.rl.generations import Generations
 from easydel.trainers.methods.rl.rewards import named_rewards, with_reward_model
 from easydel.trainers.methods.rl.rollouts import Policy, Rollouts
 from easydel.trainers.methods.rl.samples import Group
@@ -66,8 +66,13 @@ class PolicyGradient(Method[Settings, GenerativeModule], Policy):
         """`objective`, `clip_ratio` and `kl`."""
 
     def _log_ratios(self, logprobs: jax.Array, batch: Batch) -> jax.Array:
-        """If these very weights drew the samples, each ratio is 1 and only its gradient matters."""
-        return logprobs - (batch["old"] if self.settings.reuses_samples() and "old" in batch else _fixed(logprobs))
+        """If these very weights drew the samples, each ratio is 1 and only its gradient matters.
+
+        `old` would not give that: another program computed it, and bfloat16's rounding passes `gspo`'s epsilon.
+        """
+        if not (self.settings.reuses_samples() and "old" in batch):
+            return logprobs - _fixed(logprobs)
+        return logprobs - jnp.where(batch["fresh"][:, None] > 0, _fixed(logprobs), batch["old"])
 
     def _clipped(self, ratios: jax.Array, gains: jax.Array, most: float | None = None) -> tuple[jax.Array, jax.Array]:
         """PPO's loss, and where its clipping stops the gradient."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 
 from easydel.infra.elarge_model import Settings, load_settings
+from easydel.infra.elarge_model.methods.grpo import PolicySettings
 from easydel.infra.elarge_model.schema.limits import LIMITS
 from easydel.infra.etils.axes import axis_rules
 from easydel.trainers.plan.estimate import Estimate, estimate
@@ -61,7 +62,7 @@ def _recompute(settings: Settings, planned: Estimate, memory: int) -> Proposal:
 
 def _accumulate(settings: Settings, planned: Estimate, memory: int) -> Proposal:
     """The largest micro-batch that could fit if activations shrank with it. The update sees the same rows."""
-    rows, steps = settings.trainer.total_batch_size, settings.trainer.gradient_accumulation_steps
+    rows = settings.trainer.total_batch_size
     rules = dict(axis_rules(settings.base_config.values.partition_axis or settings.sharding.partition_axis))
     per_device = rows // math.prod(planned.mesh.get(axis, 1) for axis in rules["batch"])
     small = [n for n in range(1, math.isqrt(per_device) + 1) if per_device % n == 0]
@@ -71,8 +72,7 @@ def _accumulate(settings: Settings, planned: Estimate, memory: int) -> Proposal:
     activations = planned.bytes_by_kind["activations and buffers"]
     room = memory - (planned.bytes_per_device - activations)
     split = next((n for n in splits if activations / n <= room), splits[-1])
-    values = {"trainer.total_batch_size": rows // split, "trainer.gradient_accumulation_steps": steps * split}
-    return "Accumulate over smaller micro-batches", values
+    return "Accumulate over smaller micro-batches", _smaller_batches(settings, split)
 
 
 def _split_rows(settings: Settings, planned: Estimate, memory: int) -> Proposal:
@@ -82,10 +82,19 @@ def _split_rows(settings: Settings, planned: Estimate, memory: int) -> Proposal:
     if crowded or sizes.get("fsdp", 1) % 2 or trainer.total_batch_size % 2 or not _can_split(settings, 2):
         return None
     sizes |= {"fsdp": sizes["fsdp"] // 2, "sp": sizes.get("sp", 1) * 2}
-    return "Split each row over more devices", _mesh(settings, sizes) | {
-        "trainer.total_batch_size": trainer.total_batch_size // 2,
-        "trainer.gradient_accumulation_steps": trainer.gradient_accumulation_steps * 2,
+    return "Split each row over more devices", _mesh(settings, sizes) | _smaller_batches(settings, 2)
+
+
+def _smaller_batches(settings: Settings, parts: int) -> dict[str, int]:
+    """An update keeps its rows, and so does a generation of samples."""
+    trainer = settings.trainer
+    values = {
+        "trainer.total_batch_size": trainer.total_batch_size // parts,
+        "trainer.gradient_accumulation_steps": trainer.gradient_accumulation_steps * parts,
     }
+    if isinstance(trainer, PolicySettings) and trainer.steps_per_generation:
+        values["trainer.steps_per_generation"] = trainer.steps_per_generation * parts
+    return values
 
 
 def _can_split(settings: Settings, parts: int) -> bool:
@@ -93,8 +102,9 @@ def _can_split(settings: Settings, parts: int) -> bool:
     trainer, fewest = settings.trainer, 2 if settings.trainer.method_traits.kind == "unpaired" else 1
     if trainer.method_traits.kind == "retrieval":  # Its queries would have fewer negatives.
         return False
+    batches = trainer.generation_size() if isinstance(trainer, PolicySettings) else trainer.gradient_accumulation_steps
     most = LIMITS["trainer.gradient_accumulation_steps"]
-    return trainer.total_batch_size >= fewest * parts and trainer.gradient_accumulation_steps * parts <= most
+    return trainer.total_batch_size >= fewest * parts and batches * parts <= most
 
 
 def _offload(settings: Settings, planned: Estimate, memory: int) -> Proposal:

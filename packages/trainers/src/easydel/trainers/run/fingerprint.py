@@ -87,7 +87,10 @@ def decisive(fingerprint: Json) -> Json:
 def check_same_run(checkpoint: Path, saved: Json | None, now: Json, settings: Settings, free: Collection[str]) -> None:
     """Refuses to resume from a checkpoint of another run. `free` are keys of `trainer` that may have changed."""
     saved = _upgraded(saved or {}, now, settings, now["record"]["commits"])
-    saved["trainer"] = saved.get("trainer", {}) | {key: now["trainer"].get(key) for key in free}
+    # A plug-in's value was stored, and is now left out if a newer key of ours has that name and that default.
+    defaults = {key: value for key, value in trainer_defaults().items() if key not in now["trainer"]}
+    stored = {key: value for key, value in saved.get("trainer", {}).items() if value != defaults.get(key)}
+    saved["trainer"] = stored | {key: now["trainer"].get(key) for key in free}
     if changes := [*_changes(saved, now, settings)]:
         more = f"; and {len(changes) - _MOST_LISTED} more" if len(changes) > _MOST_LISTED else ""
         raise ValueError(

@@ -11,7 +11,7 @@ from easydel.infra.etils.choices import fold
 from ..compat.upstream import SERVE, WRAPPERS
 from ..problems import ConfigError, KeyPath, Problem, dotted
 from ..schema.keys import Kind
-from ..schema.registry import catalog, model_for
+from ..schema.registry import catalog, has_plug_ins, model_for
 from ..schema.tidying import tidy
 from ..values import MAX_DEPTH, Bare, fields_of, is_record, layered, plain
 from . import storage
@@ -133,11 +133,16 @@ def _extended(document: Document, location: Any, chain: tuple[Any, ...], seen: l
     return base.under(document)
 
 
+# A plug-in may have a key of such a name, so with one installed they are read only once the method is known.
+_NEWER_ALIASES = ("num_generations", "epsilon_low")
+
+
 @cache
 def _renames() -> dict[KeyPath, str]:
     """Layers must agree on a key's name before they merge, or `max_steps` couldn't override `max_training_steps`."""
     paths = {tuple(path.split(".")): one.key.aliases for path, one in catalog().items()}
-    return {(*path[:-1], alias): path[-1] for path, aliases in paths.items() for alias in aliases}
+    left = _NEWER_ALIASES if has_plug_ins() else ()
+    return {(*path[:-1], alias): path[-1] for path, aliases in paths.items() for alias in aliases if alias not in left}
 
 
 def _canonical(path: KeyPath) -> KeyPath:

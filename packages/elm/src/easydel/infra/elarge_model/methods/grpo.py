@@ -12,6 +12,7 @@ from easydel.infra.etils.choices import fold
 from ..functions import IMPORT_PATH, PLACEHOLDER
 from ..problems import did_you_mean, shown
 from ..schema import Findings, MethodSettings, RewardSettings, Settings, Traits, key
+from ..schema.keys import declared
 from ..schema.settings import PROMPT_LIMITS, beta_key, temperature_key
 
 Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
@@ -21,6 +22,7 @@ _loss_key = partial(key, "The loss. Unset: the method's usual one.")
 _epsilon_key = partial(key, "A ratio is clipped this far below 1.", ge=0, aliases=("epsilon_low",))
 _epsilon_high_key = partial(key, "And this far above. Unset: `epsilon`. For `cispo`, the largest ratio.", ge=0)
 _level_key = partial(key, "Whether a ratio is a token's, or the geometric mean of a sample's.")
+_SAPO_KEYS = ("sapo_temperature_pos", "sapo_temperature_neg")
 _TRAITS = Traits(
     "easydel.trainers.methods.grpo:GRPO",
     "prompts",
@@ -141,7 +143,10 @@ class GRPOSettings(PolicySettings):
     def check_rules(self, settings: Settings, found: Findings) -> None:
         super().check_rules(settings, found)
         if self.loss_type == "cispo" and (self.epsilon_high or self.epsilon) < 1:
-            found.notes.append("cispo caps every ratio at trainer.epsilon_high, which is below 1; 5 is usual")
+            found.caution("trainer.epsilon_high", "is below 1, and cispo caps every ratio at it; 5 is usual")
+        idle = ("epsilon", "epsilon_high") if self.loss_type == "sapo" else _SAPO_KEYS
+        for name in (name for name in idle if getattr(self, name) != declared(type(self))[name].key.usual):
+            found.caution(f"trainer.{name}", f"has no effect on the {self.loss_type} loss")
         if self.delta is not None and self.loss_type in ("cispo", "sapo"):
             found.error("trainer.delta", f"applies to the clipped losses, not to {self.loss_type}")
 

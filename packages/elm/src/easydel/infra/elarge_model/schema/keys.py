@@ -82,7 +82,7 @@ class Section(pydantic.BaseModel):
         data = dict(data)
         for name, one in declared(cls).items():
             for alias in one.key.aliases:
-                if alias in data and data.setdefault(name, data[alias]) == data[alias]:
+                if alias in data and alias not in declared(cls) and data.setdefault(name, data[alias]) == data[alias]:
                     del data[alias]
             if data.get(name) is not None:
                 continue

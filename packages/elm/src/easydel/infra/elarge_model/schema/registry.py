@@ -73,6 +73,11 @@ def catalog() -> dict[str, Declared]:
     return keys
 
 
+def has_plug_ins() -> bool:
+    """Whether some other package declares keys of its own."""
+    return not all(map(_is_ours, entry_points(group=_GROUP)))
+
+
 def method_paths(method: type[MethodSettings]) -> list[str]:
     """The keys that a method declares, or uses among those that only some do."""
     own = [name for name in declared(method) if name not in declared(TrainerSettings)]

@@ -55,8 +55,8 @@ def tidy(value: Any, kind: Kind) -> Any:
 
 def _section(given: Any, section: Kind) -> dict[str, Any]:
     fields = declared(section.origin)
-    kinds = {name: one.kind for name, one in fields.items()}
-    kinds |= {alias: one.kind for one in fields.values() for alias in one.key.aliases}
+    kinds = {alias: one.kind for one in fields.values() for alias in one.key.aliases}
+    kinds |= {name: one.kind for name, one in fields.items()}
     known = {name for name in given if name in kinds and (given[name] is not None or kinds[name].is_section)}
     return {str(name): tidy(item, kinds[name]) if name in known else plain(item) for name, item in given.items()}
 

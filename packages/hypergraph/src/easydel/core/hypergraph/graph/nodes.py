@@ -149,6 +149,10 @@ class Node:
         """A random key that depends on the seed, the step, the micro-batch and this node's name alone."""
         return self._scope().key(self.graph_link.uid.split("/")[1])
 
+    def key_of(self, micro_batch: int) -> jax.Array:
+        """The `key` that it has in that micro-batch of this step."""
+        return dataclasses.replace(self._scope(), micro_batch=micro_batch).key(self.graph_link.uid.split("/")[1])
+
     @provided
     def micro_batch(self) -> Any:
         """The number of this micro-batch in its step, from 0."""

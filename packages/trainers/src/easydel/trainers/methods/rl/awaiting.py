@@ -12,7 +12,10 @@ def settled(values: Sequence[Any]) -> list[Any]:
     """With each awaitable replaced by its result. They run at the same time."""
 
     async def result(value: Any) -> Any:
-        return await value if inspect.isawaitable(value) else value
+        try:
+            return await value if inspect.isawaitable(value) else value
+        except SystemExit as error:  # It would end the loop, and leave the caller waiting for ever.
+            raise RuntimeError(f"An async function has called sys.exit({error.code!r}).") from error
 
     async def results() -> list[Any]:
         return await asyncio.gather(*map(result, values))

@@ -1,13 +1,16 @@
 """Has the model write its samples: one turn each, or with tools as many as it uses."""
 
+import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model.methods.grpo import PolicySettings
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json
+from easydel.trainers.data.kinds.arrays import pad
 from easydel.trainers.job import Job
 from easydel.trainers.methods.rl.samples import Group, Sample
 from easydel.trainers.methods.rl.tools import Tools
@@ -41,6 +44,30 @@ class Episodes:
                 break
             going = self._answer(self._tools, going)
         return groups
+
+    def as_released(self, model: GenerativeModule, prompts: Sequence[list[int] | None], key: jax.Array) -> list[Group]:
+        """The groups that release 0.1 drew for a micro-batch, by `generate`. A row that only pads it is None."""
+        settings, tokenizer, size = self._settings, self._tokenizer, self._settings.num_return_sequences
+        rows, width = [ids or [tokenizer.pad_id] for ids in prompts for _ in range(size)], self.longest - self._limit
+        written = model.generate(
+            pad([np.array(ids) for ids in rows], width, tokenizer.pad_id, left=True),
+            attention_mask=pad([np.ones(len(ids)) for ids in rows], width, 0, left=True),
+            max_new_tokens=self._limit,
+            do_sample=True,
+            temperature=settings.temperature,
+            top_k=settings.top_k or 0,
+            top_p=settings.top_p or 1.0,
+            use_model_defaults=False,
+            eos_token_id=list(tokenizer.stop_ids),
+            pad_token_id=tokenizer.pad_id,
+            seed=int(jax.random.bits(key)) >> 1,
+        )
+        samples = []
+        for prompt, new in zip(rows, np.asarray(written)[:, width:].tolist(), strict=True):
+            end = next((place for place, token in enumerate(new) if token in tokenizer.stop_ids), len(new))
+            ids, reply = new[: end + 1], {"role": "assistant", "content": tokenizer.decode(new[:end])}
+            samples.append(Sample(prompt, ids, [True] * len(ids), [reply], end == len(new), entropy=math.nan))
+        return [samples[index * size :][:size] for index, ids in enumerate(prompts) if ids]
 
     def _with_tools(self, tools: Tools, row: Json) -> list[int]:
         ids, room = tools.prompt(row), self.longest - self._limit

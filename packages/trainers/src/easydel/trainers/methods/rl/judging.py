@@ -10,6 +10,7 @@ import numpy as np
 
 from easydel.infra.factory.hub import Json
 from easydel.trainers.methods.rl.awaiting import settled
+from easydel.trainers.methods.rl.record import OWN_FIGURES
 from easydel.trainers.methods.rl.rewards import Reward, RewardFunction
 from easydel.trainers.methods.rl.samples import Group
 from easydel.trainers.methods.together import divided
@@ -30,8 +31,13 @@ def score_groups(rewards: Sequence[Reward], rows: Sequence[Json], groups: Sequen
 def _verdicts(rewards: Sequence[Reward], keys: list[str], asked: Sequence[tuple[Json, Group]], step: int) -> list[Json]:
     """For each sample. Async functions run at the same time."""
     samples = [one for _, group in asked for one in group]
-    logged: dict[str, float] = {}
+    logged: dict[str, list[float]] = {}
     extras: list[Json] = [{} for _ in samples]
+
+    def log_metric(name: str, value: float) -> None:
+        if OWN_FIGURES.fullmatch(str(name)):
+            raise ValueError(f"log_metric can't log {name}, which the run itself reports. Give it another name.")
+        logged.setdefault(str(name), []).append(float(value))
 
     def log_extra(column: str, values: Sequence[Any]) -> None:
         if len(values) != len(samples):
@@ -39,11 +45,7 @@ def _verdicts(rewards: Sequence[Reward], keys: list[str], asked: Sequence[tuple[
         for extra, value in zip(extras, json.loads(json.dumps(list(values), default=str)), strict=True):
             extra[str(column)] = value
 
-    offered = {
-        "trainer_state": SimpleNamespace(global_step=step),
-        "log_metric": lambda name, value: logged.update({str(name): float(value)}),
-        "log_extra": log_extra,
-    }
+    offered = {"trainer_state": SimpleNamespace(global_step=step), "log_metric": log_metric, "log_extra": log_extra}
 
     def columns(reward: Reward) -> dict[str, Any]:
         given = {key: [row.get(key) for row, group in asked for _ in group] for key in keys}
@@ -56,8 +58,9 @@ def _verdicts(rewards: Sequence[Reward], keys: list[str], asked: Sequence[tuple[
 
     results = settled([_call(reward, columns(reward), offered) for reward in rewards])
     scores = {one.name: _checked(one, result, len(samples)) for one, result in zip(rewards, results, strict=True)}
+    means = {name: sum(values) / len(values) for name, values in logged.items()}
     return [
-        {"scores": {name: values[index] for name, values in scores.items()}, "logged": logged, "extra": extra}
+        {"scores": {name: values[index] for name, values in scores.items()}, "logged": means, "extra": extra}
         for index, extra in enumerate(extras)
     ]
 

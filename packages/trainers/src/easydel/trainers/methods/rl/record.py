@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,12 @@ from easydel.trainers.methods.rl.advantages import deviation
 from easydel.trainers.methods.rl.samples import Group
 
 logger = logging.getLogger(__name__)
+
+OWN_FIGURES = re.compile(
+    "step|loss|objective|balance|grad_norm|learning_rate|loss_scale|tokens_per_second|reward|reward_std|entropy|kl"
+    "|completion_length|clip_ratio|frac_reward_zero_std|completions/clipped_ratio|tools/(call|failure)_frequency"
+    "|rewards/.+/(mean|std)|eval_.*"
+)
 
 
 def figures_of(groups: Sequence[Group], with_tools: bool) -> Figures:
@@ -29,13 +36,14 @@ def figures_of(groups: Sequence[Group], with_tools: bool) -> Figures:
         figures |= {f"rewards/{name}/mean": (scores, ~np.isnan(scores)), f"rewards/{name}/std": _spread(scores)}
     figures["frac_reward_zero_std"] = np.mean(deviation(rewards) == 0), len(rewards)
     figures["completions/clipped_ratio"] = np.mean([one.truncated for one in samples]), len(samples)
-    figures["entropy"] = sum(one.entropy for one in samples) / tokens, tokens
+    if not math.isnan(entropy := sum(one.entropy for one in samples)):
+        figures["entropy"] = entropy / tokens, tokens
     if with_tools:
         figures["tools/call_frequency"] = calls / len(samples), len(samples)
         figures["tools/failure_frequency"] = sum(one.failures for one in samples) / max(calls, 1), calls
     for name in dict.fromkeys(name for one in samples for name in one.logged):
         values = [one.logged[name] for one in samples if name in one.logged]
-        figures.setdefault(name, (np.mean(values), len(values)))
+        figures[name] = np.mean(values), len(values)
     return figures
 
 

@@ -100,7 +100,9 @@ def named_rewards(trainer: PolicySettings) -> list[Reward]:
     rewards: dict[str, Reward] = {}
     for index, setting in enumerate(trainer.reward_funcs):
         reward = from_setting(setting, trainer.reward_format)
-        name = f"{reward.name}_{index + 1}" if reward.name in (*rewards, "reward_model") else reward.name
+        name = reward.name
+        while name in (*rewards, "reward_model"):
+            name += f"_{index + 1}"
         weight = trainer.reward_weights[index] if trainer.reward_weights else 1
         rewards[name] = reward._replace(name=name, weight=reward.weight * weight)
     return list(rewards.values())

@@ -14,11 +14,11 @@ from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model.methods.grpo import PolicySettings
 from easydel.infra.factory.hub import Json
 from easydel.modules import lora
+from easydel.trainers.data.batching.generations import Place
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch
 from easydel.trainers.methods.rl.batches import Arrays, Layout, Rows, predicting
 from easydel.trainers.methods.rl.episodes import Episodes
-from easydel.trainers.methods.rl.generations import Place
 from easydel.trainers.methods.rl.judging import score_groups
 from easydel.trainers.methods.rl.record import Completions, Warnings, figures_of
 from easydel.trainers.methods.rl.rewards import Reward
@@ -56,6 +56,8 @@ class Rollouts(SamplingNode):
         super().__init__()
         self._policy, self._settings, self._rewards, self._pad_id = policy, settings, rewards, job.tokenizer.pad_id
         self._episodes = Episodes(job, settings, tools)
+        # A run of the first release goes on to the samples that it would have had.
+        self._as_released = job.resolved.mixture.rules == 1 and not (tools or settings.reuses_samples())
         self._warnings, self._completions = Warnings(settings.completion_limit()), Completions()
         self._generation: Generation = []  # the training data's
         self._step: list[Arrays] = []
@@ -90,18 +92,16 @@ class Rollouts(SamplingNode):
         all_count = self._settings.beta > 0 or "*/balance" in self.graph
         layout = self._layout(lambda one: bool(self._targets(one) and (one.advantage or all_count)))
         rows = [layout.rows(groups) for groups in step]
-        self._step = [
-            batch | self._columns(own, batch, everyone) for own, batch in zip(rows, layout.batches(rows), strict=True)
-        ]
+        pairs = zip(rows, layout.batches(rows), strict=True)
+        self._step = [batch | self._columns(own, batch, everyone, fresh=not place.turn) for own, batch in pairs]
         self.figures = figures_of([group for groups in step for group in groups], bool(self._settings.tools))
 
     def _generate(self, batches: Sequence[Batch]) -> Generation:
         graph, settings = self.graph, self._settings
         shares = by_shard([_prompts(batch) for batch in batches], graph.data_shard)
         slots = [[one for share in parts for one in share] for parts in zip(*shares, strict=True)]
-        asked = [one for batch in slots for one in batch if one]
-        rows, done = [row for _, row in asked], graph.global_counters.steps["train"]
-        groups = self._episodes(graph["*/model"].module, asked, self.key)
+        rows, done = [one[1] for batch in slots for one in batch if one], graph.global_counters.steps["train"]
+        groups = self._draw(graph["*/model"].module, slots)
         score_groups(self._rewards, rows, groups, done)
 
         remaining = iter(groups)
@@ -121,6 +121,12 @@ class Rollouts(SamplingNode):
                 self._completions.write(path, done + self.training, not self.training, rows, groups)
         return generation
 
+    def _draw(self, model: GenerativeModule, slots: Sequence[Sequence[tuple[list[int], Json] | None]]) -> list[Group]:
+        if not self._as_released:
+            return self._episodes(model, [one for batch in slots for one in batch if one], self.key)
+        prompts = enumerate([one[0] if one else None for one in batch] for batch in slots)
+        return [group for at, batch in prompts for group in self._episodes.as_released(model, batch, self.key_of(at))]
+
     def _take_logprobs(self, name: str, groups: Sequence[Group]) -> None:
         graph, layout = self.graph, self._layout(lambda one: bool(self._targets(one)))
         rows, guided = layout.rows(groups), name == "reference" and "*/guide" in graph
@@ -139,11 +145,12 @@ class Rollouts(SamplingNode):
         size, shards = self._settings.num_return_sequences, self.graph.placement.batch_shards
         return Layout(size, self._episodes.longest, self._pad_id, shards, is_computed)
 
-    def _columns(self, rows: Rows, batch: Arrays, everyone: np.ndarray) -> Arrays:
-        """All that the loss needs beside the tokens."""
+    def _columns(self, rows: Rows, batch: Arrays, everyone: np.ndarray, fresh: bool) -> Arrays:
+        """All that the loss needs beside the tokens. `fresh` samples are those that the present weights drew."""
         real = [one for one in rows if one]
         values: dict[str, Any] = {
             "valid": [1] * len(real),
+            "fresh": [fresh] * len(real),
             "advantages": [one.advantage for one in real],
             "rewards": [one.reward for one in real],
             "lengths": [sum(one.own) for one in real],

@@ -16,7 +16,7 @@ class Sample:
     own: list[bool] = field(default_factory=list)  # for each of `ids`, whether the model wrote it, and not a tool
     messages: list[Json] = field(default_factory=list)  # `ids` as turns
     truncated: bool = False
-    entropy: float = 0.0  # summed over the model's own tokens
+    entropy: float = 0.0  # summed over the model's own tokens; NaN if it wasn't measured
     calls: int = 0
     failures: int = 0  # of `calls`
     scores: dict[str, float] = field(default_factory=dict)  # by reward, before its weight; NaN is no opinion

@@ -17,6 +17,7 @@ from easydel.trainers.importing import imported
 from easydel.trainers.methods.rl.awaiting import settled
 
 _MARK = "the0argument"
+_FAILURES = (Exception, SystemExit)  # A tool that runs the model's code, or parses its arguments, may exit.
 _CURE = "Set model.chat_template to one that has tools."
 
 
@@ -91,12 +92,12 @@ class Tools:
             if name not in self._functions:
                 raise LookupError(f"there is no tool {name}")
             result = self._functions[name](**arguments)
-        except Exception as error:
+        except _FAILURES as error:
             return error
         return _caught(result) if inspect.isawaitable(result) else result
 
     def _message(self, call: Json, outcome: Any) -> tuple[Json, bool]:
-        failed = isinstance(outcome, Exception)
+        failed = isinstance(outcome, _FAILURES)
         text = str({"error": f"{type(outcome).__name__}: {outcome}"} if failed else outcome)
         # A result stays text: it can't end a turn or open one.
         text = self._control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
@@ -106,7 +107,7 @@ class Tools:
 async def _caught(awaitable: Any) -> Any:
     try:
         return await awaitable
-    except Exception as error:
+    except _FAILURES as error:
         return error
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from easydel.trainers.data import Split
-from easydel.trainers.methods.base import Batch
+from easydel.trainers.data.batching.split import Split
+from easydel.trainers.data.kinds.base import Batch
 
 
 class Place(NamedTuple):
