@@ -121,3 +121,11 @@ def test_packing_changes_no_figure_of_an_expert_model(tmp_path, name):
 
     for packed, plain in zip(figures(True), figures(False), strict=True):
         assert packed == pytest.approx(plain, abs=1e-4, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_watched_figure_that_no_held_out_row_gives_is_a_warning(tmp_path, llama, caplog):
+    trainer = {"trainer_type": "kto", "max_training_steps": 1, "metric_for_best_model": "rejected_reward"}
+    config = tiny.config(tmp_path, llama, UNPAIRED, trainer=trainer)
+    config["mixture"]["informs"][0]["eval_files"] = tiny.write_rows(tmp_path / "good.jsonl", UNPAIRED[1:3])
+    assert train(config).step == 1 and "No held-out row gives eval_rejected_reward" in caplog.text

@@ -11,6 +11,7 @@ from easydel.core.hypergraph import HyperGraph, Node, Task
 from easydel.infra.elarge_model import find_model
 from easydel.infra.elarge_model.methods import embedding
 from easydel.infra.elarge_model.schema.metrics import ERRORS, figure_of, with_watched
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.kinds.labels import REGRESSION
 from easydel.trainers.data.sources.informs import open_sources
 from easydel.trainers.job import Job
@@ -80,7 +81,9 @@ class Evaluations(Node):
         figures = (f"{key.removeprefix('eval_')} {value:.4f}" for key, value in shown.items())
         tell(f"Held-out {'after step ' + str(step) if step else 'before training'}: {', '.join(figures)}")
 
-        score = self.sign * self.latest[self.watched]
+        if self.watched not in self.latest:
+            warn_once(f"No held-out row gives {self.watched}, so such an evaluation is never the best.")
+        score = self.sign * self.latest.get(self.watched, math.nan)
         if not math.isnan(score) and (self.best is None or score > self.best):
             self.best, self.misses = score, 0
             if self.trainer.keep_best:
