@@ -108,6 +108,7 @@ def test_an_async_function_that_exits_fails_the_step_and_spares_the_loop():
 def test_equal_rewards_give_no_advantage_however_their_mean_rounds():
     scores = np.array([[0.1] * 7, [1e6 + 0.1] * 7])
     assert not advantages.relative(scores).any() and not advantages.leave_one_out(scores, normalize=True).any()
+    assert np.sign(advantages.relative(np.array([[0.2, 0.1 + 0.2, 0.4]]))).tolist() == [[-1, 0, 1]]
 
 
 def test_an_unscored_sample_has_no_advantage_and_moves_no_other():

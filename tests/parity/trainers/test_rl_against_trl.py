@@ -141,7 +141,7 @@ RUNS = [
     ("grpo", {"beta": 0.2, "temperature": 0.8, "num_iterations": 2, "reward_weights": [0.5, 2], "epsilon": 0.02}),
     ("rloo", {"temperature": 0.8, "reward_clip_range": [-1, 1], "normalize_advantages": True}),
     pytest.param("grpo", {"mask_truncated_completions": True, "scale_rewards": "batch"}, marks=slow),
-    pytest.param("grpo", {"loss_type": "dr_grpo", "scale_rewards": "none", "reward_weights": [0.1, 0.1]}, marks=slow),
+    pytest.param("grpo", {"loss_type": "dr_grpo", "scale_rewards": "none", "reward_weights": [3, 2]}, marks=slow),
     pytest.param("gspo", {"num_iterations": 2}, marks=slow),
     pytest.param("rloo", {"num_iterations": 2, "mask_truncated_completions": True}, marks=slow),
 ]

@@ -6,12 +6,13 @@ A sample with no score is left out of every mean and deviation, and has no advan
 import numpy as np
 
 _STEADIER = 1e-4  # is added to a deviation that divides
+_ROUNDING = 1e-12  # of float64 rewards, relative to the largest
 
 
 def offsets(scores: np.ndarray, axis: int | None = -1) -> np.ndarray:
-    """From the mean. Equal scores give exactly 0, which a mean that was rounded would not."""
-    raised = scores - np.fmin.reduce(scores, axis, keepdims=True)
-    return np.nan_to_num(raised - np.nansum(raised, axis, keepdims=True) / np.maximum(_count(scores, axis), 1))
+    """From the mean. One that is only rounding is 0, so that it counts as no signal."""
+    apart = scores - np.nansum(scores, axis, keepdims=True) / np.maximum(_count(scores, axis), 1)
+    return np.where(abs(apart) > _ROUNDING * np.fmax.reduce(abs(scores), axis, keepdims=True), apart, 0)
 
 
 def deviation(scores: np.ndarray, axis: int | None = -1) -> np.ndarray:
