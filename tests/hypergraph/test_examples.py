@@ -2,6 +2,8 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -27,3 +29,18 @@ def test_the_manuals_snippets_run(tmp_path, monkeypatch, no_plot):
         (path := tmp_path / f"snippet_{number}.py").write_text(snippet)
         namespace = runpy.run_path(str(path), namespace)
     assert len(snippets) >= 3 and (tmp_path / "out" / "metrics.jsonl").exists()
+
+
+def test_the_tutorial_learns_goes_on_and_refuses_a_change(tmp_path, monkeypatch, no_plot):
+    def run(script):
+        (path := tmp_path / "script.py").write_text(script)
+        return runpy.run_path(str(path))["validate"].results
+
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "hypergraph-tutorial.md").read_text()
+    script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert run(script)["eval_close"] > 0.9
+    assert run(script := script.replace("steps=600", "steps=1000"))["step"] == 1000
+    for old, new in ("batch_size=32", "batch_size=16"), ("optax.adam", "optax.sgd"):
+        with pytest.raises(ValueError, match="the run has changed"):
+            run(script.replace(old, new))
