@@ -40,7 +40,8 @@ def test_the_tutorial_learns_goes_on_and_refuses_a_change(tmp_path, monkeypatch,
     page = (ROOT / "docs" / "hypergraph-tutorial.md").read_text()
     script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert run(script)["eval_close"] > 0.9
-    assert run(script := script.replace("steps=600", "steps=1000"))["step"] == 1000
+    script = script.replace("steps=600", "steps=1000")
+    assert run(script)["step"] == 1000
     for old, new in ("batch_size=32", "batch_size=16"), ("optax.adam", "optax.sgd"):
         with pytest.raises(ValueError, match="the run has changed"):
             run(script.replace(old, new))
