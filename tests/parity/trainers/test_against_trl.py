@@ -1,19 +1,12 @@
 """Each method's loss and gradient against TRL's, from the same rows. Ours come out of one real training step."""
 
-from pathlib import Path
-
-import datasets
 import numpy as np
-import optax
 import pytest
 import torch
 import transformers
 import trl
-from safetensors.numpy import load_file
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-from easydel.trainers import train
-from easydel.trainers.step import assembly
 from tests.trainers import tiny
 
 
@@ -26,54 +19,6 @@ PAIRS = [
     {"prompt": turn("user", prompt), "chosen": turn("assistant", chosen), "rejected": turn("assistant", rejected)}
     for prompt, chosen, rejected in TEXTS
 ]
-
-
-@pytest.fixture(scope="module")
-def policy(made_by_transformers):
-    return made_by_transformers()
-
-
-@pytest.fixture(scope="module")
-def other(made_by_transformers):
-    return made_by_transformers(seed=1)
-
-
-@pytest.fixture
-def our_step(tmp_path, monkeypatch):
-    """Gives the loss and, by Hugging Face's names, the gradient: what a step of SGD at rate 1 takes off the weights."""
-    monkeypatch.setattr(assembly, "build_optimizer", lambda *_: optax.sgd(1.0))
-
-    def step(model, rows, trainer, **sections):
-        trainer |= {"total_batch_size": len(rows), "max_training_steps": 1, "shuffle_train_dataset": False}
-        run = train(tiny.config(tmp_path, model, rows, trainer=trainer | {"clip_grad": 0}, **sections)).folder
-        before, after = (load_file(Path(folder) / "model.safetensors") for folder in (model, run / "export"))
-        return tiny.losses(run)[0], {name: before[name] - after[name] for name in before}
-
-    return step
-
-
-@pytest.fixture
-def their_trainer(tmp_path):
-    def build(trainer_class, config_class, folder, rows, options, **arguments):
-        config = config_class(
-            output_dir=str(tmp_path / "trl"),
-            per_device_train_batch_size=options.pop("batch", len(rows)),
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            report_to="none",
-            **options,
-        )
-        trainer = trainer_class(
-            model=arguments.pop("model", None) or causal(folder),
-            args=config,
-            train_dataset=datasets.Dataset.from_list(rows),
-            **{"processing_class": transformers.AutoTokenizer.from_pretrained(folder), **arguments},
-        )
-        trainer.model.train()
-        return trainer
-
-    return build
 
 
 def causal(folder, dtype=torch.float32):

@@ -10,19 +10,9 @@ from easydel.infra.elarge_model import load_settings
 from easydel.infra.factory import TaskType
 from easydel.trainers.methods import find_method
 from easydel.trainers.methods.divergences import jensen_shannon
-from tests.parity.trainers.test_against_trl import (  # noqa: F401
-    TEXTS,
-    assert_same,
-    causal,
-    other,
-    our_step,
-    policy,
-    their_trainer,
-)
+from tests.parity.trainers.test_against_trl import TEXTS, assert_same, causal
 from tests.trainers import taught, tiny
 from tests.trainers.data.tokenizers import IM_END, IM_START
-
-# ruff: noqa: F811
 
 CHATS = [tiny.chat(prompt, reply) for prompt, reply, _ in TEXTS]
 CHATS[0]["messages"] += tiny.chat("and 3+3", "six")["messages"]

@@ -15,16 +15,7 @@ from easydel.infra.elarge_model import load_settings
 from easydel.infra.elarge_model.methods.preferences import DPO_LOSSES
 from easydel.infra.factory import TaskType
 from easydel.trainers.methods import find_method
-from tests.parity.trainers.test_against_trl import (  # noqa: F401
-    PAIRS,
-    assert_same,
-    causal,
-    other,
-    our_step,
-    policy,
-    their_trainer,
-    whole_batch_loss,
-)
+from tests.parity.trainers.test_against_trl import PAIRS, assert_same, causal, whole_batch_loss
 from tests.trainers.test_preference_runs import CURVES, ROWS, TRAINER, UNPAIRED, write_model
 
 RANDOM = np.random.default_rng(0)
@@ -80,7 +71,7 @@ DPO = [
 
 
 @pytest.mark.parametrize("options", DPO, ids=lambda options: "-".join(map(str, options.values())))
-def test_dpo(their_trainer, policy, options):  # noqa: F811
+def test_dpo(their_trainer, policy, options):
     options = options | {"beta": 0.3}
     trainer = their_trainer(trl.DPOTrainer, trl.DPOConfig, policy, PAIRS, dict(options), ref_model=causal(policy))
     logprobs, mask = stacked(MODEL).requires_grad_(), torch.nn.functional.pad(stacked(IS_TARGET).long(), (1, 0))
@@ -110,7 +101,7 @@ def cpo_trainer(build, folder, rows, options):
 
 
 @pytest.mark.parametrize("options", CPO, ids=lambda options: "-".join(map(str, options.values())))
-def test_cpo(their_trainer, policy, options):  # noqa: F811
+def test_cpo(their_trainer, policy, options):
     """Over a vocabulary of two, the logits are the target's log-probability and that of its complement."""
     trainer = cpo_trainer(their_trainer, policy, PAIRS, options | {"beta": 0.3})
     logprobs, labels = stacked(MODEL).requires_grad_(), np.where(IS_TARGET, 0, -100)
@@ -126,14 +117,14 @@ def test_cpo(their_trainer, policy, options):  # noqa: F811
     assert_close(ours({"trainer_type": "cpo", "beta": 0.3, **options}), loss, logprobs, metrics)
 
 
-def test_a_step_of_cpo(our_step, their_trainer, policy):  # noqa: F811
+def test_a_step_of_cpo(our_step, their_trainer, policy):
     options = {"beta": 2.0, "loss_type": "simpo", "cpo_alpha": 0.5}
     trainer = cpo_trainer(their_trainer, policy, PAIRS, options)
     assert_same(our_step(policy, PAIRS, {"trainer_type": "cpo", **options}), whole_batch_loss(trainer), trainer.model)
 
 
 @pytest.mark.slow
-def test_a_step_of_weighted_dpo(our_step, their_trainer, policy, other):  # noqa: F811
+def test_a_step_of_weighted_dpo(our_step, their_trainer, policy, other):
     options = {"loss_type": ["sigmoid", "sft"], "loss_weights": [8.0, 4.0], "use_weighting": True}
     found = our_step(policy, PAIRS, {"trainer_type": "dpo", **options}, reference_model={"name_or_path": other})
     trainer = their_trainer(trl.DPOTrainer, trl.DPOConfig, policy, PAIRS, options, ref_model=causal(other))
@@ -142,7 +133,7 @@ def test_a_step_of_weighted_dpo(our_step, their_trainer, policy, other):  # noqa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CURVES)
-def test_the_stored_curves_are_trls(their_trainer, tmp_path, name, monkeypatch):  # noqa: F811
+def test_the_stored_curves_are_trls(their_trainer, tmp_path, name, monkeypatch):
     monkeypatch.setattr("datasets.Dataset.shuffle", lambda rows, **_: rows)  # as its KTO always would
     own, expected = CURVES[name]
     folder, rows = write_model(tmp_path / "model", name), ROWS

@@ -28,11 +28,6 @@ from tests.trainers.rewarded import ROWS
 from tests.trainers.test_rl_tools import half
 
 
-@pytest.fixture(scope="module")
-def policy(made_by_transformers):
-    return made_by_transformers()
-
-
 def uneven(completions, **_):
     texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
     return [None if n == 1 else -sum(map(str.isalpha, text)) / 20 for n, text in enumerate(texts)]
