@@ -170,6 +170,12 @@ class Tokenizer:
             dict.fromkeys(self._ids("eos") + ([closer] if closer is not None and closer in self._added else []))
         )
 
+    @property
+    def turn_ends(self) -> list[int]:
+        """The one of `stop_ids` with which the chat template closes a reply, or else `eos`."""
+        closer = self.template().end_of_turn if self.has_template else None
+        return [token for token in self.stop_ids if self.backend.id_to_token(token) == closer] or list(self.eos)
+
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, the chat template and the processor's files, as transformers reads them."""
         files = {name: content for name, content in self.contents().items() if not _holds(Path(folder, name), content)}
