@@ -4,12 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
-from jax.experimental import multihost_utils
-
 from easydel.core.hypergraph import lock_run_folder
 from easydel.trainers.run.folder import check_nothing_is_lost
 from easydel.trainers.shipping import export_folder
+from easydel.trainers.together import meet
 
 
 @contextlib.contextmanager
@@ -19,11 +17,6 @@ def making_copy(copy: Path) -> Iterator[None]:
         check_nothing_is_lost(copy.parent, same_run=False)
         if any(copy.glob("*")) and not (copy / export_folder.MARK).exists():
             raise FileExistsError(f"Training would replace {copy}. Move it, or choose another trainer.save_directory.")
-        _meet("checked")
+        meet("checked")
         yield
-        _meet("copied")
-
-
-def _meet(point: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(point)
+        meet("copied")

@@ -1,4 +1,4 @@
-"""The command: its arguments, the devices to compile for, and the report."""
+"""`easydel plan`: its arguments, the devices to compile for, and the report."""
 
 import dataclasses
 import functools

@@ -7,7 +7,7 @@ from easydel.infra.base_module import GenerativeModule
 from easydel.infra.elarge_model.methods.preferences import ORPOSettings
 from easydel.trainers.data.kinds.base import IGNORED
 from easydel.trainers.methods.base import Batch, Terms, over_rows, wins
-from easydel.trainers.methods.pairs import PreferenceMethod, by_side
+from easydel.trainers.methods.pairs import PreferenceMethod, by_side, difference
 from easydel.trainers.methods.scoring import lengths, score
 
 
@@ -27,8 +27,7 @@ class ORPO(PreferenceMethod[ORPOSettings, GenerativeModule]):
         mean = jnp.where(batch["targets"] != IGNORED, logprobs, 0).sum(-1) / lengths(batch)
         # A certain reply, or a padding row, has infinite odds.
         mean = jnp.minimum(mean, -1e-7)
-        log_odds = mean - jnp.log(-jnp.expm1(mean))
-        margin = log_odds[:, 0] - log_odds[:, 1]
+        margin = difference(mean - jnp.log(-jnp.expm1(mean)))
         values = {
             "cross_entropy": (-logprobs[:, 0].sum(), has_next.sum()),
             "odds_ratio": over_rows(jax.nn.softplus(-margin), batch["valid"]),

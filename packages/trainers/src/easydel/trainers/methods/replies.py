@@ -9,13 +9,12 @@ import numpy as np
 
 from easydel.infra.elarge_model.methods.distillation import SampledSettings
 from easydel.infra.factory.hub import Json
-from easydel.trainers.data import Tokenizer
 from easydel.trainers.data.kinds.arrays import token_rows
 from easydel.trainers.data.kinds.base import IGNORED, TARGET
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch
-from easydel.trainers.methods.together import by_shard
 from easydel.trainers.methods.writing import SamplingNode, Writer
+from easydel.trainers.together import by_shard
 
 Author = Literal["student", "teacher"]
 
@@ -101,7 +100,7 @@ class Replies(SamplingNode):
     def _ended(self, reply: list[int], author: Author) -> list[int]:
         """A sample stops at either model's end token. The teacher's is to end as the student's should."""
         if author == "teacher" and reply[-1] in self.ends and reply[-1] not in self.tokenizer.stop_ids:
-            reply = [*reply[:-1], *_own_end(self.tokenizer)[:1]]
+            reply = [*reply[:-1], *self.tokenizer.turn_ends[:1]]
         config = self.graph[_NODES["student"]].module.config
         size = getattr(config, "text_config", config).vocab_size  # The teacher's may be padded further.
         return list(takewhile(lambda token: token < size, reply))
@@ -115,8 +114,3 @@ def prompts_of(batch: Batch) -> list[list[int]]:
     else:
         asked = batch["attention_mask"] > 0
     return [ids[mask].tolist() for ids, mask in zip(batch["input_ids"], asked, strict=True)]
-
-
-def _own_end(tokenizer: Tokenizer) -> Sequence[int]:
-    closer = tokenizer.template().end_of_turn if tokenizer.has_template else None
-    return [token for token in tokenizer.stop_ids if tokenizer.backend.id_to_token(token) == closer] or tokenizer.eos

@@ -6,6 +6,7 @@ from typing import Any
 
 from easydel.trainers.data import Tokenizer, load_tokenizer
 from easydel.trainers.job import Job
+from easydel.trainers.wording import shortened
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,8 @@ def mismatch(student: Tokenizer, teacher: Tokenizer) -> str | None:
     other = sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n) and n not in student.new_ids)
 
     def listed(ids: list[int]) -> str:
-        some = (f"{n} is {ours.get(n)!r} to model and {theirs.get(n)!r} to teacher_model" for n in ids[:_NAMED])
-        return "; ".join(some) + (f"; and {len(ids) - _NAMED} more" if len(ids) > _NAMED else "")
+        meanings = [f"{n} is {ours.get(n)!r} to model and {theirs.get(n)!r} to teacher_model" for n in ids]
+        return shortened(meanings, _NAMED, "; ")
 
     if plain := [n for n in other if n not in added]:
         return (

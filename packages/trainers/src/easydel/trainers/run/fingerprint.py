@@ -18,6 +18,7 @@ from easydel.trainers.job import Job
 from easydel.trainers.methods.passed import definition
 from easydel.trainers.run.pins import reference
 from easydel.trainers.run.weights import files_digest, local_folder, sampled_identity, weights_digest
+from easydel.trainers.wording import shortened
 
 logger = logging.getLogger(__name__)
 
@@ -92,9 +93,8 @@ def check_same_run(checkpoint: Path, saved: Json | None, now: Json, settings: Se
     stored = {key: value for key, value in saved.get("trainer", {}).items() if value != defaults.get(key)}
     saved["trainer"] = stored | {key: now["trainer"].get(key) for key in free}
     if changes := [*_changes(saved, now, settings)]:
-        more = f"; and {len(changes) - _MOST_LISTED} more" if len(changes) > _MOST_LISTED else ""
         raise ValueError(
-            f"can't resume from {checkpoint}, because the run has changed: {'; '.join(changes[:_MOST_LISTED])}{more}. "
+            f"can't resume from {checkpoint}, because the run has changed: {shortened(changes, _MOST_LISTED, '; ')}. "
             "Undo the change, or start afresh in another folder."
         )
 

@@ -6,10 +6,6 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
-
 from easydel.core.hypergraph import find_checkpoint
 from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model import Settings
@@ -17,6 +13,7 @@ from easydel.infra.elarge_model.schema import MODEL_SECTIONS, InformSettings
 from easydel.infra.factory.hub import Json, ModelFiles
 from easydel.trainers.data.sources.informs import hub_commits
 from easydel.trainers.run.weights import local_folder
+from easydel.trainers.together import gathered
 
 
 class Pins(NamedTuple):
@@ -45,7 +42,8 @@ def pin(settings: Settings, checkpoint: Path | None) -> tuple[Settings, Pins]:
         found = hub_commits(_with_commits(settings, commits))
         commits |= {_data_set(informs[index]): commit for index, commit in found.items()}
     date = str(settings.model.chat_template_date or earlier.date)
-    pins = _of_the_first_process(Pins(settings.mixture.rules or earlier.rules, date, commits))
+    # All take the first process's: hosts may be in different days, and a commit may arrive between their requests.
+    pins = Pins(*gathered([settings.mixture.rules or earlier.rules, date, commits])[0])
     settings = _with_commits(settings, pins.commits).with_value("mixture.rules", pins.rules)
     return settings.with_value("model.chat_template_date", pins.date), pins
 
@@ -96,12 +94,3 @@ def _cached_commits(fingerprint: Json, settings: Settings) -> dict[str, str]:
             cached = try_to_load_from_cache(name, "config.json", settings.loader.cache_dir, revision)
             commits |= {reference(name, revision): Path(cached).parent.name} if isinstance(cached, str) else {}
     return commits
-
-
-def _of_the_first_process(pins: Pins) -> Pins:
-    """Hosts may be in different days, and a commit may arrive between their requests."""
-    if jax.process_count() == 1:
-        return pins
-    text = np.frombuffer(json.dumps(pins).encode(), np.uint8)
-    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(text))))
-    return Pins(*json.loads(bytes(multihost_utils.broadcast_one_to_all(np.resize(text, size)).astype(np.uint8))))

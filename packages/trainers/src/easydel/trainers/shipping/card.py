@@ -13,6 +13,7 @@ import yaml
 
 from easydel.infra.factory.hub import Json
 from easydel.trainers.run.fingerprint import FREE_TO_CHANGE, OURS_FREE_TO_CHANGE, trainer_defaults
+from easydel.trainers.wording import shortened
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def _source(inform: Json) -> str:
         {PurePosixPath(urlsplit(path.replace("\\", "/")).path).name for path in _paths(inform["data_files"])}
     )
     files = [_code(name) for name in names if re.search(r".\.(jsonl?|csv|tsv|txt|parquet|arrow)(\.\w+)?$", name)]
-    return ", ".join(files[:5]) + f" and {len(files) - 5} more" * (len(files) > 5) if files else "unnamed data"
+    return shortened(files, 5) or "unnamed data"
 
 
 def _paths(given: object) -> list[str]:

@@ -15,6 +15,7 @@ from easydel.trainers.run.folder import is_run_folder
 from easydel.trainers.run.weights import files_digest, sampled_identity, weights_digest
 from easydel.trainers.shipping.card import CARDS, is_unedited
 from easydel.trainers.shipping.staging import files_in, move_files, staging_for, swap
+from easydel.trainers.wording import shortened
 
 MARK = ".easydel-export.json"
 FORMAT_VERSION = 2  # 1 knew the weights by samples
@@ -145,7 +146,3 @@ def _digest(folder: Path, files: Collection[str], remember: bool = True) -> str:
 
 def _present(folder: Path, patterns: Collection[str]) -> set[str]:
     return {path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern)}
-
-
-def shortened(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

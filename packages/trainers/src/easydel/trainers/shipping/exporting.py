@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
-from jax.experimental import multihost_utils
 
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.base_module.hf.precision import precision_for
@@ -27,6 +26,7 @@ from easydel.trainers.shipping import export_folder
 from easydel.trainers.shipping.card import model_card, write_card
 from easydel.trainers.shipping.gguf.network import check_family
 from easydel.trainers.shipping.gguf.writing import GGUFFile
+from easydel.trainers.together import meet
 
 
 def export(
@@ -140,8 +140,7 @@ class Exporter:
                         self._write_adapter(model, staging / "adapter", out / "adapter", describe)
                 if writes and format != "adapter":
                     write_card(card, staging, out)
-        if jax.process_count() > 1:
-            multihost_utils.sync_global_devices("exported")
+        meet("exported")
 
     def _cards(self, step: int | None) -> Callable[[str, str | None], str]:
         """From a format and a dtype to the model card."""

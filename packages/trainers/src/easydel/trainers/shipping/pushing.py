@@ -16,15 +16,9 @@ from easydel.infra.factory.hub import read_json
 from easydel.trainers.data.kinds import recipe
 from easydel.trainers.run.folder import is_run_folder, read_config
 from easydel.trainers.shipping.card import CARD, CARDS, is_unedited
-from easydel.trainers.shipping.export_folder import (
-    ADAPTER_FILES,
-    MAIN_FILES,
-    OVERRIDING,
-    export_is_current,
-    read_mark,
-    shortened,
-)
+from easydel.trainers.shipping.export_folder import ADAPTER_FILES, MAIN_FILES, OVERRIDING, export_is_current, read_mark
 from easydel.trainers.shipping.staging import files_in
+from easydel.trainers.wording import shortened
 
 logger = logging.getLogger(__name__)
 

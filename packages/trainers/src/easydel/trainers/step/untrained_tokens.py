@@ -19,6 +19,7 @@ from easydel.infra.base_module.lora.factors import in_adapter
 from easydel.infra.base_module.lora.tokens import can_train_tokens, rows_of, token_tables
 from easydel.modules import lora
 from easydel.trainers.job import Job
+from easydel.trainers.wording import shortened
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +47,10 @@ def warn_of_untrained_tokens(job: Job[Any], model: EasyDeLBaseModule) -> None:
         return
     ids = sorted(unwritable | {token for token, distance in inputs.items() if distance < _ALIKE})
     names = [json.dumps(job.tokenizer.backend.id_to_token(token), ensure_ascii=False) for token in ids]
-    shown = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
     harm = "stop" if unwritable & set(job.tokenizer.stop_ids) else "write them" if unwritable else "tell them apart"
     logger.warning(
         f"The base model seems never to have learned some tokens of this run, and LoRA leaves their rows frozen, so "
-        f"it may never learn to {harm}. List them in trainer.lora.trainable_tokens: [{shown}]"
+        f"it may never learn to {harm}. List them in trainer.lora.trainable_tokens: [{shortened(names, _NAMED)}]"
         f"{' for a new adapter' if job.resolved.model.adapter else ''}, or start from an instruct model."
     )
 
@@ -68,9 +68,7 @@ def _used_tokens(job: Job[Any], model: EasyDeLBaseModule) -> tuple[set[int], set
         if writes and (targets := batch.get("targets", batch.get("labels"))) is not None:
             written.update(np.unique(targets).tolist())
         elif writes:  # Prompts alone: the replies that are sampled must end as the template's do.
-            closer = tokenizer.template().end_of_turn if tokenizer.has_template else None
-            ends = [token for token in tokenizer.stop_ids if tokenizer.backend.id_to_token(token) == closer]
-            written.update(ends or tokenizer.eos)
+            written.update(tokenizer.turn_ends)
         if (size := size + sum(getattr(array, "nbytes", 0) for array in batch.values())) > _SAMPLE_BYTES:
             break
     added = set(tokenizer.backend.get_added_tokens_decoder()) if read or written else set()

@@ -14,8 +14,8 @@ from easydel.trainers.data.kinds.arrays import pad
 from easydel.trainers.job import Job
 from easydel.trainers.methods.rl.samples import Group, Sample
 from easydel.trainers.methods.rl.tools import Tools
-from easydel.trainers.methods.together import divided
 from easydel.trainers.methods.writing import Writer
+from easydel.trainers.together import divided
 
 _SLACK = 32  # tokens; what listing the tools adds to a prompt depends a little on the prompt
 
@@ -24,9 +24,7 @@ class Episodes:
     def __init__(self, job: Job, settings: PolicySettings, tools: Tools | None) -> None:
         self._settings, self._tools, self._tokenizer = settings, tools, job.tokenizer
         self._limit = settings.completion_limit()
-        prompt = settings.max_prompt_length or settings.max_length - (
-            settings.max_completion_length or (settings.max_length + 1) // 2
-        )
+        prompt = settings.max_prompt_length or settings.max_length - self._limit
         self.longest = prompt + (tools.overhead + _SLACK if tools else 0) + self._limit
         prompts = max(settings.total_batch_size * settings.generation_size(), settings.eval_batch_size or 0)
         self._writer = Writer(job, self.longest, prompts * settings.num_return_sequences)

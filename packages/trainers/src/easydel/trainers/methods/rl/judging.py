@@ -13,7 +13,7 @@ from easydel.trainers.methods.rl.awaiting import settled
 from easydel.trainers.methods.rl.record import OWN_FIGURES
 from easydel.trainers.methods.rl.rewards import Reward, RewardFunction
 from easydel.trainers.methods.rl.samples import Group
-from easydel.trainers.methods.together import divided
+from easydel.trainers.together import divided
 
 
 def score_groups(rewards: Sequence[Reward], rows: Sequence[Json], groups: Sequence[Group], step: int) -> None:

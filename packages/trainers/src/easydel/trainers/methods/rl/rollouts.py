@@ -25,8 +25,8 @@ from easydel.trainers.methods.rl.rewards import Reward
 from easydel.trainers.methods.rl.samples import Group, Sample
 from easydel.trainers.methods.rl.tools import Tools
 from easydel.trainers.methods.scoring import score
-from easydel.trainers.methods.together import by_shard, failing_together
 from easydel.trainers.methods.writing import SamplingNode
+from easydel.trainers.together import by_shard, failing_together
 
 Generation = list[list[Group]]  # by micro-batch, then by prompt
 

@@ -12,6 +12,12 @@ from jax.experimental import multihost_utils
 Item = TypeVar("Item")
 
 
+def meet(point: str) -> None:
+    """Waits until every process is here."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(point)
+
+
 def gathered(value: Any) -> list[Any]:
     """Each process's JSON value."""
     if jax.process_count() == 1:
