@@ -17,7 +17,7 @@ from easydel.infra.etils.notices import warn_once
 from easydel.infra.etils.text import SAMPLE_BYTES
 from easydel.trainers.data import check_sources
 from easydel.trainers.data.sources import text_files
-from easydel.trainers.data.sources.text_files import MAX_ROW_CHARACTERS
+from easydel.trainers.data.sources.limits import MAX_ROW_CHARACTERS
 from tests.trainers.data.bench import chat, documents, exchange, plain
 from tests.trainers.data.tokenizers import CHATML, write_tokenizer
 

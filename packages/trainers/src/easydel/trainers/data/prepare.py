@@ -35,9 +35,9 @@ logger = logging.getLogger(__name__)
 # Imported on demand, so that text never loads an image library.
 _KINDS = {
     "tokens": "text:Tokens",
-    "pairs": "text:Pairs",
-    "unpaired": "text:Unpaired",
-    "prompts": "text:Prompts",
+    "pairs": "preferences:Pairs",
+    "unpaired": "preferences:Unpaired",
+    "prompts": "prompts:Prompts",
     "exchanges": "exchanges:Exchanges",
     "labelled": "tasks:Labelled",
     "seq2seq": "tasks:Seq2Seq",

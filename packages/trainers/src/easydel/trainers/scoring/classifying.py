@@ -15,11 +15,10 @@ from easydel.modules.dual_encoder import DualEncoder
 from easydel.trainers.data.kinds.base import Batch, Draft, Example
 from easydel.trainers.data.kinds.labels import MULTI, SINGLE, Head, label_column, read_class
 from easydel.trainers.data.kinds.tasks import ImageText, Labelled, caption_for
-from easydel.trainers.data.sources.columns import LABEL, TEXT, Columns, as_text, find, is_blank
+from easydel.trainers.data.sources.columns import LABEL, TEXT, Columns, as_text, find, is_blank, lacking
 from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.methods.supervised import judge_logits
 from easydel.trainers.scoring.predictor import Answer, Predictor, Subject, compiled_for
-from easydel.trainers.scoring.questions import lacking
 from easydel.trainers.scoring.rows import Reading, Selection
 
 _TEXTS_AT_ONCE = 64

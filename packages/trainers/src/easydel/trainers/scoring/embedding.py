@@ -8,11 +8,10 @@ from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.trainers.data.kinds.base import NO_TOKENS, Draft, Example
 from easydel.trainers.data.kinds.recipe import Role
 from easydel.trainers.data.kinds.retrieval import POSITIVE, QUERY, Retrieval
-from easydel.trainers.data.sources.columns import TEXT, Columns, as_text, filled, find
+from easydel.trainers.data.sources.columns import TEXT, Columns, as_text, filled, find, lacking
 from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.methods.embedding import embed
 from easydel.trainers.scoring.predictor import Answer, Predictor, Subject, compiled_for
-from easydel.trainers.scoring.questions import lacking
 from easydel.trainers.scoring.rows import Reading, Selection
 
 _ROLES: dict[Role, Sequence[str]] = {"text": TEXT, "query": QUERY, "document": POSITIVE}

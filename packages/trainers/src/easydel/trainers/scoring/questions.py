@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from easydel.inference.images import decode_image
 from easydel.inference.prompts import Prompts as ChatPrompts
 from easydel.infra.base_module.text.template import Message, as_parts
 from easydel.infra.elarge_model.schema import EvalSettings
@@ -15,11 +16,11 @@ from easydel.trainers.data.chat.messages import holds_messages, messages_of
 from easydel.trainers.data.chat.passages import as_text_chat, joined, prompt_passage, text_passage
 from easydel.trainers.data.kinds.base import Draft, Example, Kind, ids_of
 from easydel.trainers.data.kinds.inputs import filled_text
-from easydel.trainers.data.kinds.media import decode_image, read_media
+from easydel.trainers.data.kinds.media import read_media
 from easydel.trainers.data.kinds.tasks import SOURCES, Seq2Seq
 from easydel.trainers.data.kinds.text import Tokens
 from easydel.trainers.data.kinds.usage import holds
-from easydel.trainers.data.kinds.vision_chat import with_image_parts
+from easydel.trainers.data.kinds.vision_chat import listed_images, with_image_parts
 from easydel.trainers.data.sources.columns import (
     CHAT,
     IMAGE,
@@ -29,15 +30,12 @@ from easydel.trainers.data.sources.columns import (
     as_text,
     find,
     is_blank,
+    lacking,
     listed,
     structured,
     without_nulls,
 )
 from easydel.trainers.data.sources.readers import Row
-
-
-def lacking(columns: Columns, wanted: str) -> ValueError:
-    return ValueError(f"found the columns {listed(columns)}, but {wanted}; name your own columns with format_fields")
 
 
 class Question(Kind):
@@ -110,8 +108,7 @@ class ImageQuestion(TextQuestion):
         return super().select(columns, content_field) | {name: columns[name] for name in IMAGE if name in columns}
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        value = columns.get(find(columns, IMAGE) or "image")
-        given = [] if is_blank(value) else list(value) if isinstance(value, list | tuple) else [value]
+        given = listed_images(columns)
         chat, reference = self._chat(columns)
         if not chat and given:
             chat, reference = Chat([{"role": "user", "content": ""}]), _text_of(columns, (*TEXT, *REPLY))

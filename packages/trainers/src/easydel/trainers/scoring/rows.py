@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from easydel.trainers.data.batching.convert import Outcome, convert
+from easydel.trainers.data.batching.convert import Outcome, broken, convert
 from easydel.trainers.data.kinds.base import Example, Kind
 from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.data.sources.source import Source
@@ -132,8 +132,5 @@ class Reading:
                 try:
                     outcome = outcome._replace(examples=list(map(self._finish, outcome.examples)))
                 except ValueError as error:
-                    problem = f"{row.where}: {error}"
-                    if not self._skip_broken:
-                        raise ValueError(f"{problem} (mixture.skip_broken_rows: true skips such rows)") from None
-                    outcome = outcome._replace(examples=[], problem=problem)
+                    outcome = broken(row, str(error), self._skip_broken)
                 yield row, outcome

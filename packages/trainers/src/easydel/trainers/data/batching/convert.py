@@ -16,9 +16,9 @@ from easydel.trainers.data.chat.passages import Passage
 from easydel.trainers.data.kinds.base import TARGET, Draft, Example, Kind, ids_of
 from easydel.trainers.data.kinds.usage import check_media
 from easydel.trainers.data.sources.columns import columns_of, is_blank, unknown_columns
+from easydel.trainers.data.sources.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from easydel.trainers.data.sources.readers import Row
 from easydel.trainers.data.sources.source import Source
-from easydel.trainers.data.sources.text_files import MAX_ROW_CHARACTERS, TOO_LONG
 
 # What is tokenized at once: enough to keep the tokenizer's threads busy, little enough to bound memory.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 256, 2**19
@@ -69,12 +69,15 @@ def _draft(kind: Kind, source: Source, row: Row, skip_broken: bool) -> Outcome:
         key, remarks = review(kind, source, usual, columns, draft)
         return Outcome(row.where, draft, [], key=key, remarks=remarks)
     except UnicodeEncodeError as error:
-        problem = f"{row.where}: the text holds half of a surrogate pair, {error.object[error.start]!r}"
+        return broken(row, f"the text holds half of a surrogate pair, {error.object[error.start]!r}", skip_broken)
     except (ValueError, RecursionError) as error:
-        problem = f"{row.where}: {error}"
-    if skip_broken:
-        return Outcome(row.where, Draft(), [], problem)
-    raise ValueError(f"{problem} (mixture.skip_broken_rows: true skips such rows)")
+        return broken(row, str(error), skip_broken)
+
+
+def broken(row: Row, problem: str, skip_broken: bool) -> Outcome:
+    if not skip_broken:
+        raise ValueError(f"{row.where}: {problem} (mixture.skip_broken_rows: true skips such rows)") from None
+    return Outcome(row.where, Draft(), [], f"{row.where}: {problem}")
 
 
 def _chunks(outcomes: Iterable[Outcome]) -> Iterator[list[Outcome]]:

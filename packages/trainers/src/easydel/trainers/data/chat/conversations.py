@@ -8,6 +8,7 @@ from easydel.trainers.data.sources.columns import (
     CHAT,
     PROMPT,
     REPLY,
+    SIDES,
     TEXT,
     Columns,
     as_text,
@@ -99,7 +100,7 @@ def pair_of(row: Columns) -> tuple[Chat, Chat] | None:
     """The chosen and the rejected conversation, which share their first `context` messages."""
     if "chosen" not in row or "rejected" not in row:
         return None
-    chosen, rejected = (_turns(row[name], name, "assistant") for name in ("chosen", "rejected"))
+    chosen, rejected = (_turns(row[name], name, "assistant") for name in SIDES)
     prompt: Chat | None
     if chosen[0]["role"] != "assistant":  # Each side repeats the prompt.
         shared = shared_length(chosen[:-1], rejected[:-1])
@@ -117,7 +118,7 @@ def bare_pair_of(row: Columns) -> tuple[str, str, str] | None:
     """Two whole texts with no prompt column, as (the words they begin with, the rest of each)."""
     if "chosen" not in row or "rejected" not in row or holds_messages(row["chosen"]):
         return None
-    chosen, rejected = (as_text(filled(row, name), name) for name in ("chosen", "rejected"))
+    chosen, rejected = (as_text(filled(row, name), name) for name in SIDES)
     shared = chosen[: shared_length(chosen, rejected)]
     cut = max(shared.rfind(" "), shared.rfind("\n") + 1, 0)
     return shared[:cut], chosen[cut:], rejected[cut:]

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from easydel.trainers.data.chat.messages import holds_messages, refuse_media
-from easydel.trainers.data.sources.columns import Columns, as_text, is_blank, objects, without_nulls
-
-_SIDES = ("chosen", "rejected")
+from easydel.trainers.data.sources.columns import SIDES, Columns, as_text, is_blank, objects, without_nulls
 
 
 def with_sides(row: Columns) -> Columns:
     """`chosen_messages` and `rejected_messages` stand for a pair that the row lacks."""
-    if "chosen_messages" in row and "rejected_messages" in row and all(is_blank(row.get(side)) for side in _SIDES):
-        return row | {side: row[f"{side}_messages"] for side in _SIDES}
+    if "chosen_messages" in row and "rejected_messages" in row and all(is_blank(row.get(side)) for side in SIDES):
+        return row | {side: row[f"{side}_messages"] for side in SIDES}
     return row
 
 

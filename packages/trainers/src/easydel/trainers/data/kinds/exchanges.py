@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from easydel.trainers.data.chat.conversations import chat_of
-from easydel.trainers.data.chat.passages import as_text_chat, chat_passage
 from easydel.trainers.data.kinds.arrays import token_rows
 from easydel.trainers.data.kinds.base import Batch, Draft, Example
-from easydel.trainers.data.kinds.text import Pairs, Tokens
-from easydel.trainers.data.kinds.usage import needed
+from easydel.trainers.data.kinds.preferences import Pairs
+from easydel.trainers.data.kinds.text import Tokens
 from easydel.trainers.data.sources.columns import Columns, unknown_columns
 from easydel.trainers.data.sources.readers import Row
 
@@ -31,8 +30,7 @@ class Exchanges(Pairs):
         chat = chat_of(self._unended(columns))
         if not chat or chat.messages[-1]["role"] != "assistant":
             raise unknown_columns(columns, _WANTED)
-        chat = as_text_chat(chat._replace(context=chat.context or len(chat.messages) - 1))
-        return Draft([chat_passage(self.tokenizer, chat)], used=needed(chat_of, columns))
+        return self._last_reply(chat, columns)
 
     def fit(self, draft: Draft, tokens: list[np.ndarray]) -> list[Example]:
         return [Example(cut, truncated=len(cut) < len(tokens[0])) for cut in self._cut(tokens)]

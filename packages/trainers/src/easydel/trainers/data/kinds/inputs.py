@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from easydel.inference.images import decode_image, load_processor
 from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.factory.hub import Json
 from easydel.trainers.data.kinds.base import NO_TOKENS, Batch, Draft, Example
-from easydel.trainers.data.kinds.media import decode_audio, decode_image, load_processor, read_media
+from easydel.trainers.data.kinds.media import decode_audio, read_media
 from easydel.trainers.data.sources.columns import AUDIO, IMAGE, Columns, as_text, filled, find
 from easydel.trainers.data.sources.readers import Row
 

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from easydel.inference.images import as_rgb, decode_image, load_processor
+from easydel.inference.images import as_rgb
 from easydel.trainers.data.sources.columns import is_blank
-
-__all__ = ["MAX_MEDIA_BYTES", "Media", "decode_audio", "decode_image", "load_processor", "read_media"]
 
 MAX_MEDIA_BYTES = 64 * 2**20
 

@@ -54,12 +54,11 @@ class Retrieval(Encoded):
     An example is a query with one of its positives. See `documents_of` for how it holds its documents.
     """
 
+    dropped_because = "one of their texts gives no token"
+
     def configure(self, settings: Settings) -> None:
         given = settings.trainer  # A plug-in's method may have this kind, and none of its keys.
-        self._read(settings, given if isinstance(given, EmbeddingSettings) else EmbeddingSettings.model_construct())
-
-    def _read(self, settings: Settings, trainer: EmbeddingSettings) -> None:
-        self.trainer = trainer
+        self.trainer = trainer = given if isinstance(given, EmbeddingSettings) else EmbeddingSettings.model_construct()
         recipe, saved = Recipe.of(settings), self._tokenizer_config
         longest = self.own_length(recipe) or self.max_length
         self.max_length = min(self.max_length, longest)
@@ -95,19 +94,19 @@ class Retrieval(Encoded):
 
     def draft(self, columns: Columns, row: Row) -> Draft:
         for key, name in zip(("query", "positive", "negative"), self._fields, strict=True):
-            if name and name not in columns and key != "negative":
-                raise unknown_columns(columns, f"{name!r}, which trainer.{key}_field names")
+            if name and name not in columns:
+                raise unknown_columns(columns, f"{name!r}, which trainer.{key}_field names", "format_fields")
         free = {name: value for name, value in columns.items() if name not in self._fields}
         query, positive = self._fields[0] or find(free, QUERY), self._fields[1] or find(free, POSITIVE)
         if not query or not positive:
             needs = "query and positive (or anchor, question; pos, answer, document), and perhaps negative"
-            raise ValueError(str(unknown_columns(columns, needs)).removesuffix(" or content_field"))
+            raise unknown_columns(columns, needs, "format_fields")
         used = [query, *_check_matching(columns, query)]
         numbered = [name for name in columns if positive == "positive_1" and re.fullmatch(r"positive_\d+", name)]
         goods = _texts(columns, numbered or [positive])
         if not goods:
             raise ValueError(f"{positive!r} is empty")
-        others = self._negative_columns(columns, free)
+        others = self._negative_columns(free)
         bads = [text for text in _texts(columns, others) if text not in goods]
         if (most := self.trainer.max_negatives) is not None and len(bads) > most:
             warn_once(f"Some rows have more hard negatives than trainer.max_negatives: only the first {most} are used.")
@@ -118,10 +117,8 @@ class Retrieval(Encoded):
         passages += [self.passage(text, "document") for text in (*goods, *bads)]
         return Draft(passages, notes={"negatives": len(bads)}, used=[*used, positive, *numbered, *others])
 
-    def _negative_columns(self, columns: Columns, free: Columns) -> list[str]:
+    def _negative_columns(self, free: Columns) -> list[str]:
         if name := self._fields[2]:
-            if name not in columns:
-                raise unknown_columns(columns, f"{name!r}, which trainer.negative_field names")
             return [name]
         # Whatever the order of the columns, with the ones that are called hard first.
         found = (match for name in free if (match := _NEGATIVE.fullmatch(name)))
@@ -140,13 +137,10 @@ class Retrieval(Encoded):
 
     def cause(self, draft: Draft, tokens: list[np.ndarray]) -> str:
         if not all(map(len, tokens)):
-            return "one of their texts gives no token"
+            return self.dropped_because
         if self.max_length < min(self.limits.max_length, self._positions or _NO_LIMIT):
             return f"they don't fit in the model's max_seq_length, {self.max_length} tokens; set trainer.max_length"
         return super().cause(draft, tokens)
-
-    def all_dropped(self) -> str:
-        return "one of their texts gives no token"
 
     def survey(self, notes: Mapping[str, set[Any]]) -> None:
         if "negatives" in notes:

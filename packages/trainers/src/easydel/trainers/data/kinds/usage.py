@@ -12,6 +12,7 @@ from easydel.trainers.data.sources.columns import (
     MEDIA,
     PROMPT,
     REPLY,
+    SIDES,
     TEXT,
     UNUSED,
     Columns,
@@ -65,7 +66,7 @@ def unused(values: Any, columns: Columns, used: Collection[str], renames: Mappin
         name = column_name(spelt)
         # The cell may have been renamed, or have lost its name to another.
         places = [name] if name in columns and columns[name] is value else [n for n in columns if columns[n] is value]
-        places += [side for side in ("chosen", "rejected") if name == f"{side}_messages" and columns.get(side) is value]
+        places += [side for side in SIDES if name == f"{side}_messages" and columns.get(side) is value]
         if not any(place in used for place in places) and renames.get(name) != UNUSED and holds(value):
             yield str(spelt)
 

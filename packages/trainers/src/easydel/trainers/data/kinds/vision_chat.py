@@ -20,6 +20,11 @@ from easydel.trainers.data.sources.columns import IMAGE, TEXT, Columns, as_text,
 from easydel.trainers.data.sources.readers import Row
 
 
+def listed_images(columns: Columns) -> list[Any]:
+    value = columns.get(find(columns, IMAGE) or "image")
+    return [] if is_blank(value) else list(value) if isinstance(value, list | tuple) else [value]
+
+
 def with_image_parts(messages: list[Message], listed: list[Any]) -> tuple[list[Message], list[Any]]:
     """Give every message a list of parts, and gather the images in the order of their places.
 
@@ -71,8 +76,7 @@ class VisionChat(Tokens):
         return super().select(columns, content_field) | {n: columns[n] for n in IMAGE if n in columns}
 
     def draft(self, columns: Columns, row: Row) -> Draft:
-        value = columns.get(find(columns, IMAGE) or "image")
-        listed = [] if is_blank(value) else list(value) if isinstance(value, list | tuple) else [value]
+        listed = listed_images(columns)
         chat, caption = chat_of(self._unended(columns) if self.limits.rules > 2 else columns), find(columns, TEXT)
         if not chat and listed and caption:
             answer = as_text(columns[caption], caption)

@@ -19,6 +19,7 @@ LABEL = ("label", "labels")
 IMAGE = ("image", "images", "img", "image_path", "file_name")
 AUDIO = ("audio", "audio_path", "file_name", "path")
 MASK = ("loss_mask", "completion_mask", "assistant_masks")
+SIDES = ("chosen", "rejected")  # of a pair, which needs both
 MEDIA = frozenset(
     medium + ending
     for medium in ("image", "img", "audio", "video")
@@ -27,7 +28,7 @@ MEDIA = frozenset(
 UNUSED = "unused"  # the name for any column that the user leaves out on purpose
 _OPTIONAL = ("system", "system_prompt", "input", "context", "history", "tools", "language")
 KNOWN_COLUMNS = frozenset(
-    (*CHAT, *PROMPT, *REPLY, *TEXT, *LABEL, *IMAGE, *AUDIO, *MASK, *_OPTIONAL, "chosen", "rejected", "input_ids")
+    (*CHAT, *PROMPT, *REPLY, *TEXT, *LABEL, *IMAGE, *AUDIO, *MASK, *_OPTIONAL, *SIDES, "input_ids")
 )
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""", re.DOTALL)
@@ -85,11 +86,12 @@ def filled(row: Columns, name: str) -> Any:
     return row[name]
 
 
-def unknown_columns(row: Columns, accepted: str) -> ValueError:
-    return ValueError(
-        f"found the columns {listed(row)}, but this kind of training needs {accepted}; "
-        "name your own columns with format_fields or content_field"
-    )
+def lacking(row: Columns, problem: str, keys: str = "format_fields") -> ValueError:
+    return ValueError(f"found the columns {listed(row)}, but {problem}; name your own columns with {keys}")
+
+
+def unknown_columns(row: Columns, accepted: str, keys: str = "format_fields or content_field") -> ValueError:
+    return lacking(row, f"this kind of training needs {accepted}", keys)
 
 
 def listed(names: Iterable[str]) -> str:
