@@ -19,10 +19,18 @@ mrope_interleaved llama_4_scaling_beta
 """
 
 
+def check_sizes(sizes: Mapping[str, Any]) -> None:
+    """Each has the name that an error gives it."""
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{name} in config.json must be a positive integer, not {size!r}")
+
+
 class ModelConfig(EasyDeLBaseConfig):
     """A config.json. A subclass gives, as class attributes, what transformers assumes for keys that are left out."""
 
     own_names: ClassVar[Mapping[str, str]] = {}  # for a common key, such as hidden_size, the family's spelling
+    _unsaved: ClassVar[tuple[str, ...]] = ()  # attributes that are no keys of config.json
     initializer_range: float = 0.02
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -41,7 +49,7 @@ class ModelConfig(EasyDeLBaseConfig):
                 raise ValueError(f"{key} in config.json must be a value such as {default!r}, not {value!r}")
 
     def to_dict(self) -> Json:
-        return {key: value for key, value in super().to_dict().items() if key not in self.own_names}
+        return {key: value for key, value in super().to_dict().items() if key not in (*self.own_names, *self._unsaved)}
 
     @property
     def num_labels(self) -> int:

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, Self
 
 from easydel.infra.base_module import ModelConfig, WeightTable
+from easydel.infra.base_module.config import check_sizes
 from easydel.infra.factory.hub import Json
 
 from ..layers import AttentionSpec, ExpertsSpec, MLPSpec, NormSpec, Rotary
@@ -41,9 +42,8 @@ class DecoderConfig(ModelConfig):
     original_max_position_embeddings: int | None = None
 
     def decoder_spec(self) -> DecoderSpec:
-        for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"):
-            if type(size := getattr(self, key)) is not int or size < 1:
-                raise ValueError(f"{key} in config.json must be a positive integer, not {size!r}")
+        keys = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
+        check_sizes({key: getattr(self, key) for key in keys})
         for key in ("use_bidirectional_attention", "add_cross_attention"):
             if getattr(self, key, False) not in (None, False, "vision"):
                 raise ValueError(f"{key} in config.json is not supported")

@@ -1,7 +1,7 @@
 """The parts of config.json that encoder families share."""
 
 from collections.abc import Mapping
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 from easydel.infra.base_module import ModelConfig
 from easydel.infra.factory.hub import Json
@@ -27,6 +27,7 @@ class EncoderConfig(ModelConfig):
 class CompositeConfig(ModelConfig):
     """A config with one for each of two towers inside it."""
 
+    vision_class: ClassVar[type[ModelConfig]]
     text_config: ModelConfig = None  # type: ignore[assignment]
     vision_config: ModelConfig = None  # type: ignore[assignment]
 
@@ -39,7 +40,7 @@ class CompositeConfig(ModelConfig):
         raise NotImplementedError
 
     def read_vision_config(self, values: dict[str, Any]) -> ModelConfig:
-        raise NotImplementedError
+        return self.vision_class(**values)
 
     @classmethod
     def with_overrides(cls, values: Json, overrides: Json) -> Self:

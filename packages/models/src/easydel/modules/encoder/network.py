@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from easydel.infra.base_module import Runtime
+from easydel.infra.base_module.config import check_sizes
 from easydel.infra.base_module.shapes import Hidden, Ids, Mask
 
 from ..inputs import check_aligned
@@ -35,12 +36,13 @@ class EncoderSpec:
     first_attention_norm: bool = True  # False leaves it out of the first layer, whose input has just been normalized
 
     def __post_init__(self) -> None:
-        _check_sizes(width=self.width, layers=self.depth, heads=self.attention.heads, hidden=self.mlp.hidden)
+        check_sizes({"The width": self.width, "The number of layers": self.depth})
+        check_sizes({"The number of heads": self.attention.heads, "The MLP's width": self.mlp.hidden})
 
     @classmethod
     def classic(cls, width: int, depth: int, heads: int, hidden: int, act: str, eps: float, **options: Any) -> Self:
         """Layer norms, biases everywhere, no gates, and heads that share out the width."""
-        _check_sizes(width=width, heads=heads)
+        check_sizes({"The width": width, "The number of heads": heads})
         if width % heads:
             raise ValueError(f"config.json: a width of {width} can't be split among {heads} attention heads")
         attention = AttentionSpec(heads, heads, width // heads, causal=False, bias=True, output_bias=True)
@@ -52,12 +54,6 @@ class EncoderSpec:
 
     def as_decoder(self) -> Self:
         return replace(self.with_attention(causal=True), cross_attention=True)
-
-
-def _check_sizes(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        if type(size) is not int or size < 1:
-            raise ValueError(f"config.json: the size {name!r} must be a positive integer, not {size!r}")
 
 
 class Memory(NamedTuple):

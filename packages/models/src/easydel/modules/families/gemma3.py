@@ -1,7 +1,6 @@
 """Gemma 3 with images: a SigLIP tower averaged down to a few tokens, which the decoder reads in both directions."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -21,13 +20,10 @@ from .siglip import AttentionPool, SiglipVisionConfig
 
 class Gemma3Config(LlavaStyleConfig):
     model_type = "gemma3"
-    text_class = Gemma3TextConfig
+    text_class, vision_class = Gemma3TextConfig, SiglipVisionConfig
     image_token_index = 262144
     mm_tokens_per_image = 256
     tie_word_embeddings = True
-
-    def read_vision_config(self, values: dict[str, Any]) -> SiglipVisionConfig:
-        return SiglipVisionConfig(**values)
 
 
 class PoolingProjector(nnx.Module):

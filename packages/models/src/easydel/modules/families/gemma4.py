@@ -58,14 +58,11 @@ class Gemma4VisionConfig(ModelConfig):
 
 class Gemma4Config(VisionLanguageConfig):
     model_type = "gemma4"
-    text_class = Gemma4TextConfig
+    text_class, vision_class = Gemma4TextConfig, Gemma4VisionConfig
     vision_config: Gemma4VisionConfig
     audio_config: Any = None
     image_token_id = 258880
     tie_word_embeddings = True
-
-    def read_vision_config(self, values: dict[str, Any]) -> Gemma4VisionConfig:
-        return Gemma4VisionConfig(**values)
 
     def decoder_spec(self) -> DecoderSpec:
         return self.text_config.decoder_spec()  # This head does cap its logits.

@@ -161,7 +161,7 @@ class Gemma4TextConfig(TwoRopesConfig):
     use_bidirectional_attention: str | None = None
     global_head_dim = 512
     num_global_key_value_heads: int | None = None
-    per_layer_config: dict[str, dict[str, int]] | None = None  # as transformers now writes those two
+    per_layer_config: dict[str, dict[str, int]] | None = None  # transformers' own spelling of those two
     num_kv_shared_layers = 0
     attention_k_eq_v = use_double_wide_mlp = enable_moe_block = False
     num_experts = top_k_experts = moe_intermediate_size = 0

@@ -1,7 +1,5 @@
 """Idefics3 and SmolVLM: tiles of an image through a SigLIP tower, with neighbouring patches folded into one token."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,11 +29,9 @@ class Idefics3VisionConfig(SiglipVisionConfig):
 
 class Idefics3Config(VisionLanguageConfig):
     model_type = "idefics3"
+    vision_class = Idefics3VisionConfig
     image_token_id = 128257
     scale_factor = 2
-
-    def read_vision_config(self, values: dict[str, Any]) -> Idefics3VisionConfig:
-        return Idefics3VisionConfig(**values)
 
 
 def stretched_positions(patches: int, learned: int) -> np.ndarray:

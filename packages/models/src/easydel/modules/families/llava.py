@@ -33,6 +33,7 @@ class LlavaStyleConfig(VisionLanguageConfig):
 
     image_token_index: int
     _tower_name = "vision_tower.vision_model"
+    _unsaved = ("_tower_name", "image_token_id")
 
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
@@ -40,12 +41,9 @@ class LlavaStyleConfig(VisionLanguageConfig):
 
     def fit_checkpoint(self, source: Source | None) -> None:
         super().fit_checkpoint(source)
-        # Recent transformers leaves a level out of these names. An export is spelled as its source was.
+        # transformers 5 leaves a level out of these names. An export is spelled as its source was.
         if source and not any("vision_model" in name for name in source.tensors()):
             self._tower_name = "vision_tower"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if key not in ("_tower_name", "image_token_id")}
 
 
 class LlavaStyleModel(VisionLanguageModel):

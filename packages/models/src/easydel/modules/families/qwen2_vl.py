@@ -89,9 +89,6 @@ class Qwen2VLConfig(VisionLanguageConfig):
         flat = {key: value for key, value in vars(self).items() if hasattr(self.text_class, key)}
         return super().read_text_config(values or flat)
 
-    def read_vision_config(self, values: dict[str, Any]) -> GridTowerConfig:
-        return self.vision_class(**values)
-
 
 class GridTower(Encoder):
     """A subclass implements `features`."""

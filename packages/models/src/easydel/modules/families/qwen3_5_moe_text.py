@@ -1,7 +1,6 @@
 """Qwen3.5's text models with experts: beside the routed ones, a shared one behind a gate."""
 
 from dataclasses import replace
-from typing import Any
 
 from easydel.infra.base_module import WeightTable
 from easydel.infra.base_module.hf.source import Source
@@ -21,6 +20,7 @@ class Qwen3_5MoeTextConfig(Qwen3_5TextConfig):
     moe_intermediate_size = shared_expert_intermediate_size = 512
     router_aux_loss_coef = 0.001
     _packed = False  # All of a layer's experts are in two tensors.
+    _unsaved = ("_packed",)
 
     @property
     def weight_table(self) -> WeightTable:  # type: ignore[override]
@@ -31,9 +31,6 @@ class Qwen3_5MoeTextConfig(Qwen3_5TextConfig):
         # transformers reads both layouts. An export has that of its source.
         if source and any(name.endswith("experts.gate_up_proj") and name[:4] != "mtp." for name in source.tensors()):
             self._packed = True
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if key != "_packed"}
 
     def router_spec(self) -> RouterSpec:
         return RouterSpec(self.num_experts, self.num_experts_per_tok)

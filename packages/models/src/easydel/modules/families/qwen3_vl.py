@@ -65,9 +65,6 @@ class Qwen3VLConfig(VisionLanguageConfig):
     vision_config: Qwen3VLVisionConfig
     image_token_id = 151655
 
-    def read_vision_config(self, values: dict[str, Any]) -> Qwen3VLVisionConfig:
-        return self.vision_class(**values)
-
 
 class Merger(Projector):
     """Its norm takes each patch, or all of a feature's together."""

@@ -1,7 +1,6 @@
 """Qwen3-VL with experts, which a checkpoint holds in two tensors for each layer."""
 
 from dataclasses import replace
-from typing import Any
 
 from easydel.infra.base_module import WeightTable
 from easydel.infra.base_module.hf.source import Source
@@ -21,6 +20,7 @@ class Qwen3VLMoeTextConfig(InterleavedAxes, Qwen3MoeConfig):
     max_position_embeddings = 128000
     rope_theta = 5e5
     _inputs_first: tuple[str, ...] = ("experts",)  # as the releases store them
+    _unsaved = ("_inputs_first",)
 
     @property
     def weight_table(self) -> WeightTable:  # type: ignore[override]
@@ -38,9 +38,6 @@ class Qwen3VLMoeTextConfig(InterleavedAxes, Qwen3MoeConfig):
         tensors = source.tensors() if source else {}
         if found := {end: one.shape[1:] for name, one in tensors.items() for end in saved if name.endswith(end)}:
             self._inputs_first = tuple(end for end, shape in found.items() if shape != saved[end])
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in super().to_dict().items() if key != "_inputs_first"}
 
 
 class Qwen3VLMoeVisionConfig(Qwen3VLVisionConfig):

@@ -57,12 +57,10 @@ class SiglipVisionConfig(SiglipTowerConfig):
 
 class SiglipConfig(CompositeConfig):
     model_type = "siglip"
+    vision_class = SiglipVisionConfig
 
     def read_text_config(self, values: dict[str, Any]) -> SiglipTextConfig:
         return SiglipTextConfig(**values)
-
-    def read_vision_config(self, values: dict[str, Any]) -> SiglipVisionConfig:
-        return SiglipVisionConfig(**values)
 
 
 class PackedAttention(BaseAttention):

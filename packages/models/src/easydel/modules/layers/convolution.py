@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from easydel.infra.base_module.config import check_sizes
 from easydel.infra.base_module.linear import Linear
 from easydel.infra.base_module.params import param
 from easydel.infra.base_module.runtime import Runtime
@@ -26,19 +27,11 @@ Taps = Float[Array, "taps channels"]
 _CPU_BLOCK = 16  # tokens whose products stay in the cache
 
 
-def check_sizes(**sizes: Any) -> None:
-    for name, size in sizes.items():
-        if type(size) is not int or size < 1:
-            raise ValueError(
-                f"config.json: a mixer's {name.replace('_', ' ')} must be a positive integer, not {size!r}"
-            )
-
-
 class Convolution(nnx.Module):
     """It sums in float32, and reaches back no further than the start of a token's own sequence."""
 
     def __init__(self, channels: int, taps: int, runtime: Runtime, bias: bool = False) -> None:
-        check_sizes(convolution_width=taps)
+        check_sizes({"A convolution's width": taps})
         self.runtime = runtime
         self.state = FixedState((taps - 1, channels))
         self.weight = param((channels, 1, taps), runtime, init=(3 * taps) ** -0.5)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from easydel.infra.base_module.config import check_sizes
 from easydel.infra.base_module.params import param
 from easydel.infra.base_module.runtime import Runtime
 
-from .convolution import Channels, Convolution, Recent, check_sizes
+from .convolution import Channels, Convolution, Recent
 from .mixer import Mixer, Where
 from .mlp import activation
 from .state import FixedState
@@ -23,7 +24,8 @@ class RecurrentMixer(Mixer):
     """Consecutive heads share a group's query and key. A subclass adds the projections and `extend`."""
 
     def __init__(self, spec: Any, runtime: Runtime, conv_bias: bool = False) -> None:
-        check_sizes(heads=spec.heads, groups=spec.groups, key_size=spec.key_dim, head_size=spec.value_dim)
+        check_sizes({"A mixer's number of heads": spec.heads, "A mixer's number of groups": spec.groups})
+        check_sizes({"A mixer's key size": spec.key_dim, "A mixer's head size": spec.value_dim})
         if spec.heads % spec.groups:
             raise ValueError(f"config.json: {spec.heads} recurrent heads can't form {spec.groups} equal groups")
         activation(spec.activation)

@@ -14,16 +14,14 @@ import numpy as np
 
 from ..quant import WeightFormat
 from .packed import Tensor, unquantized
-from .source import StoredTensor
+from .source import FLOAT8, StoredTensor
 from .table import NamedWeights, entries, matches
 
 _DTYPES = {
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "FIU" for bits in (8, 16, 32, 64)},
     "BOOL": np.bool_,
     "BF16": jnp.bfloat16,
-    "F8_E4M3": jnp.float8_e4m3fn,
-    "F8_E5M2": jnp.float8_e5m2,
-    "F8_E8M0": jnp.float8_e8m0fnu,
+    **FLOAT8,
 }
 
 

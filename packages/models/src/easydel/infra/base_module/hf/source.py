@@ -17,7 +17,7 @@ from easydel.infra.factory.hub import ModelFiles
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu}
+FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2, "F8_E8M0": jnp.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class StoredTensor:
 
     def raw(self) -> np.ndarray:
         """All of it, in whatever type it has."""
-        if self.dtype not in _FLOAT8:
+        if self.dtype not in FLOAT8:
             with _open(self.path) as file:
                 return file.get_tensor(self.name)
         with self.path.open("rb") as file:  # safetensors can't give NumPy these types
             start, _ = json.loads(file.read(int.from_bytes(file.read(8), "little")))[self.name]["data_offsets"]
-            return np.fromfile(file, _FLOAT8[self.dtype], math.prod(self.shape), offset=start).reshape(self.shape)
+            return np.fromfile(file, FLOAT8[self.dtype], math.prod(self.shape), offset=start).reshape(self.shape)
 
 
 class Source(ModelFiles):

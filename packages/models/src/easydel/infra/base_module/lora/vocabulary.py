@@ -1,4 +1,4 @@
-"""What a PEFT folder holds of the embedding and the head: a resized base, trained copies, or some tokens' rows."""
+"""Changing the embedding and the head: to what a PEFT folder holds of them, or by rows for new tokens."""
 
 import copy
 import re

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import tokenizers
 
-from .token_lists import FILES, FLAGS, TokenLists, content_of
+from .token_lists import FILES, TokenLists, added_tokens_decoder, content_of
 
 Given = Sequence[str] | Mapping[str, str | Sequence[str]]
 _LISTS = ("extra_special_tokens", "additional_special_tokens")
@@ -33,13 +33,10 @@ class SpecialTokens(NamedTuple):
         known = {token.content for token in backend.get_added_tokens_decoder().values()}
         new = [text for text in self.texts if text not in known]
         backend.add_special_tokens([tokenizers.AddedToken(text, special=True, normalized=False) for text in new])
-        added = sorted(backend.get_added_tokens_decoder().items())
         unnamed = list(dict.fromkeys([*filter(None, map(content_of, lists.unnamed)), *self.unnamed]))
         roles = lists.named | self.named
         config = {key: value for key, value in lists.config.items() if key not in _LISTS or isinstance(value, dict)}
-        config |= roles | {_LISTS[1]: unnamed}
-        keys = ("content", *FLAGS)
-        config["added_tokens_decoder"] = {index: {key: getattr(token, key) for key in keys} for index, token in added}
+        config |= roles | {_LISTS[1]: unnamed, "added_tokens_decoder": added_tokens_decoder(backend)}
         documents = {FILES[0]: config} | ({FILES[1]: roles | {_LISTS[1]: unnamed}} if lists.special_map else {})
         files = {name: json.dumps(values, indent=2).encode() for name, values in documents.items()}
         return files | {"tokenizer.json": backend.to_str().encode()}

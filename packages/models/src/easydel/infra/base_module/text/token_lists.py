@@ -10,7 +10,7 @@ from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json
 
 FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In the order in which those that the vocabulary lacks get their ids.
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
@@ -96,6 +96,12 @@ def content_of(token: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
+def added_tokens_decoder(backend: tokenizers.Tokenizer) -> dict[int, Json]:
+    """That key of a tokenizer_config.json."""
+    added = sorted(backend.get_added_tokens_decoder().items())
+    return {index: {key: getattr(token, key) for key in ("content", *_FLAGS)} for index, token in added}
+
+
 def _named(settings: Json) -> Json:
     extra = settings.get("extra_special_tokens")
     merged = settings | (extra if isinstance(extra, dict) else {})
@@ -108,4 +114,4 @@ def _contents(named: Json) -> dict[str, str]:
 
 def _token(given: Any, **flags: bool) -> tokenizers.AddedToken:
     values = given if isinstance(given, dict) else {"content": given}
-    return tokenizers.AddedToken(values["content"], **{key: values[key] for key in FLAGS if key in values} | flags)
+    return tokenizers.AddedToken(values["content"], **{key: values[key] for key in _FLAGS if key in values} | flags)

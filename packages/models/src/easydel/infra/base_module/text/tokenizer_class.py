@@ -13,7 +13,7 @@ from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json
 
 from . import token_lists
-from .token_lists import TokenLists, content_of
+from .token_lists import TokenLists, added_tokens_decoder, content_of
 
 _GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _NEEDED = ("whisper", "clip")  # Their processors or their decoding call methods that the generic class lacks.
@@ -63,8 +63,8 @@ def with_same_ids(files: Mapping[str, bytes], model_config: Json, rules: int) ->
 
 
 def _spelt_out(lists: TokenLists, backend: tokenizers.Tokenizer, assumed: Json) -> Json:
-    added = sorted(backend.get_added_tokens_decoder().items())
-    whole = {token.content for _, token in added}  # To name any other token would add it.
+    listed = added_tokens_decoder(backend)
+    whole = {token["content"] for token in listed.values()}  # To name any other token would add it.
     config = {key: value for key, value in assumed.items() if not key.endswith("_token") or value in whole}
     config = {"model_input_names": ["input_ids", "attention_mask"]} | config | lists.config | lists.named
     config |= {name: None for name, text in lists.named.items() if backend.token_to_id(text) is None}
@@ -74,6 +74,4 @@ def _spelt_out(lists: TokenLists, backend: tokenizers.Tokenizer, assumed: Json) 
         config.pop("extra_special_tokens", None)  # transformers 4 takes no list here
     if unnamed := [text for text in map(content_of, lists.unnamed) if text in whole]:
         config["additional_special_tokens"] = unnamed
-    keys = ("content", *token_lists.FLAGS)
-    listed = {index: {key: getattr(token, key) for key in keys} for index, token in added}
     return config | {"tokenizer_class": _GENERIC[0], "added_tokens_decoder": listed}
