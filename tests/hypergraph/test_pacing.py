@@ -67,7 +67,7 @@ def test_ctrl_c_is_acknowledged_before_its_handler_can_run(monkeypatch):
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
-    monkeypatch.setattr("easydel.core.hypergraph.runner.notify", lambda text: theirs.send(text.encode()))
+    monkeypatch.setattr("easydel.core.hypergraph.requests.notify", lambda text: theirs.send(text.encode()))
     sender = threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT])
     graph, seen = host_graph()
     graph.add("wait", Node(wait_outside_python))

@@ -218,7 +218,7 @@ def test_run_carries_out_the_actions_and_generate_streams_the_same_reply(tmp_pat
 
 
 def test_profile_leaves_a_trace_and_wandb_gets_the_steps(tmp_path, llama, monkeypatch):
-    monkeypatch.setattr("easydel.core.hypergraph.runner.WeightsAndBiases", start := Mock())
+    monkeypatch.setattr("easydel.core.hypergraph.tracking.logbook.WeightsAndBiases", start := Mock())
     trainer = {"max_training_steps": 2, "use_wandb": True, "wandb_project": "demo"}
     result = train(tiny.config(tmp_path, llama, trainer=trainer), profile=True)
     assert start.call_args.args[0]["project"] == "demo"

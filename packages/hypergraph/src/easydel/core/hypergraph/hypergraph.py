@@ -148,7 +148,7 @@ class HyperGraph(Graph):
         """Has the run save and stop before its next step. Unlike after `end_task`, it can be resumed."""
         if self._runner is None:
             raise ValueError("nothing is running; call stop from a node, a hook or after_step")
-        self._runner.cause = self._runner.cause or cause
+        self._runner.requests.cause = self._runner.requests.cause or cause
 
     def lower(self, task: Task, inputs: Mapping[str, Any]) -> jax.stages.Lowered:
         """The task's step, lowered and not run. `inputs` gives a micro-batch for each host node that it reads.
@@ -176,7 +176,7 @@ class HyperGraph(Graph):
             folder = self.out_dir / "saved" / f"{step}-{label.replace('*', 'all')}"
         if self._runner:
             self._runner.save(None if numbered else folder, tags)
-            self._runner.writer.wait()
+            self._runner.saver.writer.wait()
         elif not self.dry_run:
             writer = Writer()
             writer.write(folder, *snapshot.capture(self, tags, self._last_run))
@@ -196,7 +196,7 @@ class HyperGraph(Graph):
         tags = self.resume_tags if tags == "*" else tags
         self.selected(tags, required=True)
         if self._runner:
-            self._runner.writer.wait()
+            self._runner.saver.writer.wait()
         try:
             if path is None:
                 raise run_folder.MissingCheckpoint("no checkpoint was named: resume_from is None")

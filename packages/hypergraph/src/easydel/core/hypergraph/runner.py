@@ -1,12 +1,11 @@
-"""One run: resume, go through the tasks, and between steps report, save, pause or stop."""
+"""One run: go through the tasks and their steps, report each, and between them save, pause or stop."""
 
 import contextlib
 import functools
 import logging
 import math
-import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +13,23 @@ import jax
 import numpy as np
 
 from .arguments import Tags
-from .checkpoint import description, run_folder, snapshot
-from .checkpoint.index import Content
-from .checkpoint.keeper import Capture, Keeper
-from .checkpoint.regrouping import moved_rows
-from .checkpoint.writer import Writer
 from .graph.dataset import DatasetNode
 from .graph.epochs import PerEpoch
 from .graph.graph import Graph
 from .graph.module import ModuleNode
-from .graph.nodes import LossNode, MetricNode, current_scope
+from .graph.nodes import LossNode, MetricNode
 from .graph.tasks import Action, Repeat, SaveCheckpointTask, Task
-from .launch.cluster import exchange, is_restart
+from .launch.cluster import exchange
+from .requests import Requests
 from .run_options import RunOptions
-from .signals import acknowledging_ctrl_c, catching_signals, global_shared_events
+from .saver import RESCUED, Saver
 from .step.bound import BoundGraph
 from .step.divergence import Diverged, Health
 from .tracking.figures import means_of, sum_and_weight
-from .tracking.progress import Progress, notify
-from .tracking.trackers import Line, LossPlot, MetricsFile, TensorBoard, Tracker, WeightsAndBiases
+from .tracking.logbook import Logbook
+from .tracking.progress import Progress
 
 logger = logging.getLogger(__name__)
-
-# These stand beside signal numbers when processes compare reasons to stop.
-_STOP_EVENT, _STOP_CALL, _STOP_TIME = 1000, 1001, 1002
-_RESCUED = "the run has failed. Step %d is saved: the same command resumes it."
 
 
 class Runner:
@@ -47,23 +38,13 @@ class Runner:
     def __init__(self, graph: Graph, tasks: Repeat, options: RunOptions) -> None:
         self.graph, self.tasks, self.options = graph, tasks, options
         self.leads, self.alone = jax.process_index() == 0, jax.process_count() == 1
-        self.writer, self.health = Writer(), Health(graph, options.weight_limit)
-        self.keeper = None
-        if options.out_dir and not graph.dry_run:
-            self.keeper = Keeper(options.out_dir, self.writer, options.save_total_limit, options.save_interval_minutes)
-        self.cause = ""  # Why `graph.stop` was called, if it was.
-        self._fallback: Capture | None = None  # What to save if the work in hand fails.
-        self._log: MetricsFile | None = None
-        self._wandb: WeightsAndBiases | None = None
-        self._trackers: list[Tracker] = []
-        self._tracker_error: Exception | None = None  # Raised once the run has stopped and saved.
+        self.health = Health(graph, options.weight_limit)
+        self.logbook = Logbook(options.out_dir, options.wandb, options.trackers)
+        self.saver = Saver(graph, tasks, options, self.health, self.logbook)
+        self.keeper = self.saver.keeper
+        self.requests = Requests(self.keeper, options.time_limit)
         self._unread: tuple[Any, ...] | None = None  # The step that is on the device, with its numbers.
         self._owned: set[int] = set()
-        self._signal = 0
-        self._stop, self._save, self._pause, self._overdue = 0, False, False, False  # As all processes have agreed.
-        self._late = False  # The same. It stops only a run that has steps left.
-        self._deadline = time.monotonic() + (math.inf if options.time_limit is None else options.time_limit)
-        self._has_trained = False
         self._unsaved, self._reported_save = False, -1
         self._size, self._since = 0.0, time.perf_counter()
 
@@ -73,195 +54,70 @@ class Runner:
 
     def run(self, on_start: Callable[[], None]) -> dict[str, Any]:
         """Calls `on_start` once the run has resumed, and gives its progress at the end."""
-        graph, out_dir = self.graph, self.options.out_dir
         with contextlib.ExitStack() as stack:
             stack.callback(self._release)
-            graph.place_weights(graph.nodes)
-            self._description = description.describe(graph, thorough=self.options.fingerprint is None)
-            self._setup = description.setup(graph)
-            self.tasks.rewind()
-            log_bytes = self._resume()
-            if out_dir and self.leads:
-                run_folder.tidy(out_dir, self.step if log_bytes is not None else -1)
-            if self.keeper:
-                self.keeper.start(0 if log_bytes is None else self.step, self.step - self.health.skips - 1)
+            self.graph.place_weights(self.graph.nodes)
+            log_bytes = self.saver.start()
             on_start()
             if self.leads:
-                self._start_tracking(stack, log_bytes or 0)
-            stack.callback(self.writer.wait)
-            stack.enter_context(catching_signals(functools.partial(setattr, self, "_signal")))
-            if self.leads:
-                stack.enter_context(acknowledging_ctrl_c(self._acknowledge))
+                self.logbook.open(stack, log_bytes, lambda: bool(self.requests.stop))
+            stack.callback(self.saver.writer.wait)
+            stack.enter_context(self.requests.hearing_signals())
             try:
                 self._run_and_save()
             except Diverged:
                 if self.keeper:
                     self.keeper.set_aside_the_unsound()
                 raise
-            self._fallback = None
-            self._confer()  # Also, no process goes on before the checkpoint is whole.
-            if self._tracker_error:
-                logger.warning(_RESCUED, self.step)
-                raise self._tracker_error
-            if self._stop:
+            self.saver.unmark()
+            self.requests.confer()  # Also, no process goes on before the checkpoint is whole.
+            if self.requests.error:
+                logger.warning(RESCUED, self.step)
+                raise self.requests.error
+            if self.requests.stop:
                 self._announce_stop()
-            return self._progress()
+            return self.saver.progress()
 
-    def _acknowledge(self) -> None:
-        saving = " and saving it" if self.keeper else ""
-        notify(f"Ctrl-C: finishing the step in hand{saving}. A second Ctrl-C gives that up.")
+    def save(self, folder: Path | None = None, tags: Tags = "*", timed: bool = False) -> None:
+        """Starts to write a checkpoint, by default the numbered one."""
+        if self.graph.dry_run:
+            return
+        self._read()
+        self.saver.save(folder, tags, timed)
+        if folder:
+            return
+        self._unsaved, self.requests.overdue = timed, False  # A run that stops here needs a checkpoint that stays.
+        if self.keeper and self.options.after_save and self._reported_save != self.step:
+            self._reported_save = self.step
+            self.saver.writer.wait()
+            exchange([0])()
+            self.requests.call(self.options.after_save, self.step, self.keeper.folder_of(self.step))
+
+    def run_nested(self, tasks: Repeat) -> None:
+        tasks.rewind()
+        self._run_tasks(tasks, nested=True)
 
     def _run_and_save(self) -> None:
         first = self.step
         try:
             self._run_tasks(self.tasks, nested=False)
         except (Exception, SystemExit) as error:
-            if not isinstance(error, Diverged) and not self.writer.has_failed:
-                self._rescue()
+            if not isinstance(error, Diverged):
+                self.saver.rescue()
             raise
         worked = self._unsaved or self.step > first
         if self.keeper and self._unsaved:
             self.save()
-        if worked and not self._stop:
+        if worked and not self.requests.stop:
             self.health.check_end()
-        self._finish_saving()
-
-    def _finish_saving(self) -> None:
-        if self.keeper and not self.health.skips:
-            self.keeper.vouch_for(self.step)
-            self.keeper.prune()  # The limit may be lower than at the last start.
-        self.writer.wait()
-
-    def _mark(self) -> None:
-        """Keeps the present state for `_rescue`, if it has steps that no checkpoint has. That copies no array."""
-        self._fallback = None
-        if self.keeper and self.step > self.keeper.saved_step:
-            progress = self._progress() | {"tasks": self.tasks.state_to_retry()}
-            self._fallback = snapshot.capture(self.graph, "*", progress)
-
-    def _rescue(self) -> None:
-        """Saves the finished steps of a run that has failed. A second failure must not hide the first."""
-        if not self.keeper or self.step <= self.keeper.saved_step:
-            return
-        try:
-            if not self._fallback or any(array.is_deleted() for array in self._fallback[1].values()):
-                raise ValueError("the failure came in the midst of a change to the weights or to a node's state")
-            if not self.alone:
-                from .checkpoint.storage import meet  # Orbax takes a second to import.
-
-                meet(f"rescue at {self.step}")
-            self.health.check_weights()
-            self.keeper.save(self._fallback)
-            self._finish_saving()
-        except Exception as error:
-            logger.warning("the steps after %d could not be saved: %s", self.keeper.saved_step, error)
-        else:
-            if self.leads:
-                logger.warning(_RESCUED, self.step)
-
-    def save(self, folder: Path | None = None, tags: Tags = "*", timed: bool = False) -> None:
-        """Starts to write a checkpoint: by default the numbered one, which makes older ones dispensable."""
-        if self.graph.dry_run:
-            return
-        self._read()
-        # Within a step, the weights and the data are ahead of the counts.
-        capture = snapshot.capture(self.graph, tags, None if current_scope.get() else self._progress())
-        if folder:
-            return self.writer.write(folder, *capture)
-        assert self.keeper is not None
-        self.health.check_weights()
-        self.keeper.save(capture, timed)
-        self._unsaved, self._overdue = timed, False  # A run that stops here needs a checkpoint that stays.
-        if self.options.after_save and self._reported_save != self.step:
-            self._reported_save = self.step
-            self.writer.wait()
-            exchange([0])()
-            self._call(self.options.after_save, self.step, self.keeper.folder_of(self.step))
-
-    def run_nested(self, tasks: Repeat) -> None:
-        tasks.rewind()
-        self._run_tasks(tasks, nested=True)
-
-    def _start_tracking(self, stack: contextlib.ExitStack, log_bytes: int) -> None:
-        history: Sequence[Line] = ()
-        if out_dir := self.options.out_dir:
-            self._log = MetricsFile(out_dir)
-            history = self._log.rewind(log_bytes)
-            self._trackers += [self._log, LossPlot(out_dir), TensorBoard(out_dir)]
-        if self.options.wandb:
-            self._wandb = WeightsAndBiases(self.options.wandb, out_dir)
-            self._trackers.append(self._wandb)
-        self._trackers += self.options.trackers
-        for tracker in self._trackers:
-            tracker.start(history)
-            stack.push(functools.partial(self._finish, tracker))
-
-    def _finish(self, tracker: Tracker, failure: type[BaseException] | None, *_: object) -> None:
-        """A second failure, as on a full disk, must not hide the first."""
-        if self._wandb:
-            self._wandb.exit_code = 1 if failure else 255 if self._stop else 0
-        with contextlib.suppress(OSError) if failure else contextlib.nullcontext():
-            tracker.finish()
-
-    def _progress(self) -> dict[str, Any]:
-        return {
-            "tasks": self.tasks.state_dict(),
-            "skips": self.health.skips,
-            "accumulation": self.graph.gradient_accumulation,
-            "unsaved_changes": list(description.differences(self._setup, description.setup(self.graph), "")),
-            "log_bytes": self._log.sync() if self._log else 0,
-            "description": self._description,
-            "fingerprint": self.options.fingerprint,
-        }
-
-    def _resume(self) -> int | None:
-        """Restores the run. Gives how much of the metrics file stands, or None if the folder has no past."""
-        out_dir, source = self.options.out_dir, self.options.resume_from
-        if source and not source.exists():
-            raise run_folder.MissingCheckpoint(f"resume_from: there is no checkpoint at {source}")
-        own = bool(out_dir and run_folder.checkpoints(out_dir))
-        if out_dir and own and (source is None or is_restart() or not source.is_relative_to(out_dir)):
-            source = out_dir  # Whatever the run first started from, its own checkpoints come later.
-        if source is None:
-            return None
-        # Part of a graph is a starting point, with no progress.
-        tags = "*" if own else self.graph.resume_tags
-
-        def restore(folder: Path, content: Content) -> None:
-            if tags == "*" and (run := content.get("run")):
-                self.options.refuse_changes(folder, run["fingerprint"])
-                self.tasks.load_state_dict(run["tasks"], dry_run=True)
-                moved = [uid for uid, node in self.graph.nodes.items() if moved_rows(node, content)]
-                description.refuse_changes(
-                    folder, *description.comparable(run["description"], self._description, moved)
-                )
-            snapshot.restore_nodes(self.graph, folder, content, tags, self.graph.strict)
-
-        folder, content = run_folder.load(source, restore)
-        if tags != "*":
-            return None
-        snapshot.restore_counters(self.graph, content)
-        if run := content.get("run"):
-            self.tasks.load_state_dict(run["tasks"])
-            self.tasks.reopen()
-            self.health.skips = run["skips"]
-            self.graph.gradient_accumulation = run.get("accumulation", self.graph.gradient_accumulation)
-            if (lost := run.get("unsaved_changes")) and self.leads:
-                logger.warning(
-                    "the run had changed its graph, and resuming doesn't repeat that: %s. Give each phase its own "
-                    "tagged nodes, or its own run folder.",
-                    description.listed(lost),
-                )
-        if self.leads:
-            logger.info("resuming from step %d, in %s", self.step, folder)
-        return (run["log_bytes"] if run else 0) if own else None
+        self.saver.finish()
 
     def _run_tasks(self, tasks: Repeat, nested: bool) -> None:
         """Tasks nested in a step always finish, as its checkpoint comes after them."""
         for task in tasks.remaining():
             self._unsaved = True
             if not nested:
-                self._mark()
+                self.saver.mark()
             if isinstance(task, Action):
                 task(self.graph)
             elif not self._run_task(task, nested):
@@ -324,7 +180,7 @@ class Runner:
         for done, hooks in enumerate(task.due_hooks()[-count:]):
             task.hooks_owed = count - done
             if not nested:
-                self._mark()
+                self.saver.mark()
             task.hooks_owed = 0
             self.run_nested(hooks)
         task.hooks_owed = 0
@@ -337,24 +193,24 @@ class Runner:
         number = counters.steps[task.mode] + 1
         began = time.perf_counter()
         if task.train:
-            self._fallback = None
+            self.saver.unmark()
         try:
             result = bound.run_step(number)
         except (Exception, SystemExit):
             if task.train and not nested and bound.undo_step():
                 self._read()
-                self._mark()
+                self.saver.mark()
             raise
         counters.steps[task.mode] = number
         task.steps_done += 1
         self._unsaved = True
-        self._has_trained |= task.train
+        self.requests.has_trained |= task.train
         task.place = pacer.place(task.mode, bound.accumulation) if pacer else None
         if task.place:
             task.epoch_size = task.place.steps
         self._read(next_began=began)
         # Other processes hear of a request with the step's numbers, so agreeing never stalls the device.
-        shared = None if self.alone else exchange([result.size, *self._requests()])
+        shared = None if self.alone else exchange([result.size, *self.requests.take()])
         self._unread = bound, progress, number, task.steps_done, task.place, result, shared
         if result.ends_epoch:
             counters.epochs[task.mode] += 1
@@ -373,7 +229,7 @@ class Runner:
         losses, scalars = result.report.unpack()
         metrics = {name: sum_and_weight(name, value) for name, value in result.metrics.items()}
         if shared:
-            self._agree(*(rows := shared())[:, 1:].max(axis=0))
+            self.requests.agree(*(rows := shared())[:, 1:].max(axis=0))
         self._size += float(rows[:, 0].sum()) if shared else result.size
         skipped = not math.isfinite(scalars.get("grad_norm", 0))
         for name, (total, count) in () if skipped else (losses | metrics).items():
@@ -387,10 +243,10 @@ class Runner:
                 line[f"{bound.unit}_per_second"] = self._size / (now - self._since)
         if logged:
             self._size, self._since = 0.0, now
-            self._record(line)
+            self.logbook.record(line, self.requests.call)
         progress.update(steps_done, line if logged else None, place.epochs_done if place else None)
         if after_step:
-            self._call(after_step, dict(line))
+            self.requests.call(after_step, dict(line))
         if skipped:
             return self.health.skipped(number, scalars.get("loss_scale", 0))
         if task.train and self.keeper:
@@ -411,84 +267,40 @@ class Runner:
         task.results = {"step": self.step, **{k if task.train else f"eval_{k}": v for k, v in means.items()}}
         task.results |= task.measured
         if means and not task.train:
-            self._record(dict(task.results))
-
-    def _record(self, line: Line) -> None:
-        for tracker in self._trackers:
-            if tracker is self._log:  # A checkpoint counts on its lines.
-                tracker.log(line)
-            else:
-                self._call(tracker.log, line)
-
-    def _call(self, observer: Callable[..., object], *arguments: object) -> None:
-        """If it fails, the run saves before it does too."""
-        try:
-            observer(*arguments)
-        except Exception as error:
-            if not self.keeper:
-                raise
-            self._tracker_error = self._tracker_error or error
-
-    def _requests(self) -> list[float]:
-        events = global_shared_events
-        if events["resume"].is_set():
-            events["pause"].clear()
-            events["resume"].clear()
-        if save := events["save"].is_set():
-            events["save"].clear()
-        overdue = bool(self.keeper and self.keeper.is_due())
-        late = self._has_trained and time.monotonic() >= self._deadline
-        stop = events["stop"].is_set() or self._tracker_error is not None
-        reason = self._signal or stop * _STOP_EVENT or bool(self.cause) * _STOP_CALL
-        return [reason, save, events["pause"].is_set(), overdue, late]
-
-    def _confer(self) -> None:
-        self._agree(*exchange(self._requests())().max(axis=0))
-
-    def _agree(self, stop: float, save: float, pause: float, overdue: float, late: float) -> None:
-        self._overdue, self._late = bool(overdue), self._late or bool(late)
-        self._stop, self._save, self._pause = self._stop or int(stop), self._save or bool(save), bool(pause)
+            self.logbook.record(dict(task.results), self.requests.call)
 
     def _attend(self) -> bool:
         """Serves the requests that have come in. True if the run must stop."""
-        self.writer.check()
+        requests = self.requests
+        self.saver.writer.check()
         if self.alone:
-            self._agree(*self._requests())
+            requests.agree(*requests.take())
         elif self.options.after_step or self.options.after_save:  # They may stop the run at this very step.
-            self._confer()
+            requests.confer()
         while True:
-            self._stop = self._stop or self._late * _STOP_TIME
-            if self._save:
+            requests.stop_if_late()
+            if requests.save:
                 self._read()
-                self._save = False
+                requests.save = False
                 if self.options.out_dir:
                     self.save()
                 elif self.graph.save_to:
                     SaveCheckpointTask()(self.graph)
                 else:
                     logger.warning("asked to save, but the run has no out_dir and the graph no save_to")
-            if self._overdue and not self._stop and self.keeper and self.step > self.keeper.saved_step:
+            if requests.overdue and not requests.stop and self.saver.is_behind:
                 self.save(timed=True)
-            if self._stop or not self._pause:
-                return bool(self._stop)
+            if requests.stop or not requests.pause:
+                return bool(requests.stop)
             self._read()
             time.sleep(0.02)
-            self._confer()
+            requests.confer()
 
     def _announce_stop(self) -> None:
-        reason = self._stop
-        global_shared_events["stop"].clear()
-        causes = {
-            _STOP_EVENT: "the stop event",
-            _STOP_CALL: self.cause or "another process",
-            _STOP_TIME: "the time limit",
-        }
-        cause = causes.get(reason) or signal.Signals(reason).name
-        marks: dict[int, bool | str] = {_STOP_EVENT: True, _STOP_CALL: cause, _STOP_TIME: cause}
-        self.graph.interrupted = marks.get(reason, reason)
+        cause, self.graph.interrupted = self.requests.settle_stop()
         if self.leads:
-            saved = not self.graph.dry_run and self.options.out_dir
-            advice = f"Saved in {saved}: run the same command again to resume." if saved else "Nothing is saved."
+            resume = f"Saved in {self.options.out_dir}: run the same command again to resume."
+            advice = "Nothing is saved." if self.graph.dry_run or not self.options.out_dir else resume
             logger.warning("stopped by %s after step %d. %s", cause, self.step, advice)
 
     def _release(self) -> None:
