@@ -122,6 +122,19 @@ def test_a_model_before_and_after_with_its_replies_side_by_side(compare):
     assert "Hi | tuned | Hello | Before training | Eh" in texts
 
 
+def test_an_embedding_s_rankings_have_a_best_and_a_null_is_not_finite(compare):
+    files = (write(f"{n}.json", {"eval_recall_at_10": n / 4, "eval_loss": None}) for n in (1, 2))
+    rows = compare(*files)
+    assert ["recall_at_10", "0.2500", "0.5000 *"] in rows and ["loss", "not finite", "not finite"] in rows
+
+
+def test_only_the_reply_of_step_0_is_the_one_before_training(compare):
+    replies = [(0, "Hi", ""), (1, "Hi", "Eh"), (1, "Added", "Oh"), (2, "Hi", "Hello"), (2, "Added", "Later")]
+    write(f"{run('a', [])}/samples.jsonl", *({"step": n, "prompt": p, "reply": r} for n, p, r in replies))
+    compare("a", "-o", "page.html")
+    assert Page("page.html").texts[-8:] == ["Hi", "a", "Hello", "Before training", "empty", "Added", "a", "Later"]
+
+
 def test_scores_that_were_asked_for_otherwise_say_so(compare):
     for name, tokens in (("a.json", 64), ("b.json", None)):
         record = json.loads(Path(scores(name, 0.5, "2")).read_text())

@@ -99,13 +99,9 @@ def _cells(row: Sequence[Figure | None]) -> list[Cell | None]:
 def _spelt(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
-    return (
-        "unset"
-        if value is None
-        else value
-        if value and isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    if value is None:
+        return "unset"
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _shortened(row: Sequence[str | None]) -> list[str | None]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from easydel.infra.elarge_model.methods.embedding import RANKINGS
 from easydel.infra.elarge_model.schema.metrics import ERRORS, NAMES
 from easydel.infra.elarge_model.schema.sections import EvalSettings
 from easydel.infra.elarge_model.values import lookup
@@ -78,10 +79,12 @@ def _run(folder: Path) -> Side:
     side.figures[TRAINING] = {name: Figure(value) for name, value in training.items() if value is not None}
     basis = [lookup(config, key) for key in ("mixture", "trainer.trainer_type", "trainer.seed", "trainer.max_length")]
     side.figures[HELD_OUT] = _figures({name: value for name, value in last.items() if name.startswith("eval_")}, basis)
+    untrained: dict[str, str] = {}
     for line in _lines(folder / "samples.jsonl", "prompt", "reply"):
-        replies, prompt = side.replies.setdefault(TRAINING, {}), _text(line["prompt"]) or ""
-        before = (replies[prompt].before or replies[prompt].text) if prompt in replies else None
-        replies[prompt] = Reply(prompt, _text(line["reply"]) or "", before=before)
+        prompt, text, trained = _text(line["prompt"]) or "", _text(line["reply"]) or "", line.get("step") != 0
+        untrained |= {} if trained else {prompt: text}
+        before = untrained.get(prompt) if trained else None
+        side.replies.setdefault(TRAINING, {})[prompt] = Reply(prompt, text, before=before)
     for path in sorted(folder.glob("scores/*.json")):
         try:
             _add_scores(side, path)
@@ -108,6 +111,7 @@ def _add_scores(side: Side, path: Path) -> None:
 def _add_record(side: Side, record: Json) -> None:
     group, figures = _text(record.get("data")) or UNNAMED, _mapping(record.get("figures"))
     side.model = side.model or _text(record.get("model"))
+    figures |= {name: math.nan for name, value in figures.items() if value is None and name.startswith("eval_")}
     side.figures[group] = _figures({"step": record.get("step")} | figures, figures.get("rows"))
     if settings := _mapping(record.get("settings")):
         side.settings[f"of {group}"] = {f"{key}, for {group}": value for key, value in settings.items()}
@@ -158,7 +162,7 @@ def _sign(name: str) -> int:
         return -1
     if name == "rejected_reward":  # Only its distance from the chosen one says anything.
         return 0
-    return int(name in (*NAMES, "acc", "acc_norm") or name.endswith(("accuracy", "margin", "reward")))
+    return int(name in (*NAMES, *RANKINGS, "acc", "acc_norm") or name.endswith(("accuracy", "margin", "reward")))
 
 
 def _flat(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
