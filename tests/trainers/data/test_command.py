@@ -57,6 +57,12 @@ def test_both_sides_of_a_pair(run):
     assert exchange("Hi", "Yes") + "\nrejected:\n" + exchange("Hi", "No") in output
 
 
+@pytest.mark.parametrize("overrides", [[], ["mixture.streaming=true", "trainer.max_training_steps=1"]])
+def test_a_judged_reply_is_as_long_as_its_prompt_and_completion(run, overrides):
+    output = run([{"prompt": "a", "completion": "b", "label": True}], "trainer.trainer_type=kto", *overrides)
+    assert "example 1: 23 tokens" in output and "longest 23, total 23" in output
+
+
 def test_held_out_rows_are_counted_and_checked_as_in_training(run):
     rows = [{"text": text} for text in "abc"]
     assert run(rows, "mixture.eval_fraction=1").endswith("held out: 1 examples\n")

@@ -28,9 +28,10 @@ def repository(bench, monkeypatch):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_splits_and_slices(bench, repository, streaming):
+@pytest.mark.parametrize("split", ["train[2:5]", "[2:5]"])
+def test_splits_and_slices(bench, repository, split, streaming):
     data = bench.prepare(
-        ({"type": repository, "split": "train[2:5]", "eval_split": "test"},), mixture={"streaming": streaming}
+        ({"type": repository, "split": split, "eval_split": "test"},), mixture={"streaming": streaming}
     )
     assert documents(data.train.batches(0, 2)) == list(map(plain, "cde"))
     assert documents(data.eval.batches(0, 2)) == [plain("held")]
@@ -90,6 +91,14 @@ def test_objects_and_saved_folders(bench):
     assert bench.read(dataset.select([3, 1])) == [plain("d"), plain("b")]
     assert bench.read("saved") == [plain("a")]
     assert bench.read("saved", inform={"split": "test[-1:]"}) == [plain("j")]
+
+
+@pytest.mark.parametrize("key", ["data_files", "type"])
+def test_evaluating_on_a_split_that_a_saved_folder_lacks(bench, caplog, key):
+    datasets.Dataset.from_list(ROWS).save_to_disk("whole")
+    warn_once.cache_clear()
+    bench.prepare(({key: "./whole", "eval_split": "test"},))
+    assert "whole has no splits, so the name 'test' is ignored" in caplog.text
 
 
 def test_a_streamed_object_has_a_stable_fingerprint(bench):

@@ -324,7 +324,7 @@ def test_sources_are_checked_before_anything_loads(bench, inform, cause):
 @pytest.mark.parametrize(
     ("inform", "warning"),
     [
-        ({"split": "trian"}, "'trian' selects nothing"),
+        ({"split": "trian"}, "'trian' is ignored"),
         ({"name": "main"}, "name: has no effect"),
         ({"eval_split": "train[1:]"}, "trained on too"),
         ({"split": "train[:1]", "eval_split": "train[1:]"}, None),
@@ -334,6 +334,12 @@ def test_options_that_do_not_do_what_they_seem_to(bench, caplog, inform, warning
     warn_once.cache_clear()
     bench.prepare(bench.write("a.txt", "a\nb\n"), inform=inform)
     assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_a_folder_of_documents_has_no_splits(bench, caplog):
+    bench.write("notes/test/a.txt", "a")
+    bench.prepare("notes", inform={"type": "documents", "eval_split": "test"})
+    assert "notes has no splits, so the name 'test' is ignored" in caplog.text
 
 
 def test_a_doubtful_header_is_announced(bench, caplog):

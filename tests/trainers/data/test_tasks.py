@@ -129,6 +129,20 @@ def test_text_to_text(bench, columns):
     assert batch["labels"].tolist() == [[99, EOS] + [-100] * 14, [-100] * 16]
 
 
+@pytest.mark.parametrize("kind", ["seq2seq", "labelled"])
+def test_a_tool_call_with_no_template_breaks_its_row(bench, kind):
+    write_tokenizer(bench.model, chat_template=None)
+    call = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    row = {"messages": [{"role": "user", "content": "a"}, call, {"role": "assistant", "content": "b"}], "label": 1}
+    with pytest.raises(ValueError, match="row 1: a message is only a tool call"):
+        bench.prepare([row], kind)
+
+
+def test_an_image_s_name_may_start_with_a_tilde(seeing):
+    rows = [{"image": seeing.write("~1.png", png("red")), "label": label} for label in "ab"]
+    assert colours(seeing.batch(rows, "labelled", 2, hf_config=VIT)["pixel_values"]) == [[255, 0, 0]] * 2
+
+
 def test_images_in_every_form(seeing):
     seeing.write("set/pictures/a.png", png((1, 2, 3)))
     url = "data:image/png;base64," + base64.b64encode(png((4, 5, 6))).decode()

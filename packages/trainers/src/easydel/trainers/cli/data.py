@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain, groupby, islice
@@ -87,21 +87,23 @@ def _kind_trained(settings: Settings, hf_config: Json) -> str:
 
 
 def _overview(settings: Settings, kind: Kind, name: str, shown: int) -> None:
+    blocks: Iterable[np.ndarray]
     if settings.mixture.streaming:
         with closing(_examples(settings, kind)) as examples:
             sample = list(islice(examples, max(shown, _STREAM_SAMPLE)))
-        lengths = Counter(max(len(example.first), len(example.second)) for example in sample)
+        blocks = [np.array([(len(example.first), len(example.second)) for example in sample])]
         counts = [f"training data: streamed; these are the lengths of its first {len(sample)} examples"]
     else:
         data = prepare_data(settings, kind.tokenizer, name, kind.hf_config)
         if isinstance(trainer := settings.trainer, PolicySettings):
             data = replace(data, train=Generations(data.train, trainer.generation_size(), trainer.num_iterations))
         sample = list(islice((store[index] for store in data.stores for index in range(len(store))), shown))
-        blocks = (block.max(axis=1).tolist() for store in data.stores for block in store.lengths())
-        lengths, counts = Counter(chain.from_iterable(blocks)), [run_length(settings, data).summary, data.summary()]
+        blocks = (block for store in data.stores for block in store.lengths())
+        counts = [run_length(settings, data).summary, data.summary()]
     for number, example in enumerate(sample[:shown], 1):
         _show(f"example {number}", _record(name, example), kind.tokenizer)
-    _histogram(lengths)
+    length: Any = np.sum if name == "unpaired" else np.max  # Its two sequences are a prompt and its completion.
+    _histogram(Counter(chain.from_iterable(length(block, axis=1).tolist() for block in blocks)))
     say("\n".join(counts))
 
 

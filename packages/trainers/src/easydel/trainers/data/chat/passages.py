@@ -89,4 +89,6 @@ def as_text_chat(chat: Chat) -> Chat:
 
 def joined(chat: Chat) -> str:
     """A chat for a model with no template."""
+    if any(message["content"] is None for message in chat.messages):
+        raise ValueError("a message is only a tool call, which can't be written out without a chat template")
     return (chat.joint or "\n").join(message["content"] for message in chat.messages)

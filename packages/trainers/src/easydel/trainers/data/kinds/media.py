@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ def read_media(value: Any, folder: Path) -> Media:
     if "://" in name:
         raise ValueError(f"{name[:80]} is a URL, and nothing is downloaded; save the file and give its path")
     try:
-        path = Path(name.replace("\\", "/")).expanduser()
+        path = Path(os.path.expanduser(name.replace("\\", "/")))  # pathlib's would raise for a file named ~1.png.
         found = next((place for place in (folder / path, path) if place.is_file()), None)
         if not found:
             raise ValueError(f"the file {name[:200]} is not in {folder.absolute()}")

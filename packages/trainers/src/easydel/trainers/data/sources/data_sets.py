@@ -14,7 +14,7 @@ from easydel.infra.factory.hub import dataset_commit
 from easydel.trainers.data.sources.columns import without_nulls
 from easydel.trainers.data.sources.files import walk
 from easydel.trainers.data.sources.readers import Row, check_sizes
-from easydel.trainers.data.sources.source import Position, Source, rows_digest
+from easydel.trainers.data.sources.source import Position, Source, rows_digest, warn_of_no_splits
 
 
 @dataclass
@@ -49,27 +49,30 @@ class Datasets(Source):
     def _dataset(self) -> Any:
         import datasets
 
-        dataset = self.location
+        dataset, saved = self.location, isinstance(self.location, Path) and is_saved_dataset(self.location)
+        split = self.split if self.split.partition("[")[0] else f"train{self.split}"
         if isinstance(dataset, Path):
             check_sizes(walk(dataset))
         try:
-            if isinstance(dataset, Path) and is_saved_dataset(dataset):
+            if saved:
                 dataset = datasets.load_from_disk(str(dataset))
             elif isinstance(dataset, Path | str):
                 options = {"revision": self.commit or self.inform.revision, "token": self.token} if self.on_hub else {}
                 options |= {"encoding": self.inform.encoding} if self.inform.encoding else {}
                 with naming_full_disk(Path(datasets.config.HF_DATASETS_CACHE), "set HF_HOME"):
                     dataset = datasets.load_dataset(
-                        str(dataset), self.inform.name, split=self.split, streaming=self.streaming, **options
+                        str(dataset), self.inform.name, split=split, streaming=self.streaming, **options
                     )
         except Exception as error:  # Each of its file readers has errors of its own.
             raise ValueError(f"the data set {self.name} can't be loaded: {error.__cause__ or error}") from None
         if self.on_hub:
             self._check_commit(_cached_commit(dataset))
         if isinstance(dataset, Mapping):
-            if self.split not in dataset:
-                raise ValueError(f"{self.name} has no split {self.split!r}, only {', '.join(dataset)}")
-            dataset = dataset[self.split]
+            if split not in dataset:
+                raise ValueError(f"{self.name} has no split {split!r}, only {', '.join(dataset)}")
+            dataset = dataset[split]
+        elif saved and split != "train":
+            warn_of_no_splits(self.name, split)
         # A format such as "pandas" changes the type of every value. A transform ("custom") is the user's own rows.
         if isinstance(dataset, datasets.Dataset) and dataset.format["type"] not in (None, "custom"):
             dataset = dataset.with_format(None)

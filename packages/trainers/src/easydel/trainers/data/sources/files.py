@@ -12,7 +12,7 @@ from easydel.inference.host.cache import file_digest
 from easydel.infra.etils.notices import note_once, warn_once
 from easydel.trainers.data.sources.columns import KNOWN_COLUMNS
 from easydel.trainers.data.sources.readers import Row, named_type, read_file
-from easydel.trainers.data.sources.source import Position, Source, rows_from
+from easydel.trainers.data.sources.source import Position, Source, rows_from, warn_of_no_splits
 
 _MEDIA_COLUMNS = {
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"), "image"),
@@ -68,7 +68,9 @@ def walk(folder: Path, everything: bool = False) -> list[Path]:
 def _folder_files(folder: Path, split: str, file_type: str | None) -> list[Path]:
     """A folder's files of `split`, if their names or those of their subfolders tell; otherwise all of them."""
     paths = walk(folder)
-    if file_type == "documents":
+    if file_type == "documents":  # A document's name may hold any word.
+        if split != "train":
+            warn_of_no_splits(folder, split)
         return [path for path in paths if not _is_media(path)]
     tables = [path for path in paths if named_type(path) and file_type in (None, named_type(path))]
     media = [path for path in paths if _is_media(path)]

@@ -11,12 +11,11 @@ from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model import ConfigError, Settings
 from easydel.infra.elarge_model.schema import InformSettings
 from easydel.infra.elarge_model.schema.sources import FILE_TYPES, SPLIT, source_faults
-from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.sources.columns import columns_of
 from easydel.trainers.data.sources.data_sets import Datasets, is_saved_dataset
 from easydel.trainers.data.sources.files import Files, expand
 from easydel.trainers.data.sources.frames import FrameRows, is_frame
-from easydel.trainers.data.sources.source import Objects, Source
+from easydel.trainers.data.sources.source import Objects, Source, warn_of_no_splits
 
 
 def open_sources(settings: Settings, evaluation: bool = False) -> list[Source]:
@@ -73,7 +72,7 @@ def _open(inform: InformSettings, key: str, evaluation: bool, settings: Settings
         if not _has_splits(data) and not (split == (trained.partition("[")[0] or "train") and any(bounds)):
             raise ValueError(f"{key}.eval_split: {name} has no splits; use a slice such as train[90%:], or eval_files")
     elif split != "train" and not _has_splits(data):
-        warn_once(f"{name} has no splits, so the name {split!r} selects nothing in it.")
+        warn_of_no_splits(name, split)
     if isinstance(data, Mapping):
         if split not in data:
             raise ValueError(f"{name} has no split {split!r}, only {', '.join(map(str, data))}")

@@ -16,6 +16,7 @@ import numpy as np
 from easydel.inference.host.cache import digest
 from easydel.infra.base_module.text import RULES
 from easydel.infra.elarge_model.schema import InformSettings
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.sources.columns import column_name, is_blank
 from easydel.trainers.data.sources.json_values import named_chat, with_exact_chats
 from easydel.trainers.data.sources.limits import check_blanks
@@ -102,6 +103,10 @@ def _with_chats(row: Row) -> Row:
 
 def _has_values(row: Row) -> bool:
     return not all(map(is_blank, row.values.values())) if isinstance(row.values, dict) else not is_blank(row.values)
+
+
+def warn_of_no_splits(name: object, split: str) -> None:
+    warn_once(f"{name} has no splits, so the name {split!r} is ignored: every row counts as being in it.")
 
 
 def rows_digest(rows: Iterable[Row]) -> str:
