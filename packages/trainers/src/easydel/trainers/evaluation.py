@@ -18,7 +18,7 @@ from easydel.trainers.run.evaluations import HOLD_OUT, held_out_scorer
 from easydel.trainers.run.fingerprint import check_same_model
 from easydel.trainers.run.folder import load_weights
 from easydel.trainers.scoring.metrics import Function
-from easydel.trainers.scoring.scorer import Loss, Scorer, output_of
+from easydel.trainers.scoring.scorer import Loss, Scorer, output_of, warn_if_nothing_is_written
 from easydel.trainers.scoring.search import Search
 from easydel.trainers.step.assembly import add_data, assemble
 
@@ -53,6 +53,7 @@ def examine(exam: Exam, metrics: Sequence[str | Function] = ()) -> tuple[Json, l
     method, metrics = find_method(subject.settings, subject.task), [*subject.settings.eval.metrics, *metrics]
     if subject.settings.eval.pattern and "exact_match" not in metrics:
         raise ValueError("eval.pattern (--pattern) is for exact_match, which is not among the metrics.")
+    warn_if_nothing_is_written(subject, predicts=bool(metrics))
     if method.kind == "retrieval":
         if metrics:
             raise ValueError("An embedding model takes no metric: its recall, MRR and nDCG are always reported.")

@@ -134,7 +134,11 @@ def _evaluate_config(args: argparse.Namespace) -> Json:
     if given := next((name for name in ("adapter", "split", "format_fields", "output") if getattr(args, name)), None):
         raise ValueError(f"--{given.replace('_', '-')} goes with MODEL --data FILE, and not with a config.")
     overrides = [f"eval.{name}={json.dumps(value, ensure_ascii=False)}" for name, value in _options(args).items()]
-    return trainers.evaluate(inspect_config(args.model, [*args.overrides, *overrides]).accept())
+    settings = inspect_config(args.model, [*args.overrides, *overrides]).accept()
+
+    from easydel.trainers.scoring.prediction_file import strict
+
+    return strict(trainers.evaluate(settings))
 
 
 def _show_classes(figures: Json) -> None:

@@ -11,6 +11,7 @@ from easydel.inference.images import decode_image
 from easydel.inference.prompts import Prompts as ChatPrompts
 from easydel.infra.base_module.text.template import Message, as_parts
 from easydel.infra.elarge_model.schema import EvalSettings
+from easydel.infra.etils.notices import warn_once
 from easydel.trainers.data.chat.conversations import Chat, chat_of, pair_of, prompt_of
 from easydel.trainers.data.chat.messages import holds_messages, messages_of
 from easydel.trainers.data.chat.passages import as_text_chat, joined, prompt_passage, text_passage
@@ -62,17 +63,26 @@ class Question(Kind):
         name, pair = find(columns, CHAT), pair_of(columns)
         if not (chat := pair[0] if pair else chat_of(columns) if name and holds(columns[name]) else prompt_of(columns)):
             return None, reference
-        messages, options = chat.messages, self.options
+        messages = chat.messages
         if messages[-1]["role"] == "assistant":
             messages, reference = messages[:-1], _words(messages[-1]) or reference
         if not messages:
             raise ValueError("the chat has no message before its reply")
+        return self._instructed(chat._replace(messages=messages)), reference
+
+    def _instructed(self, chat: Chat) -> Chat:
+        messages, options = chat.messages, self.options
         if options.system_instruction and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": options.system_instruction}, *messages]
         kwargs = {} if is_blank(chat.kwargs) else structured(chat.kwargs, "chat_template_kwargs")
         if options.enable_thinking is not None and isinstance(kwargs, dict):
             kwargs = {"enable_thinking": options.enable_thinking} | without_nulls(kwargs)
-        return chat._replace(messages=messages, kwargs=kwargs or None), reference
+        return chat._replace(messages=messages, kwargs=kwargs or None)
+
+    def _warn_of_no_chat(self) -> None:
+        for name in "system_instruction", "enable_thinking":
+            if getattr(self.options, name) is not None:
+                warn_once(f"eval.{name} is ignored for rows that have no prompt, or one that is in the template.")
 
 
 class TextQuestion(Question, Tokens):
@@ -85,11 +95,13 @@ class TextQuestion(Question, Tokens):
 
     def draft(self, columns: Columns, row: Row) -> Draft:
         if draft := self._rendered(columns):
+            self._warn_of_no_chat()
             return self._asking(draft, columns, draft.passages[0].text, _text_of(self._unended(columns), REPLY))
         chat, reference = self._chat(self._unended(columns))
         if chat:
             passage, prompt = prompt_passage(self.tokenizer, as_text_chat(chat)), _shown(chat.messages)
         elif name := find(columns, TEXT):
+            self._warn_of_no_chat()
             passage = text_passage(self.tokenizer, prompt := filled_text(columns, name))._replace(after=())
         else:
             raise lacking(columns, "a prompt is in messages, prompt, question, instruction or text")
@@ -109,9 +121,12 @@ class ImageQuestion(TextQuestion):
 
     def draft(self, columns: Columns, row: Row) -> Draft:
         given = listed_images(columns)
-        chat, reference = self._chat(columns)
+        if not given and (not self.tokenizer.has_template or self._rendered(columns)):
+            return super().draft(columns, row)
+        chat, reference = self._chat(self._unended(columns))
         if not chat and given:
-            chat, reference = Chat([{"role": "user", "content": ""}]), _text_of(columns, (*TEXT, *REPLY))
+            chat = self._instructed(Chat([{"role": "user", "content": ""}], kwargs=columns.get("chat_template_kwargs")))
+            reference = _text_of(columns, (*TEXT, *REPLY))
         if not chat:
             return super().draft(columns, row)
         messages, images = with_image_parts(chat.messages, given)
@@ -145,12 +160,15 @@ class SourceQuestion(Question, Seq2Seq):
                 raise lacking(columns, "a recording is in audio")
             if draft.example.truncated:
                 raise ValueError("the recording is longer than the model can hear; cut it into pieces")
+            self._warn_of_no_chat()
             start = [self.hf_config["decoder_start_token_id"], *self._transcript("", columns).before]
             draft = replace(draft, example=draft.example._replace(first=np.array(start)))
             return self._asking(draft, columns, row.where, _text_of(columns, (*TEXT, *REPLY)))
         chat, reference = self._chat(columns)
         if not (source := joined(as_text_chat(chat)) if chat else _text_of(columns, (*TEXT, *SOURCES))):
             raise lacking(columns, "the input is in prompt, question, text or source")
+        if not chat:
+            self._warn_of_no_chat()
         draft = Draft([text_passage(self.tokenizer, source)])
         return self._asking(draft, columns, source, reference or _text_of(columns, ["summary"]))
 

@@ -1,5 +1,6 @@
 """Joins a model's predictions to its metrics."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -19,8 +20,11 @@ from easydel.trainers.scoring.predictor import Predictor, Subject, compiled_for,
 from easydel.trainers.scoring.rows import Reading, Selection
 from easydel.trainers.scoring.writing import Writer
 
+logger = logging.getLogger(__name__)
+
 _OUTPUTS = {SINGLE: Output.CLASS, MULTI: Output.CLASSES, REGRESSION: Output.NUMBER}
 _SAMPLES = 20
+_FOR_WRITING = ("max_new_tokens", "temperature", "top_p", "system_instruction", "enable_thinking")
 
 
 def output_of(subject: Subject) -> Output:
@@ -29,6 +33,14 @@ def output_of(subject: Subject) -> Output:
     if subject.task is TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION:
         return Output.CLASS
     return _OUTPUTS[Head.of_model(subject.hf_config).problem]
+
+
+def warn_if_nothing_is_written(subject: Subject, predicts: bool) -> None:
+    writes = subject.task in WRITES_TEXT
+    keys = [f"eval.{name}" for name in _FOR_WRITING if getattr(subject.settings.eval, name) is not None]
+    if keys and not (writes and predicts):
+        why = "no metric is named, and the loss is of the rows as they are" if writes else "the model writes no text"
+        logger.warning("Ignoring %s, since %s.", ", ".join(keys), why)
 
 
 def predictor_for(subject: Subject, rows: Selection, referenced: bool) -> Predictor:
