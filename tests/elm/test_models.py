@@ -146,6 +146,12 @@ def test_the_model_judges_its_dtypes_and_axes_and_training_its_data(toy, easydel
     assert "6 rows don't divide over 4 shards (dp x fsdp x ep)" in result.err and result.err.count("error:") == 1
 
 
+def test_a_default_length_is_noted_only_where_it_applies(toy, write, easydel):
+    validate = "validate", write("a.yaml", "model: {name_or_path: toy}\ntrainer: {seed: 1}"), "--check-model"
+    assert "its default of 1024 tokens is more than" in easydel(*validate).err
+    assert "1024" not in easydel(*validate, "trainer.trainer_type=embedding").err
+
+
 def test_build_model_refuses_early(toy, write):
     write("other/config.json", '{"model_type": "toys"}')
     for model, message in (

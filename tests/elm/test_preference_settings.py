@@ -2,8 +2,8 @@
 
 import pytest
 
-from easydel.infra.elarge_model import load_settings
-from easydel.infra.elarge_model.validation import check_training
+from easydel.infra.elarge_model import load_settings, resolve_config
+from easydel.infra.elarge_model.validation import check_training, inspect_config
 
 MODEL = {"model": {"name_or_path": "m"}}
 
@@ -70,8 +70,18 @@ def test_the_best_checkpoint_may_go_by_a_part_of_a_summed_loss():
         check("sigmoid")
 
 
-@pytest.mark.parametrize(("loss", "warns"), [("sigmoid", True), ("simpo", False)])
-def test_an_alpha_that_would_overflow_is_warned_of(caplog, loss, warns):
-    """A run's config.json has distillation's 0.5, whatever its method."""
-    load_settings(MODEL | {"trainer": {"trainer_type": "cpo", "loss_type": loss, "alpha": 0.5}})
-    assert ("overflows" in caplog.text) == warns
+@pytest.mark.parametrize(
+    ("before", "overrides", "warning"),
+    [
+        ("dpo", "trainer_type=cpo", "overflows"),
+        ("dpo", "trainer_type=cpo loss_type=simpo", "gives AlphaPO's rewards"),
+        ("dpo", "trainer_type=cpo loss_type=ipo", "gives AlphaPO's rewards"),
+        ("dpo", "trainer_type=cpo loss_type=alphapo", ""),
+        ("dpo", "trainer_type=cpo loss_type=simpo alpha=0.25", ""),
+        ("cpo", "trainer_type=distillation", "no share in the loss"),
+    ],
+)
+def test_an_alpha_left_over_from_another_method_is_warned_of(before, overrides, warning):
+    resolved = resolve_config(MODEL | {"trainer": {"trainer_type": before}}) | {"teacher_model": MODEL["model"]}
+    cautions = inspect_config(resolved, [f"trainer.{one}" for one in overrides.split()]).found.cautions
+    assert [warning in one.message for one in cautions] == [True] * bool(warning)

@@ -188,6 +188,23 @@ def test_each_limit_is_the_last_value_allowed(path):
     assert f"{path}: is above the limit" in too_large(LIMITS[path] + 1)
 
 
+@pytest.mark.parametrize("method", [GRPO, "trainer.trainer_type=seq_kd teacher.name_or_path=t"])
+def test_the_engines_length_is_said_not_to_limit_training(check, method):
+    lengths = f"{method} trainer.max_prompt_length=40 trainer.max_completion_length=24 esurge.max_model_len="
+    result = check(f"{lengths}63")
+    assert result.status == 0 and "max_model_len: doesn't limit training" in result.err and "64 tokens" in result.err
+    assert check(f"{lengths}64").err == check(f"{lengths}63 actions=serve").err == ""
+
+
+@pytest.mark.parametrize("pattern", ["(", "a{99999999999999999999}", "(" * 2000], ids=["open", "count", "deep"])
+def test_every_pattern_is_refused_alike(pattern):
+    trainer = {"trainer_type": "grpo", "reward_funcs": [{"type": "regex", "pattern": pattern}]}
+    trainer |= {"frozen_parameters": [pattern], "lora": {"target_modules": pattern}}
+    with pytest.raises(ConfigError) as raised:
+        validate(RUN | {"trainer": trainer, "eval": {"pattern": pattern}, "actions": ["train", {"eval": "task"}]})
+    assert ["not a regular expression" in problem.message for problem in raised.value.problems] == [True] * 4
+
+
 def test_a_rate_that_has_lost_its_minus_sign_is_warned_of(check):
     assert "1000 ruins a model" in check("trainer.learning_rate=1e3").err
     assert "ruins" not in check("trainer.learning_rate=1e-3").err

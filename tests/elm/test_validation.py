@@ -318,6 +318,14 @@ def test_the_json_schema_agrees():
     assert not checker.is_valid({"model": {}})
 
 
+def test_the_json_schema_has_each_methods_values():
+    checker = jsonschema.Draft202012Validator(json_schema())
+    for keys in ("cpo loss_type=simpo alpha=-0.3", "embedding loss_type=triplet", "gspo loss_type=sapo", "grpo"):
+        overrides = [f"trainer.{one}" for one in f"trainer_type={keys} reward_funcs=exact_match".split()]
+        checker.validate(to_jsonable(resolve_config(MODEL, overrides)))
+    assert not checker.is_valid(MODEL | {"trainer": {"loss_type": "simp"}})
+
+
 def test_settings_that_the_run_would_ignore_are_named(caplog):
     overrides = ["trainer.trainer_type=dpo", "trainer.assistant_only_loss=false", "trainer.learning_rate_end=1e-6"]
     config = resolve_config(MODEL, overrides)

@@ -80,7 +80,7 @@ def _part_problems(
         if task and (why := task_mismatch(settings, section, task.value)):
             yield Problem((section, "name_or_path"), f"{why}, which its config.json shows; set {section}.task")
         if vocabularies and section in ("reference_model", "teacher_model") and "model" in models:
-            ours, theirs = _vocabulary(models["model"][1]), _vocabulary(hf_config)
+            ours, theirs = (_first(_text_sizes(one), ("vocab_size",)) for one in (models["model"][1], hf_config))
             if not (ours and theirs):  # A config.json may leave it to the family's default, as Gemma 3's does.
                 continue
             # The sizes of one family pad a tokenizer's ids differently. Training compares the tokenizers.
@@ -89,9 +89,9 @@ def _part_problems(
                 yield Problem((section,), f"has a vocabulary of {theirs} and model one of {ours}: they must share one")
 
 
-def _vocabulary(hf_config: Json) -> int | None:
+def _text_sizes(hf_config: Json) -> Json:
     inner = hf_config.get("text_config")
-    return _first(hf_config | (inner if isinstance(inner, dict) else {}), ("vocab_size",))
+    return hf_config | (inner if isinstance(inner, dict) else {})
 
 
 def _check_model(inspection: Inspection, section: str, mesh: Mapping[str, int]) -> tuple[TaskType | None, Json] | None:
@@ -103,8 +103,7 @@ def _check_model(inspection: Inspection, section: str, mesh: Mapping[str, int]) 
         found.error(f"{section}.name_or_path", str(error))
         return None
     ways, axes = _ways(inspection.settings, mesh, "heads") if mesh else (1, "")
-    text_config = hf_config.get("text_config")
-    sizes = hf_config | (text_config if isinstance(text_config, dict) else {})
+    sizes = _text_sizes(hf_config)
     if (heads := _first(sizes, _HEAD_COUNTS)) and heads % ways:
         fitting = ", ".join(str(size) for size in range(1, min(heads, 1024) + 1) if heads % size == 0)
         found.error("sharding.axis_dims", f"{axes}={ways} doesn't divide the {heads} heads of {section}; use {fitting}")
@@ -131,7 +130,9 @@ def _axis_sizes(sharding: ShardingSettings, devices: int | None) -> dict[str, in
 def _check_context(inspection: Inspection, section: str, sizes: Json) -> None:
     limit = _first(sizes, _CONTEXT_LENGTHS)
     path = next((path for path in _ROW_LENGTHS if lookup(inspection.given, path)), None)
-    if not limit or not (path or inspection.settings.trains):
+    # An embedding model with no max_length takes its own.
+    has_default = inspection.settings.trains and inspection.settings.trainer.to_dict()["max_length"]
+    if not limit or not (path or has_default):
         return
     rope = sizes.get("rope_scaling") or sizes.get("rope_parameters")
     if isinstance(rope, dict) and isinstance(rope.get("factor"), int | float):

@@ -1,11 +1,15 @@
 """What validation finds, and how it is worded."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
 KeyPath = tuple[str | int, ...]
+
+# A search costs a few milliseconds, and a file that isn't a config at all can have thousands of keys.
+MAX_SUGGESTIONS = 50
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,17 @@ def shown(value: Any) -> str:
         return "a mapping" if isinstance(value, dict) else "a list"
     text = {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def regex_fault(pattern: str) -> str | None:
+    """Why some text is not a regular expression, if it isn't."""
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        return str(error)
+    except RecursionError:
+        return "it nests too deeply"
+    return None
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

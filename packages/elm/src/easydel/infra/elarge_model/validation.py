@@ -14,7 +14,7 @@ from .compat.peers import peer_of
 from .files.document import ConfigSource, Document, read, with_server_section
 from .functions import PLACEHOLDER
 from .methods.grpo import PolicySettings
-from .problems import ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
+from .problems import MAX_SUGGESTIONS, ConfigError, Findings, KeyPath, Problem, dotted, nearest, schema_path
 from .schema import MethodSettings, Settings
 from .schema.checking import check
 from .schema.completion import complete
@@ -29,8 +29,6 @@ from .schema.tidying import tidy
 from .types import ELMConfig
 
 logger = logging.getLogger(__name__)
-
-_MAX_SUGGESTIONS = 50
 
 
 @dataclass
@@ -101,10 +99,9 @@ def inspect_config(
     if isinstance(source, Settings):
         found.cautions.clear()  # They were told when it was made.
         found.deferred.clear()
-    # A search costs a few milliseconds, and a file that isn't a config at all can have thousands of keys.
-    found.unknown[:_MAX_SUGGESTIONS] = [
+    found.unknown[:MAX_SUGGESTIONS] = [
         Problem(problem.path, problem.message + _suggestion(problem.path, model))
-        for problem in found.unknown[:_MAX_SUGGESTIONS]
+        for problem in found.unknown[:MAX_SUGGESTIONS]
     ]
     return Inspection(settings, given, found, document)
 
@@ -170,9 +167,10 @@ def _suggestion(path: KeyPath, model: type[Settings]) -> str:
         return "; did you mean 'name_or_path'?"
     if name in elsewhere and not nearest(name, here, 0.9):
         return f"; did you mean {elsewhere[name]}?"
-    for cutoff in (0.8, 0.6):
-        if match := nearest(name, [*here, *foreign] if cutoff == 0.8 else here, cutoff):
-            return f"; did you mean {match!r}?"
-        if cutoff == 0.8 and (match := nearest(name, elsewhere, cutoff)):
-            return f"; did you mean {elsewhere[match]}?"
+    if match := nearest(name, [*here, *foreign], 0.8):
+        return f"; did you mean {match!r}?"
+    if match := nearest(name, elsewhere, 0.8):
+        return f"; did you mean {elsewhere[match]}?"
+    if match := nearest(name, here):
+        return f"; did you mean {match!r}?"
     return "; overrides of config.json go in model.extra_kwargs" if section == "base_config.values" else ""

@@ -2,19 +2,27 @@
 
 from ..schema import Findings, MethodSettings, Settings, Traits, key
 from ..schema.settings import PROMPT_LIMITS, beta_key, temperature_key
+from .sampling import SamplingSettings
 
+TEACHERS_SHARE = 0.5
 _METHODS = "easydel.trainers.methods.distillation"
 
 
 class _Taught(MethodSettings):
     def check_rules(self, settings: Settings, found: Findings) -> None:
+        super().check_rules(settings, found)
         if settings.teacher_model is None and found.sound("teacher_model"):
             found.error("trainer.trainer_type", f"{self.trainer_type} needs a teacher: set teacher_model.name_or_path")
 
 
 class _Softened(_Taught):
-    alpha: float = key("The teacher's share of the loss.", 0.5, ge=0, le=1)
+    alpha: float = key("The teacher's share of the loss.", TEACHERS_SHARE, ge=0, le=1)
     temperature: float = temperature_key(usual=2.0)
+
+    def check_rules(self, settings: Settings, found: Findings) -> None:
+        super().check_rules(settings, found)
+        if self.alpha == 0:  # A resolved config of cpo has that.
+            found.caution("trainer.alpha", "is 0, so the teacher's logits have no share in the loss")
 
 
 class DistillationSettings(_Softened):
@@ -26,36 +34,19 @@ class DistillationSettings(_Softened):
     )
 
 
-class SampledSettings(_Taught):
+class SampledSettings(_Taught, SamplingSettings):
     """Of a method that has replies written to its prompts."""
 
     def samples_per_prompt(self) -> int:
         return 1
 
-    def longest_row(self) -> int:
-        """The most tokens of a prompt with its reply."""
-        if self.batch_kind() == "prompts" and self.max_prompt_length and self.max_completion_length:
-            return self.max_prompt_length + self.max_completion_length
-        return self.max_length
-
     def longest_sample(self) -> int:
-        return self.max_completion_length or self.max_length - (self.max_prompt_length or self.max_length // 2)
-
-    def check_rules(self, settings: Settings, found: Findings) -> None:
-        super().check_rules(settings, found)
-        if self.batch_kind() != "prompts" or not settings.trains:
-            return
-        lengths = {"prompt": self.max_prompt_length, "completion": self.max_completion_length}
-        for one, other in (("prompt", "completion"), ("completion", "prompt")):
-            if (lengths[one] or 0) >= self.longest_row() and not lengths[other] and found.sound("trainer"):
-                cure = f"lower it, raise max_length or set max_{other}_length"
-                why = f"leaves no room for a {other} within trainer.max_length, {self.max_length}; {cure}"
-                found.obstacle(f"trainer.max_{one}_length", why)
+        return self.completion_limit()
 
 
 class PromptedSettings(SampledSettings):
-    num_generations_per_prompt: int = key("Samples per prompt. Unset: 1.", usual=1, ge=1, le=2**16)
-    temperature_sampling: float = key("The samples' temperature; 0 is greedy. Unset: 0.7.", usual=0.7, ge=0, le=10**6)
+    num_generations_per_prompt: int = key("Samples per prompt.", usual=1, ge=1, le=2**16)
+    temperature_sampling: float = key("The samples' temperature; 0 is greedy.", usual=0.7, ge=0, le=10**6)
     top_k: int = key("Sample among this many tokens; 0 is all.", usual=50, ge=0)
     top_p: float = key("Sample within this probability mass.", usual=0.95, gt=0, le=1)
 
@@ -71,7 +62,7 @@ class OnPolicyDistillationSettings(PromptedSettings, _Softened):
         figures=("kl", "cross_entropy", "completion_length"),
     )
 
-    generate_with_teacher: bool = key("The teacher writes the samples. Unset: the student does.", usual=False)
+    generate_with_teacher: bool = key("The teacher writes the samples, in place of the student.", usual=False)
 
 
 class SeqKDSettings(PromptedSettings):
@@ -88,11 +79,11 @@ class GKDSettings(SampledSettings):
         f"{_METHODS}:GKD", "exchanges", uses=("teacher_model", *PROMPT_LIMITS), figures=("completion_length",)
     )
 
-    lmbda: float = key("The share of steps on the student's own samples. Unset: 0.5.", usual=0.5, ge=0, le=1)
+    lmbda: float = key("The share of steps on the student's own samples.", usual=0.5, ge=0, le=1)
     beta: float = beta_key(usual=0.5)
     temperature: float = temperature_key(usual=0.9)
     max_new_tokens: int = key("Tokens per sample. Unset: `max_completion_length`, or 128.", usual=128, ge=1)
-    seq_kd: bool = key("The other steps are on the teacher's samples. Unset: on the data's replies.", usual=False)
+    seq_kd: bool = key("The other steps are on the teacher's samples, not the data's replies.", usual=False)
 
     def batch_kind(self) -> str:
         """The data's replies are needed only if some step trains on them."""

@@ -6,7 +6,6 @@ from easydel.infra.factory import TaskType
 
 from ..schema import Findings, MethodSettings, Settings, Traits, key
 from ..schema.obstacles import check_rows_to_compare
-from ..schema.settings import temperature_key
 
 KIND = "retrieval"
 RANKINGS = ("recall_at_1", "recall_at_10", "mrr_at_10", "ndcg_at_10")
@@ -25,7 +24,7 @@ class EmbeddingSettings(MethodSettings):
         "Tokens per text. Unset: the model's own.", ge=2, usual=1024, aliases=("max_sequence_length",)
     )
     loss_type: Literal["infonce", "mnrl", "triplet"] = key("The loss on a query; `mnrl` is `infonce`.", "infonce")
-    temperature: float | None = temperature_key()
+    temperature: float | None = key("Divides the similarities. Unset: 0.05, or 1 for dot products.", gt=0)
     margin: float = key("By how much `triplet` wants a negative further away than the positive.", ge=0, usual=0.2)
     matryoshka_dims: list[int] | None = key("The loss is summed over embeddings cut to each of these sizes.", ge=1)
     pooling_strategy: str | None = key("From tokens to one vector. Unset: the model's own.", choices=_SPELLINGS)

@@ -1,6 +1,5 @@
 """`grpo`, `gspo` and `rloo`: rewards on the model's own samples."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -10,17 +9,18 @@ from pydantic import field_validator, model_validator
 from easydel.infra.etils.choices import fold
 
 from ..functions import IMPORT_PATH, PLACEHOLDER
-from ..problems import did_you_mean, shown
-from ..schema import Findings, MethodSettings, RewardSettings, Settings, Traits, key
+from ..problems import did_you_mean, regex_fault, shown
+from ..schema import Findings, RewardSettings, Settings, Traits, key
 from ..schema.keys import declared
 from ..schema.settings import PROMPT_LIMITS, beta_key, temperature_key
+from .sampling import SamplingSettings
 
 Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
 Level = Literal["token", "sequence"]
 
-_loss_key = partial(key, "The loss. Unset: the method's usual one.")
+_loss_key = partial(key, "The loss on a sample.")
 _epsilon_key = partial(key, "A ratio is clipped this far below 1.", ge=0, aliases=("epsilon_low",))
-_epsilon_high_key = partial(key, "And this far above. Unset: `epsilon`. For `cispo`, the largest ratio.", ge=0)
+_EPSILON_HIGH = "And this far above; under `cispo`, the largest ratio."
 _level_key = partial(key, "Whether a ratio is a token's, or the geometric mean of a sample's.")
 _SAPO_KEYS = ("sapo_temperature_pos", "sapo_temperature_neg")
 _TRAITS = Traits(
@@ -32,7 +32,7 @@ _TRAITS = Traits(
 )
 
 
-class PolicySettings(MethodSettings):
+class PolicySettings(SamplingSettings):
     """What the methods that learn from rewards have in common."""
 
     beta: float = beta_key(usual=0.0)
@@ -48,16 +48,13 @@ class PolicySettings(MethodSettings):
         "How reward functions are given chats. TRL's get messages.", "text"
     )
     epsilon: float = _epsilon_key(usual=0.2)
-    epsilon_high: float | None = _epsilon_high_key()
+    epsilon_high: float | None = key(f"{_EPSILON_HIGH} Unset: `epsilon`.", ge=0)
     num_iterations: int = key("Passes over each generation of samples.", usual=1, ge=1, le=2**14)
     steps_per_generation: int | None = key("Micro-batches that are sampled together. Unset: a step's.", ge=1, le=2**14)
     mask_truncated_completions: bool = key("Learn nothing from a sample that hits the length limit.", usual=False)
     tools: list[Callable[..., Any] | str] = key("Functions that the model may call, as `package.module:function`.", [])
     max_tool_calling_iterations: int = key("The most turns of a sample whose calls are answered.", usual=8, ge=0)
     log_completions: bool = key("Write samples and their rewards to `completions.jsonl`.", usual=True)
-
-    def completion_limit(self) -> int:
-        return self.max_completion_length or self.max_length - (self.max_prompt_length or self.max_length // 2)
 
     def generation_size(self) -> int:
         """In micro-batches."""
@@ -84,8 +81,7 @@ class PolicySettings(MethodSettings):
             if isinstance(tool, str) and not (IMPORT_PATH.fullmatch(tool) or PLACEHOLDER.fullmatch(tool)):
                 message = f"{shown(tool)} doesn't name a function, as in package.module:function"
                 found.error(("trainer", "tools", index), message)
-        if settings.trains and found.sound("trainer.max_length", *PROMPT_LIMITS):
-            self._check_room(found)
+        super().check_rules(settings, found)
 
     def _check_rewards(self, settings: Settings, found: Findings) -> None:
         count = len(self.reward_funcs) + bool(settings.reward_model)
@@ -103,19 +99,8 @@ class PolicySettings(MethodSettings):
             path = ("trainer", "reward_funcs", index, "pattern")
             if reward.type == "regex" and not reward.pattern:
                 found.error(path, "is required for a regex reward")
-            try:
-                re.compile(reward.pattern or "")
-            except (re.error, OverflowError) as error:
-                found.error(path, f"is not a regular expression: {error}")
-
-    def _check_room(self, found: Findings) -> None:
-        """A prompt or a completion with no limit of its own gets what the other leaves of `max_length`."""
-        lengths = {"prompt": self.max_prompt_length, "completion": self.max_completion_length}
-        for one, other in (("prompt", "completion"), ("completion", "prompt")):
-            if (lengths[one] or 0) >= self.max_length and not lengths[other]:
-                cure = f"lower it, raise max_length or set max_{other}_length"
-                why = f"leaves no room for a {other} within trainer.max_length, {self.max_length}; {cure}"
-                found.obstacle(f"trainer.max_{one}_length", why)
+            if fault := regex_fault(reward.pattern or ""):
+                found.error(path, f"is not a regular expression: {fault}")
 
 
 class GRPOSettings(PolicySettings):
@@ -155,7 +140,7 @@ class GSPOSettings(GRPOSettings):
     loss_type: Loss = _loss_key(usual="grpo")
     importance_sampling_level: Level = _level_key(usual="sequence")
     epsilon: float = _epsilon_key(usual=3e-4)
-    epsilon_high: float | None = _epsilon_high_key(usual=4e-4)
+    epsilon_high: float | None = key(_EPSILON_HIGH, usual=4e-4, ge=0)
 
 
 class RLOOSettings(PolicySettings):

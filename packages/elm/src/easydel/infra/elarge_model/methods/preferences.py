@@ -9,6 +9,7 @@ from easydel.infra.factory import TaskType
 from ..schema import Findings, MethodSettings, Settings, Traits, key
 from ..schema.obstacles import check_rows_to_compare
 from ..schema.settings import PROMPT_LIMITS, beta_key
+from .distillation import TEACHERS_SHARE
 
 # These are functions of the difference of a pair's scores alone, so any f-divergence can give those.
 _OF_A_DIFFERENCE = ("sigmoid", "ipo", "hinge", "sigmoid_norm", "exo_pair", "robust", "udpo", "discopop", "sft")
@@ -26,6 +27,11 @@ def _check_smoothing(smoothing: float, losses: Collection[str], smoothed: tuple[
     if smoothing and not set(losses) & set(smoothed):
         why = f"applies to the sigmoid loss and to {', '.join(smoothed[1:])}, not to {', '.join(losses)}"
         found.error("trainer.label_smoothing", why)
+
+
+def _check_beta(trainer: "DPOSettings | CPOSettings | KTOSettings", found: Findings) -> None:
+    if trainer.beta == 0:
+        found.error("trainer.beta", f"must be above 0 for {trainer.trainer_type}")
 
 
 def _note_if_idle(trainer: MethodSettings, name: str, used: bool, found: Findings) -> None:
@@ -47,13 +53,13 @@ class DPOSettings(MethodSettings):
     loss_type: str | list[str] = key("The loss on a pair, or several to sum.", "sigmoid", choices=DPO_LOSSES)
     loss_weights: list[float] | None = key("A weight for each of `loss_type`. Unset: 1 each.", ge=0)
     label_smoothing: float = _smoothing_key()
-    discopop_tau: float = key("The temperature of `discopop`'s blend. Unset: 0.05.", usual=0.05, gt=0)
+    discopop_tau: float = key("The temperature of `discopop`'s blend.", usual=0.05, gt=0)
     ld_alpha: float | None = key("The weight of the tokens by which a reply is the longer. Unset: 1.", ge=0, le=1)
     use_weighting: bool | None = key("Weigh each pair by how likely the model is to write it (WPO).")
     f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] | None = key(
         "What holds the model near its reference. Unset: reverse_kl."
     )
-    f_alpha_divergence_coef: float = key("The alpha of `alpha_divergence`. Unset: 0.5.", usual=0.5)
+    f_alpha_divergence_coef: float = key("The alpha of `alpha_divergence`.", usual=0.5)
 
     def own_figures(self) -> tuple[str, ...] | None:
         figures, has_parts = super().own_figures(), "sft" in self.loss_names()
@@ -63,8 +69,7 @@ class DPOSettings(MethodSettings):
         return [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
 
     def check_rules(self, settings: Settings, found: Findings) -> None:
-        if self.beta == 0:
-            found.error("trainer.beta", "must be above 0 for dpo")
+        _check_beta(self, found)
         if found.sound("trainer.loss_type"):
             self._check_losses(self.loss_names(), found)
         _note_if_idle(self, "f_alpha_divergence_coef", self.f_divergence_type == "alpha_divergence", found)
@@ -100,13 +105,12 @@ class CPOSettings(MethodSettings):
     beta: float = beta_key(usual=0.1)
     loss_type: str = key("The loss on a pair.", "sigmoid", choices=CPO_LOSSES)
     label_smoothing: float = _smoothing_key()
-    cpo_alpha: float = key("The weight of the chosen reply's cross-entropy. Unset: 1.", usual=1.0, ge=0)
-    simpo_gamma: float = key("The margin that `simpo` and `alphapo` ask for. Unset: 0.5.", usual=0.5, ge=0)
-    alpha: float = key("Bends the rewards, as in AlphaPO.", 0.0)
+    cpo_alpha: float = key("The weight of the chosen reply's cross-entropy.", usual=1.0, ge=0)
+    simpo_gamma: float = key("The margin that `simpo` and `alphapo` ask for.", usual=0.5, ge=0)
+    alpha: float = key("Bends the rewards, as in AlphaPO; 0 is off.", 0.0)
 
     def check_rules(self, settings: Settings, found: Findings) -> None:
-        if self.beta == 0:
-            found.error("trainer.beta", "must be above 0 for cpo")
+        _check_beta(self, found)
         if not found.sound("trainer.loss_type"):
             return
         _check_smoothing(self.label_smoothing, [self.loss_type], ("sigmoid", "simpo", "alphapo"), found)
@@ -115,6 +119,11 @@ class CPOSettings(MethodSettings):
         if self.alpha > 0 and self.loss_type in ("sigmoid", "hinge"):
             why = f"{self.loss_type} takes a whole reply's probability, whose power overflows unless replies are short"
             found.caution("trainer.alpha", f"{why}; set it to 0, or use alphapo")
+        elif self.alpha == TEACHERS_SHARE and self.loss_type != "alphapo":
+            why = f"{self.alpha} is distillation's default, as in a config.json that another method's run wrote"
+            found.caution(
+                "trainer.alpha", f"{why}, and here gives AlphaPO's rewards; for {self.loss_type}'s own, set 0"
+            )
         _note_if_idle(self, "simpo_gamma", self.loss_type in ("simpo", "alphapo"), found)
 
 
@@ -146,8 +155,7 @@ class KTOSettings(MethodSettings):
     undesirable_weight: float = key("The weight of bad completions.", 1.0, ge=0)
 
     def check_rules(self, settings: Settings, found: Findings) -> None:
-        if self.beta == 0:
-            found.error("trainer.beta", "must be above 0 for kto")
+        _check_beta(self, found)
         check_rows_to_compare(settings, "kto takes its baseline from the other rows of a micro-batch", found)
 
 

@@ -3,7 +3,7 @@
 from easydel.infra.factory import TaskType
 
 from ..schema import Findings, MethodSettings, Settings, Traits
-from ..schema.metrics import WRITES_TEXT
+from ..schema.metrics import CONTINUES_TEXT, WRITES_TEXT
 from ..schema.obstacles import check_rows_to_compare, check_watched
 
 
@@ -17,11 +17,7 @@ class SupervisedSettings(MethodSettings):
 
     def check_task(self, settings: Settings, task: TaskType, found: Findings) -> None:
         check_watched(settings, ["perplexity" if task in WRITES_TEXT else "accuracy"], found)
-        if settings.mixture.pack_tokens and task not in (
-            TaskType.CAUSAL_LM,
-            TaskType.VISION_LM,
-            TaskType.IMAGE_TEXT_TO_TEXT,
-        ):
+        if settings.mixture.pack_tokens and task not in CONTINUES_TEXT:
             found.obstacle("mixture.pack_tokens", f"the rows of {task.value} can't be packed; leave it unset")
         if task is TaskType.ZERO_SHOT_IMAGE_CLASSIFICATION:
             check_rows_to_compare(settings, "an image is matched with its text among those of a micro-batch", found)

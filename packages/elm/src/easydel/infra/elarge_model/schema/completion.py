@@ -1,13 +1,12 @@
 """Gives each setting one place and one form, and clears the idle ones, so that resolving again is silent."""
 
-import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
 from easydel.infra.factory import TaskType
 
-from ..problems import Findings, split
+from ..problems import Findings, regex_fault, split
 from ..values import lookup
 from .actions import tidy_actions
 from .registry import catalog
@@ -57,10 +56,8 @@ def _scoring(settings: Settings, found: Findings) -> Changes:
         yield "eval.limit", None
     if settings.eval.batch_size == "auto":
         yield "eval.batch_size", None
-    try:
-        re.compile(settings.eval.pattern or "")
-    except (re.error, OverflowError) as error:
-        found.error("eval.pattern", f"is not a regular expression: {error}")
+    if fault := regex_fault(settings.eval.pattern or ""):
+        found.error("eval.pattern", f"is not a regular expression: {fault}")
     if not settings.metrics and found.sound("eval.metrics"):
         found.defer("eval")
 

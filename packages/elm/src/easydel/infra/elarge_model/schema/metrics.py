@@ -31,7 +31,8 @@ ERRORS = ("wer", "cer", "mse", "mae")
 """The metrics for which less is better."""
 _RESERVED = ("loss", "perplexity", "classes", "confusion_matrix", *NAMES)
 
-REPLIES_TO_TEXT = (TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT, TaskType.SEQUENCE_TO_SEQUENCE)
+CONTINUES_TEXT = (TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT)
+REPLIES_TO_TEXT = (*CONTINUES_TEXT, TaskType.SEQUENCE_TO_SEQUENCE)
 WRITES_TEXT = (*REPLIES_TO_TEXT, TaskType.SPEECH_SEQUENCE_TO_SEQUENCE)
 
 

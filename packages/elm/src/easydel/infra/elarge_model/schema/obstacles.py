@@ -1,11 +1,10 @@
 """What would stop a run, or make it useless, in a config that can still load, plan or evaluate a model."""
 
-import re
 from collections.abc import Collection, Iterable
 
 from easydel.infra.factory import TaskType
 
-from ..problems import Findings, did_you_mean
+from ..problems import Findings, did_you_mean, regex_fault
 from ..values import lookup
 from .metrics import NAMES, REPLIES_TO_TEXT, WRITES_TEXT, Output, figure_of, objection, outputs_of
 from .settings import Settings
@@ -81,8 +80,5 @@ def _check_targets(targets: str | list[str] | None, found: Findings) -> None:
     path = "trainer.lora.target_modules"
     if targets is not None and not targets:
         found.obstacle(path, "is empty; leave it out to adapt every linear layer but the head")
-    elif isinstance(targets, str):
-        try:
-            re.compile(targets)
-        except (re.error, OverflowError) as error:
-            found.obstacle(path, f"is not a regular expression ({error}); give a list")
+    elif isinstance(targets, str) and (fault := regex_fault(targets)):
+        found.obstacle(path, f"is not a regular expression ({fault}); give a list")

@@ -1,14 +1,18 @@
 """The schema for editors, as JSON Schema, and for people, as Markdown."""
 
 import json
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter
 
 from ..compat import upstream
 from ..values import TASK_NAMES, plain
 from .checking import noun
-from .keys import Declared, Key
+from .keys import Declared, Key, declared
 from .limits import LIMITS
-from .registry import catalog, model_for
+from .registry import built_in_methods, catalog, model_for
+from .sections import TrainerSettings
 from .settings import MODEL_SECTIONS
 from .sources import MOST_ROWS
 
@@ -44,13 +48,34 @@ def _as_written(node: dict[str, Any], path: str, models: dict[str, Any]) -> dict
     properties: dict[str, Any] = {}
     for name, inner in node["properties"].items():
         key = catalog()[within := f"{path}.{name}".lstrip(".")].key
-        entry = _as_written(inner, within, models) | {"description": key.doc}
-        entry |= {} if key.default in (None, ...) else {"default": plain(key.default)}
+        if len(forms := _forms(within)) > 1:
+            options = [TypeAdapter(Annotated[one.annotation, one.key]).json_schema() for one in forms]
+            options += [{"type": "null"}] * any(one.key.default is None for one in forms)
+            entry = _as_written({"anyOf": options}, within, models)
+            entry["description"] = "\n".join(_meaning(one.key) for one in forms)
+        else:
+            entry = _as_written(inner, within, models) | {"description": key.doc}
+            entry |= {} if key.default in (None, ...) else {"default": plain(key.default)}
         properties |= dict.fromkeys((name, *key.aliases), entry)
     for name, refusal in upstream.REFUSED.get(path, {}).items():
         properties[name] = {"enum": [None, *refusal.harmless], "description": f"Not supported: {refusal.advice}."}
     idle = {f"^{name.replace('*', '.*')}$": {"description": "No effect."} for name in upstream.NO_EFFECT.get(path, ())}
     return node | {"properties": properties, "patternProperties": idle}
+
+
+def _forms(path: str) -> list[Declared]:
+    """A key as each method declares it: several may give one name their own values, default or meaning."""
+    section, _, name = path.rpartition(".")
+    if section != "trainer":
+        return [catalog()[path]]
+    shared = declared(TrainerSettings).get(name)
+    forms: dict[tuple[str, ...], Declared] = {(): catalog()[path]} if shared else {}
+    for method, settings in built_in_methods().items():
+        if (one := declared(settings).get(name)) and not (shared and one.key is shared.key):
+            form = noun(one.kind), _default(one), one.key.doc
+            others = forms[form].key.methods if form in forms else ()
+            forms[form] = one._replace(key=replace(one.key, methods=(*others, method)))
+    return list(forms.values())
 
 
 def markdown() -> str:
@@ -86,8 +111,9 @@ def markdown() -> str:
 def _table(section: str) -> str:
     rows = [
         (f"`{path.rpartition('.')[2]}`", noun(one.kind), _default(one), _meaning(one.key))
-        for path, one in catalog().items()
+        for path in catalog()
         if path.rpartition(".")[0] == section
+        for one in _forms(path)
     ]
     return _rows(("key", "value", "default", "meaning"), rows)
 
@@ -95,7 +121,9 @@ def _table(section: str) -> str:
 def _default(one: Declared) -> str:
     if one.required:
         return "required"
-    return "" if one.key.default is None else f"`{json.dumps(one.key.default)}`"
+    # Where a key's meaning says what unset stands for, its usual value is only the last resort.
+    default = one.key.default if one.key.usual is None or "Unset:" in one.key.doc else one.key.usual
+    return "" if default is None else f"`{json.dumps(default)}`"
 
 
 def _meaning(key: Key) -> str:

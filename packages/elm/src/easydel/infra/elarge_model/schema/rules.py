@@ -1,6 +1,5 @@
 """The rules that span keys and hold for every method."""
 
-import re
 from datetime import date
 
 from easydel.infra.factory import TaskType
@@ -9,7 +8,7 @@ from ..compat import upstream
 from ..durations import seconds_of
 from ..exports import ExportForm
 from ..functions import IMPORT_PATH, PLACEHOLDER
-from ..problems import Findings, shown, split
+from ..problems import Findings, regex_fault, shown, split
 from ..values import lookup
 from .obstacles import check_obstacles
 from .settings import MODEL_SECTIONS, Settings
@@ -139,9 +138,8 @@ def _data(settings: Settings, found: Findings) -> None:
         found.error("mixture.eval_fraction", "expected a fraction below 1, or a count with no decimal point")
     if mixture.streaming and mixture.eval_fraction:
         found.error("mixture.eval_fraction", "needs the whole data; a stream takes eval_files or eval_split")
-    if not settings.trains:
-        return
-    if mixture.streaming and not trainer.max_training_steps and found.sound("trainer.max_training_steps"):
+    endless = mixture.streaming and not trainer.max_training_steps
+    if endless and settings.trains and found.sound("trainer.max_training_steps"):
         found.error("mixture.streaming", "a stream has no length; set trainer.max_training_steps")
 
 
@@ -165,10 +163,8 @@ def _run(settings: Settings, found: Findings) -> None:
         if getattr(trainer, name) is not None:
             found.error(f"trainer.{name}", f"means nothing to the {trainer.optimizer} optimizer; leave it out")
     for index, pattern in enumerate(trainer.built_in("frozen_parameters") or ()):
-        try:
-            re.compile(pattern), re.compile(f"(?:{pattern})")
-        except re.error as error:
-            why = f"{shown(pattern)} is not a regular expression ({error.msg}); any text is written .*"
+        if fault := regex_fault(pattern) or regex_fault(f"(?:{pattern})"):
+            why = f"{shown(pattern)} is not a regular expression ({fault}); any text is written .*"
             found.error(("trainer", "frozen_parameters", index), why)
     if trainer.lora and settings.model.adapter:
         found.error("trainer.lora", "model.adapter is trained further with its own settings; leave this out")
@@ -197,12 +193,8 @@ def _export(settings: Settings, found: Findings) -> None:
         return
     if format == "adapter":
         found.error("trainer.export_format", "there is no adapter to export; add trainer.lora")
-    if format == "gguf" and "train" in settings.actions and (settings.runs_tasks or _serves(settings)):
+    if format == "gguf" and "train" in settings.actions and (settings.runs_tasks or "serve" in settings.actions):
         found.error("trainer.export_format", "the actions after train read the export, and can't read GGUF")
-
-
-def _serves(settings: Settings) -> bool:
-    return any(one == "serve" or (isinstance(one, dict) and "serve" in one) for one in settings.actions)
 
 
 def _server(settings: Settings, found: Findings) -> None:

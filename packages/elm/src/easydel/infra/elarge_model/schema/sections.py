@@ -109,7 +109,9 @@ class BaseConfigSettings(Section):
 
 
 class ESurgeSettings(Section):
-    max_model_len: int | None = key("Tokens of a prompt with its reply. Unset: the model's, up to 8192.", ge=1)
+    max_model_len: int | None = key(
+        "Tokens of a prompt with its reply. Unset: the model's, up to 8192. Training's samples don't go by it.", ge=1
+    )
     max_num_seqs: int = key("Sequences that run at once.", 32, ge=1, le=2**16)
     max_num_batched_tokens: int | None = key("Tokens read in one step. Unset: chosen for the device.", ge=1, le=2**20)
     page_size: int = key("Tokens in a page of the cache: a power of two.", 128, ge=1, le=2**16)
@@ -237,7 +239,7 @@ class TrainerSettings(Section):
     neftune_noise_alpha: float | None = key("NEFTune's noise on the embeddings in training; 5 is usual.", ge=0)
 
     save_directory: str = key("The run folder. A run resumes from it.", "runs/default")
-    save_steps: int | None = key("Steps between checkpoints. Unset: only at the end.", ge=1)
+    save_steps: int | None = key("Steps between checkpoints, beside the timed ones and the last.", ge=1)
     saves_per_epoch: int | None = key("Checkpoints in each epoch, the last at its end.", ge=1)
     save_interval_minutes: float | None = key("Between timed checkpoints; null or 0 is off.", 10.0, ge=0)
     save_total_limit: int | None = key("Checkpoints to keep. Unset: all.", ge=1)

@@ -8,22 +8,22 @@ from easydel.infra.factory import TaskType
 from ..problems import Findings
 from . import sections
 from .keys import Section, declared, key
-from .metrics import with_watched
+from .metrics import CONTINUES_TEXT, with_watched
 
 MODEL_SECTIONS = ("model", "reference_model", "teacher_model", "reward_model")
 PROMPT_LIMITS = ("trainer.max_prompt_length", "trainer.max_completion_length")
 
 # Keys that several methods declare, each with its own usual value.
-beta_key = partial(key, "The method's beta. Unset: its usual one.", ge=0, aliases=("kl_coef", "lambda_orpo"))
-temperature_key = partial(key, "Divides the logits. Unset: the method's usual one.", gt=0)
+beta_key = partial(key, "The method's beta.", ge=0, aliases=("kl_coef", "lambda_orpo"))
+temperature_key = partial(key, "Divides the logits.", gt=0)
 
 
 class Traits(NamedTuple):
     """What config tooling knows of a method without importing it."""
 
     method: str  # "module:Class" of its `Method`
-    kind: str | None = None  # of batch: "tokens", "pairs", "unpaired" or "prompts"; None follows the model's task
-    tasks: tuple[TaskType, ...] = (TaskType.CAUSAL_LM, TaskType.VISION_LM, TaskType.IMAGE_TEXT_TO_TEXT)  # empty: any
+    kind: str | None = None  # of batch, such as "tokens", "pairs" or "prompts"; None follows the model's task
+    tasks: tuple[TaskType, ...] = CONTINUES_TEXT  # empty: any
     uses: tuple[str, ...] | None = ()  # of the shared keys that only some methods read, by path; None: any key at all
     scores: bool = False  # whether it trains a classifier with one output
     takes_dict: bool = False  # whether its `Method` reads the settings as a plain dict
