@@ -257,6 +257,7 @@ def test_what_is_carried_over(converted, text, expected):
         ("model_name_or_path: o/m\ndataset: odd", "dataset.odd.tags", "'customer'"),
         (TRL + "max_length: null", "max_length", "always have a limit"),
         (TRL + GRPO + "per_device_train_batch_size: 6", "per_device_train_batch_size", "groups of 4"),
+        (TRL + "center_rewards_coefficient: 0.1\nloss_type: hinge", "loss_type", "reward has only one loss"),
         (TRL + GRPO + "loss_type: vespo", "loss_type", "'vespo'"),
         (
             TRL + GRPO + "gradient_accumulation_steps: 2\nsteps_per_generation: 3",
@@ -305,6 +306,12 @@ def test_what_llama_factory_freezes(converted, write, text, trained):
 def test_a_folder_or_an_option_names_trls_method(converted):
     assert converted(TRL, "recipes/kto/full.yaml").config["trainer"]["shuffle_train_dataset"] is False
     assert converted(TRL, "kto.yaml", method="reward").config["trainer"]["learning_rate"] == 1e-4
+
+
+def test_a_first_row_is_seen_in_the_home_folder_and_under_any_letter_case(converted, write, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("rows.TSV", "prompt\tchosen\trejected\n1+1\t2\t3")
+    assert converted("model_name_or_path: o/m\ndataset_name: ~/rows.TSV").config["trainer"]["trainer_type"] == "dpo"
 
 
 def test_dataset_info_is_found_above_the_config(write):

@@ -199,11 +199,13 @@ def test_saved_files_suit_other_readers_and_hold_no_token(tmp_path, suffix, load
 
 
 @pytest.mark.parametrize("suffix", ["json", "yaml", "toml"])
-def test_a_resolved_config_survives_saving_with_clipping_off(tmp_path, suffix):
-    config = resolve_config(MODEL, ["trainer.clip_grad=null", "trainer.lora.r=4", "mixture.informs.0.data_files=a"])
-    save_elm_config(config, tmp_path / f"run.{suffix}")
+def test_a_resolved_config_survives_saving_with_keys_switched_off(tmp_path, suffix):
+    off = "clip_grad", "save_interval_minutes"
+    overrides = [*(f"trainer.{name}=null" for name in off), "trainer.lora.r=4", "mixture.informs.0.data_files=a"]
+    save_elm_config(config := resolve_config(MODEL, overrides), tmp_path / f"run.{suffix}")
     loaded = resolve_config(tmp_path / f"run.{suffix}")
-    assert not loaded["trainer"].pop("clip_grad") and config["trainer"].pop("clip_grad") is None
+    for name in off:
+        assert not loaded["trainer"].pop(name) and config["trainer"].pop(name) is None
     assert loaded == config
 
 
@@ -226,6 +228,16 @@ def test_saving_keeps_links_and_permissions(write):
     save_elm_config(MODEL, "link.json")
     assert json.loads(Path("real.json").read_text()) == MODEL
     assert os.stat("real.json").st_mode & 0o777 == 0o640
+
+
+def test_saving_replaces_nothing_but_a_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        save_elm_config(MODEL, pipe)
+        assert pipe.is_fifo() and json.load(reader) == MODEL
+    with pytest.raises(IsADirectoryError) as raised:
+        save_elm_config(MODEL, tmp_path)
+    assert raised.value.filename == str(tmp_path)
 
 
 def test_path_objects_without_fspath():

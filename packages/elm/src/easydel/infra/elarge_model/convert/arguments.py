@@ -17,7 +17,6 @@ from .rules import (
     flag,
     idle,
     is_off,
-    items,
     lacking,
     mapping,
     method,
@@ -37,6 +36,8 @@ DEFAULTS = {
     "output_dir": "trainer_output",
 }
 DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# Arguments of `from_pretrained` that change nothing of what is loaded.
+IDLE_LOADING = ("attn_implementation", "trust_remote_code", "use_cache", "device_map", "token")
 TOWER = r"vision_tower|vision_model|visual\.(?!merger)"
 PROJECTOR = r"multi_modal_projector|connector|embed_vision|visual\.merger"
 
@@ -62,10 +63,6 @@ _SCHEDULES = {
 def dpo_loss(value: Any) -> str | list[str]:
     losses = [choice(DPO_LOSSES)(name) for name in names(value)]
     return losses[0] if len(losses) == 1 else losses
-
-
-def loss_weights(value: Any) -> list[float]:
-    return [number(weight) for weight in items(value)]
 
 
 def adapts(draft: Draft) -> bool:

@@ -4,21 +4,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..compat.peers import peer_of
-from ..files.document import Document
-from ..problems import Problem, did_you_mean, dotted
+from ..files.document import Document, read_mapping
+from ..problems import MAX_SUGGESTIONS, Problem, did_you_mean, dotted
 from ..schema.registry import catalog
 from ..validation import inspect_config
+from ..values import plain
 from . import trl_rewards
 from .axolotl import AXOLOTL
 from .llama_factory import LLAMA_FACTORY
-from .reading import read_mapping
-from .rules import Dialect, Draft, NoEffect, Unsupported
+from .rules import Dialect, Draft, NoEffect, Unsupported, prompt_room
 from .trl import TRL, guess_method
 
 DIALECTS = {dialect.name.lower(): dialect for dialect in (AXOLOTL, LLAMA_FACTORY, TRL)}
 
-_MAX_SUGGESTIONS = 50
-_PROMPT_ROOM = 1024
 # Several rules compare the values of these keys with names.
 _NAMED = ("rl", "stage", "finetuning_type", "mix_strategy", "optim", "optimizer", "dtype", "torch_dtype", "bf16")
 
@@ -38,7 +36,8 @@ def convert(
     location: str, devices: int | None = None, peer: str | None = None, method: str | None = None
 ) -> Conversion:
     """`devices` is how many the peer ran on. `peer` and TRL's `method` are worked out from the file unless given."""
-    written, parsed = read_mapping(location)
+    parsed = read_mapping(location)  # Of a repeated key the last value counts, as it does for the peers.
+    written = plain(parsed.data)
     if not (peer := peer or peer_of(written)):
         ours = isinstance(written.get("model"), dict)
         why = "is one of ours already" if ours else "is none of theirs by its keys; pass --from"
@@ -82,7 +81,7 @@ def _apply(dialect: Dialect, draft: Draft) -> None:
                 rule.action(draft, value)
     known = [key for rule in dialect.rules for key in rule.keys.split() if "*" not in key]
     for index, key in enumerate(left):
-        hint = did_you_mean(key, known) if index < _MAX_SUGGESTIONS else ""
+        hint = did_you_mean(key, known) if index < MAX_SUGGESTIONS else ""
         draft.unsupported.append(Problem((key,), f"no rule converts this key{hint}"))
 
 
@@ -116,9 +115,8 @@ def _lengthen(draft: Draft) -> None:
     """The peers limit a sampled completion alone, and our rows hold its prompt too."""
     values = draft.values
     with draft.reading(*draft.sources.get("trainer.max_completion_length", ())):
-        if not (prompt := values.get("trainer.max_prompt_length") or values.get("trainer.max_length")):
-            draft.note(f"a prompt may have {_PROMPT_ROOM} tokens; for longer ones, raise trainer.max_length")
-        draft.put("trainer.max_length", (prompt or _PROMPT_ROOM) + values.get("trainer.max_completion_length", 0))
+        prompt = values.get("trainer.max_prompt_length") or values.get("trainer.max_length") or prompt_room(draft)
+        draft.put("trainer.max_length", prompt + values.get("trainer.max_completion_length", 0))
 
 
 def _nested(draft: Draft) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
-from easydel.infra.etils.text import detect_encoding
+from easydel.infra.etils.text import SAMPLE_BYTES, detect_encoding
 
 from ..problems import shown
 from ..schema.sources import FILE_TYPES
@@ -18,7 +18,6 @@ from .rules import Draft, Unsupported, items, text
 
 Inform = dict[str, Any]
 
-_PEEKED_BYTES = 2**20
 SPEAKERS = {
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model"),
@@ -138,7 +137,7 @@ def check_spelling(part: str, spellings: Any) -> None:
 def first_row(inform: Inform) -> dict[str, Any] | None:
     """That of a local JSON or CSV file, if it can be seen at a glance."""
     files = inform.get("data_files", inform.get("type", ""))
-    for name in _listed(files)[:1]:
+    for name in map(os.path.expanduser, _listed(files)[:1]):
         found = sorted(glob(os.path.join(name, "**", "*.*") if os.path.isdir(name) else name, recursive=True))
         for path in (Path(one) for one in found if FILE_TYPES.get(one.rpartition(".")[2].lower()) in ("json", "csv")):
             try:
@@ -152,10 +151,10 @@ def _first_row(path: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        raw = file.read(_PEEKED_BYTES)
+        raw = file.read(SAMPLE_BYTES)
     start = raw.decode(detect_encoding(raw, path, "save it as UTF-8"), "replace")
-    if FILE_TYPES[path.suffix[1:].lower()] == "csv":
-        return next(csv.DictReader(io.StringIO(start), delimiter="\t" if path.suffix == ".tsv" else ","), None)
+    if FILE_TYPES[suffix := path.suffix[1:].lower()] == "csv":
+        return next(csv.DictReader(io.StringIO(start), delimiter="\t" if suffix == "tsv" else ","), None)
     row = json.JSONDecoder().raw_decode(start.lstrip("[ \t\r\n"))[0]
     return row if isinstance(row, dict) else None
 

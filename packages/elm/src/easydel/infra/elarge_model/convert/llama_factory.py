@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..files.document import read_mapping
 from ..problems import did_you_mean, shown
+from ..values import plain
 from . import arguments, data
 from .arguments import adapts
-from .reading import read_mapping
 from .rules import (
     Dialect,
     Draft,
@@ -78,7 +79,7 @@ def _thawed(draft: Draft) -> list[str]:
     if size > 0:
         if not os.path.isfile(path := os.path.join(text(given.get("model_name_or_path")), "config.json")):
             raise Unsupported("the last layers are known only for a local model; set trainer.frozen_parameters")
-        config = read_mapping(path)[0]
+        config = plain(read_mapping(path).data)
         first = max(0, count(mapping(config.get("text_config") or config).get("num_hidden_layers")) - wanted)
     layers = "|".join(map(str, range(first, first + wanted)))
     parts = ["" if name == "all" else f".*{name}" for name in names(given.get("freeze_trainable_modules", "all"))]
@@ -138,7 +139,7 @@ def _folder(draft: Draft) -> str:
 def _inform(draft: Draft, name: str) -> data.Inform:
     if draft.given["dataset_dir"] == "ONLINE":
         return {"type": name}
-    index = read_mapping(os.path.join(folder := _folder(draft), _INDEX))[0]
+    index = plain(read_mapping(os.path.join(folder := _folder(draft), _INDEX)).data)
     if name not in index:
         raise Unsupported(f"{os.path.join(folder, _INDEX)} has no {shown(name)}{did_you_mean(name, index)}")
     entry = mapping(index[name])

@@ -10,6 +10,8 @@ from typing import Any
 from ..problems import KeyPath, Problem, shown
 from ..values import Bare
 
+_PROMPT_ROOM = 1024
+
 
 class Unsupported(ValueError):
     """A key asks for what our config can't say."""
@@ -96,6 +98,12 @@ class Dialect:
     begin: Callable[[Draft], None] = lambda draft: None
 
 
+def prompt_room(draft: Draft) -> int:
+    """For a peer that sets a prompt no limit."""
+    draft.note(f"a prompt may have {_PROMPT_ROOM} tokens; for longer ones, raise trainer.max_length")
+    return _PROMPT_ROOM
+
+
 def is_off(value: Any) -> bool:
     """The peers read YAML 1.1, in which `no` and `off` are false."""
     return not value or (isinstance(value, str) and value.lower() in ("no", "off", "none", "false"))
@@ -128,6 +136,10 @@ def text(value: Any) -> str:
 
 def items(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def numbers(value: Any) -> list[float]:
+    return [number(one) for one in items(value)]
 
 
 def names(value: Any) -> list[str]:

@@ -25,6 +25,7 @@ from .rules import (
     method,
     names,
     number,
+    numbers,
     remark,
     switch,
     text,
@@ -107,7 +108,7 @@ def _loading(draft: Draft, value: Any) -> None:
                 _weights(draft, item)
             elif key == "revision":
                 draft.put("model.revision", text(item))
-            elif key in ("attn_implementation", "trust_remote_code", "use_cache", "device_map", "token"):
+            elif key in arguments.IDLE_LOADING:
                 raise NoEffect
             else:
                 raise Unsupported("overrides of config.json go in model.extra_kwargs")
@@ -202,8 +203,10 @@ def _loss(draft: Draft, value: Any) -> None:
         draft.put("trainer.loss_type", choice({name: name for name in CPO_LOSSES})(value))
     elif draft.method == "grpo":
         draft.put("trainer.loss_type", trl_rewards.LOSSES(value))
+    elif draft.method in own:
+        choice(dict.fromkeys(own[draft.method]))(",".join(names(value)))
     else:
-        choice(dict.fromkeys(own.get(draft.method, ())))(",".join(names(value)))
+        raise Unsupported(f"{draft.method} has only one loss; if this is another method's config, pass --method")
 
 
 def _template(draft: Draft, value: Any) -> None:
@@ -280,7 +283,7 @@ RULES = (
     carry("lora_target_modules", "trainer.lora.target_modules", _modules, adapts),
     carry("router_aux_loss_coef", "trainer.router_aux_loss_coef"),
     carry("label_smoothing", "trainer.label_smoothing", when=method("dpo", "cpo")),
-    carry("loss_weights", "trainer.loss_weights", arguments.loss_weights, _DPO),
+    carry("loss_weights", "trainer.loss_weights", numbers, _DPO),
     carry("use_weighting", "trainer.use_weighting", flag, _DPO),
     carry("f_divergence_type", "trainer.f_divergence_type", text, _DPO),
     *(carry(name, f"trainer.{name}", when=_DPO) for name in ("ld_alpha", "discopop_tau", "f_alpha_divergence_coef")),

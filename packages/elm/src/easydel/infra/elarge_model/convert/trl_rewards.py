@@ -1,7 +1,8 @@
 """The keys of TRL's GRPO and RLOO, which Axolotl's `trl` section has too."""
 
-from typing import Any
+from typing import Any, get_args
 
+from ..methods.grpo import Loss
 from ..problems import shown
 from .rules import (
     Draft,
@@ -12,16 +13,15 @@ from .rules import (
     count,
     flag,
     idle,
-    items,
     lacking,
     method,
     names,
-    number,
+    numbers,
     text,
 )
 
 METHODS = ("grpo", "rloo")
-LOSSES = choice({name: name for name in ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo")})
+LOSSES = choice({name: name for name in get_args(Loss)})
 _REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 
 
@@ -35,13 +35,9 @@ def _rewards(draft: Draft, value: Any) -> None:
         draft.note("TRL's own rewards are imported from it, so it must be installed")
 
 
-def _numbers(value: Any) -> list[float]:
-    return [number(one) for one in items(value)]
-
-
 def _weights(draft: Draft, value: Any) -> None:
     """TRL's commands put a reward model first, and we last."""
-    weights, first = _numbers(value), draft.has("reward_model")
+    weights, first = numbers(value), draft.has("reward_model")
     draft.put("trainer.reward_weights", weights[first:] + weights[:first])
 
 
@@ -71,7 +67,7 @@ RULES = (
     carry("scale_rewards", "trainer.scale_rewards", choice(_SCALES), _GRPO),
     *(carry(name, f"trainer.{name}", when=_GRPO) for name in ("delta", "sapo_temperature_pos", "sapo_temperature_neg")),
     carry("normalize_advantages", "trainer.normalize_advantages", flag, _RLOO),
-    carry("reward_clip_range", "trainer.reward_clip_range", _numbers, _RLOO),
+    carry("reward_clip_range", "trainer.reward_clip_range", numbers, _RLOO),
     lacking("repetition_penalty top_entropy_quantile", "GRPO has no such setting here", 1),
     lacking("multi_objective_aggregation", "rewards are summed, then normalised", "sum_then_normalize"),
     lacking("use_bias_correction_kl", "the KL is always weighted by the ratio", True),

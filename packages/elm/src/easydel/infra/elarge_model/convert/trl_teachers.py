@@ -2,7 +2,22 @@
 
 from typing import Any
 
-from .rules import Draft, NoEffect, Rule, Unsupported, carry, count, flag, lacking, mapping, method, number, text
+from .arguments import IDLE_LOADING
+from .rules import (
+    Draft,
+    NoEffect,
+    Rule,
+    Unsupported,
+    carry,
+    count,
+    flag,
+    lacking,
+    mapping,
+    method,
+    number,
+    prompt_room,
+    text,
+)
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "gkd": {"learning_rate": 2e-5},
@@ -10,7 +25,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     | {"disable_dropout": False},
 }
 METHODS = tuple(_DEFAULTS)
-_PROMPT_ROOM = 1024
 
 
 def guess_method(draft: Draft) -> str | None:
@@ -29,8 +43,7 @@ def begin(draft: Draft) -> None:
     draft.given = given = _DEFAULTS[draft.method] | draft.given
     if draft.method == "distillation":
         with draft.reading("max_completion_length"):
-            given["max_length"] = _PROMPT_ROOM + count(given["max_completion_length"])
-            draft.note(f"a prompt may have {_PROMPT_ROOM} tokens; for longer ones, raise trainer.max_length")
+            given["max_length"] = count(given["max_completion_length"]) + prompt_room(draft)
         with draft.reading("temperature"):
             if number(given["temperature"]) != 1:
                 raise Unsupported("`trl distillation` softens the loss by it too, and gkd only the samples")
@@ -42,7 +55,7 @@ def begin(draft: Draft) -> None:
 
 
 def _loading(draft: Draft, value: Any) -> None:
-    if mapping(value).keys() - {"attn_implementation", "trust_remote_code", "use_cache", "device_map", "token"}:
+    if mapping(value).keys() - IDLE_LOADING:
         raise Unsupported("the teacher is loaded in loader's formats, with teacher_model's revision and extra_kwargs")
     raise NoEffect
 

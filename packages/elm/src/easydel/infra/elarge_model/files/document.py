@@ -15,7 +15,7 @@ from ..schema.registry import catalog, has_plug_ins, model_for
 from ..schema.tidying import tidy
 from ..values import MAX_DEPTH, Bare, fields_of, is_record, layered, plain
 from . import storage
-from .syntax import NULLS, Malformed, parse
+from .syntax import NULLS, Malformed, Parsed, parse
 
 MAX_FILES = 32
 
@@ -93,15 +93,21 @@ def tidied(config: object) -> dict[str, Any]:
     return tidy(document.data, Kind(model_for(document.data)))
 
 
-def _read_file(location: Any, chain: tuple[Any, ...], seen: list[Any]) -> Document:
+def read_mapping(location: Any, advice: str = "") -> Parsed:
+    """A file as it is written. `advice` is for one that holds no mapping."""
     try:
         text = storage.read_text(location)
         parsed = parse(text, storage.syntax_of(location, text))
         if not isinstance(parsed.data, dict):
             found = "the file is empty" if parsed.data is None else "the file holds no mapping"
-            raise Malformed(f"{found}; a config needs at least model.name_or_path")
+            raise Malformed(found + advice)
     except Malformed as error:
         raise ConfigError([Problem((), str(error), f"{location}:{error.line or ''}".rstrip(":"))]) from None
+    return parsed
+
+
+def _read_file(location: Any, chain: tuple[Any, ...], seen: list[Any]) -> Document:
+    parsed = read_mapping(location, "; a config needs at least model.name_or_path")
     document = unwrap(parsed.data)
     written = {path: f"{location}:{line}" for path, line in parsed.lines.items()}
     document.origins = {(): str(location)} | written | {_canonical(path): at for path, at in written.items()}

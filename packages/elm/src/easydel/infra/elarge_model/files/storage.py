@@ -55,6 +55,9 @@ def write_text(location: Any, text: str) -> None:
         else:
             location.write_text(text)
         return
+    if path.exists() and not path.is_file():  # A pipe or a device must stay what it is, and a folder is refused.
+        path.write_bytes(text.encode())
+        return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")

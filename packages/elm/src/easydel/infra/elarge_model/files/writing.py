@@ -104,9 +104,9 @@ def _yaml(data: dict[str, Any]) -> str:
 def _toml(data: dict[str, Any]) -> str:
     import tomli_w
 
-    match data:
-        case {"trainer": {"clip_grad": None} as trainer}:
-            trainer["clip_grad"] = 0.0
+    for name in "clip_grad", "save_interval_minutes":  # Null and 0 both switch these off.
+        if isinstance(trainer := data.get("trainer"), dict) and trainer.get(name, 0) is None:
+            trainer[name] = 0.0
     return tomli_w.dumps(_without_nulls(data, ()))
 
 
