@@ -55,14 +55,19 @@ def test_mistakes_have_no_traceback_unless_asked(write, easydel, monkeypatch):
         easydel("show", "gone.yaml")
 
 
-def test_a_heavy_command_names_its_package(easydel, monkeypatch):
+def test_each_heavy_command_names_its_package(easydel, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: importlib.metadata.EntryPoints())
-    result = easydel("train", "run.yaml")
-    assert result.status == 1 and "easydel-trainers" in result.err
-    assert "train, or resume (needs easydel-trainers)" in easydel().out
+    listed = dict(re.findall(r"^  (\w+) .*\(needs (.+)\)$", easydel().out, re.MULTILINE))
+    projects = [tomllib.loads(path.read_text())["project"] for path in ROOT.glob("packages/*/pyproject.toml")]
+    owners = {name: one["name"] for one in projects for name in one.get("entry-points", {}).get("easydel.commands", ())}
+    assert listed == owners and owners["train"] == "easydel-trainers"
+    for name, package in owners.items():
+        result = easydel(name, "run.yaml")
+        assert result.status == 1 and package in result.err
 
 
-def test_doctor(install, easydel, monkeypatch):
+def test_doctor(write, install, easydel, monkeypatch):
+    write("jax.py", "raise SystemExit('a script of the working folder')")
     result = easydel("doctor")
     assert result.status == 0 and re.search(r"easydel-elm +\d.*devices +\d+ x cpu", result.out, re.DOTALL)
     monkeypatch.setattr(doctor, "_PROBE", "raise SystemExit('no driver')")

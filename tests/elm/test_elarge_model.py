@@ -107,4 +107,4 @@ sys.modules["easydel.trainers"] = None
 elm.train()
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stderr.endswith("pip install easydel-trainers\n")
+    assert done.stderr.endswith("needs the easydel-trainers package, which is not installed\n")

@@ -312,5 +312,5 @@ def _given(**values: Any) -> dict[str, Any]:
 def _heavy(package: str, name: str) -> Any:
     """Something of a package above this one, which need not be installed."""
     if find_spec(f"easydel.{package}") is None:
-        raise ImportError(f"That needs a package that is not installed: pip install easydel-{package}")
+        raise ImportError(f"That needs the easydel-{package} package, which is not installed")
     return pkgutil.resolve_name(f"easydel.{package}.{name}")

@@ -59,8 +59,9 @@ def _version(distribution: str) -> str | None:
 
 def _devices() -> str:
     """Asks another process, since a broken driver can crash or hang the one that starts it."""
+    command = [sys.executable, "-P", "-c", _PROBE]  # Without -P, a file in the working folder could hide a module.
     try:
-        probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, timeout=_PROBE_SECONDS)
+        probe = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"no answer in {_PROBE_SECONDS} s") from None
     if probe.returncode:
