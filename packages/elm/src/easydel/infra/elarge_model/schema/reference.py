@@ -49,7 +49,8 @@ def _as_written(node: dict[str, Any], path: str, models: dict[str, Any]) -> dict
     for name, inner in node["properties"].items():
         key = catalog()[within := f"{path}.{name}".lstrip(".")].key
         if len(forms := _forms(within)) > 1:
-            options = [TypeAdapter(Annotated[one.annotation, one.key]).json_schema() for one in forms]
+            annotations: list[Any] = [Annotated[one.annotation, one.key] for one in forms]
+            options = [TypeAdapter(annotation).json_schema() for annotation in annotations]
             options += [{"type": "null"}] * any(one.key.default is None for one in forms)
             entry = _as_written({"anyOf": options}, within, models)
             entry["description"] = "\n".join(_meaning(one.key) for one in forms)
