@@ -90,6 +90,13 @@ def test_the_command_that_a_refusal_prints_goes_on_from_the_weights(first, tmp_p
     assert saved_steps(moved / new.name) == [1, 2, 3]
 
 
+def test_a_key_that_changes_nothing_stops_no_resume(first, tmp_path, capsys):
+    run = shutil.copytree(first[1].folder, tmp_path / "run")
+    assert main(["train", first[0], f"trainer.save_directory={run}", "trainer.neftune_noise_alpha=0"]) == 0
+    out, err = capsys.readouterr()
+    assert "has already finished" in out and "diverged" not in err
+
+
 def test_the_printed_command_has_no_token():
     secret, plain = ["loader.token=hf_1", "loader={token: hf_2}"], ["mixture.informs.0.format_fields.token=word"]
     with pytest.raises(ValueError) as caught, suggesting_a_command("train", ["a", *secret, *plain], secret + plain):

@@ -1,5 +1,6 @@
 """Each method learns a small seeded task, judged on rows that it never trained on."""
 
+import contextlib
 import json
 import random
 import sys
@@ -266,12 +267,36 @@ def test_only_a_plug_ins_own_deterministic_key_must_stay_the_same_on_resume(inst
     assert kept(trainer_type="dpo") == {"trainer_type": "dpo"}  # Its usual beta is no part of a stored fingerprint.
 
 
-def test_a_plug_ins_run_resumes_though_its_value_is_the_default_of_a_newer_key():
-    def resume(then, now):
-        saved, now = ({"trainer": keys, "record": {"commits": {}, "sources": []}} for keys in (then, now))
-        saved["data"] = now["data"] = {"content": []}
-        check_same_run("run", saved, now, load_settings({"model": {"name_or_path": "any"}}), ())
+def resume(then, now, settings=None):
+    """From the `trainer` keys of two fingerprints."""
+    saved, now = ({"trainer": keys, "record": {"commits": {}, "sources": []}} for keys in (then, now))
+    saved["data"] = now["data"] = {"content": []}
+    check_same_run("run", saved, now, settings or load_settings({"model": {"name_or_path": "any"}}), ())
 
+
+@pytest.mark.parametrize(
+    ("shared", "added", "refused"),
+    [
+        ({}, {"neftune_noise_alpha": 0, "warmup_ratio": 0, "frozen_parameters": []}, None),
+        ({"trainer_type": "dpo"}, {"beta": 0.1, "use_weighting": False, "f_divergence_type": "reverse_kl"}, None),
+        (GRPO | {"reward_funcs": ["exact_match"]}, {"top_k": 0, "top_p": 1, "loss_type": "dapo"}, None),
+        ({"clip_grad": None}, {"clip_grad": 0}, None),
+        ({"trainer_type": "gkd"}, {"max_new_tokens": 128}, None),
+        ({"trainer_type": "gkd", "max_completion_length": 9}, {"max_new_tokens": 128}, "max_new_tokens"),
+        ({"trainer_type": "seq_kd"}, {"top_k": 0}, "top_k"),
+        ({}, {"neftune_noise_alpha": 5}, "neftune_noise_alpha"),
+        ({}, {"clip_grad": None}, "clip_grad"),
+    ],
+)
+def test_a_key_may_be_spelt_out_between_two_starts_if_it_changes_nothing(shared, added, refused):
+    models = {key: {"name_or_path": "any"} for key in ("model", "teacher_model")}
+    both = [load_settings(models | {"trainer": keys}) for keys in (shared, shared | added)]
+    for then, now in both, both[::-1]:
+        with pytest.raises(ValueError, match=f"trainer.{refused} was") if refused else contextlib.nullcontext():
+            resume(trainer_keys(then), trainer_keys(now), now)
+
+
+def test_a_plug_ins_run_resumes_though_its_value_is_the_default_of_a_newer_key():
     resume({"tools": []}, {})
     for then, now in (([], {"tools": ["a"]}), ([], {"tools": None}), (["a"], {})):
         with pytest.raises(ValueError, match=r"trainer\.tools was"):

@@ -35,6 +35,16 @@ OURS_FREE_TO_CHANGE = (
     *("saves_per_epoch", "evals_per_epoch", "training_time_limit"),
     *("export_dtype", "export_format"),
 )
+# What these mean when they are unset. Other keys say so themselves, as their `usual` value.
+_UNSET = {"warmup_ratio": 0, "decay_type": "cosine", "frozen_parameters": [], "neftune_noise_alpha": 0}
+_UNSET_IN_OUR_METHODS = {
+    "top_k": 0,
+    "top_p": 1,
+    "center_rewards_coefficient": 0,
+    "ld_alpha": 1,
+    "use_weighting": False,
+    "f_divergence_type": "reverse_kl",
+}
 _BARE = {"model": {"name_or_path": "any"}}
 _MOST_LISTED = 8
 
@@ -88,15 +98,31 @@ def decisive(fingerprint: Json) -> Json:
 def check_same_run(checkpoint: Path, saved: Json | None, now: Json, settings: Settings, free: Collection[str]) -> None:
     """Refuses to resume from a checkpoint of another run. `free` are keys of `trainer` that may have changed."""
     saved = _upgraded(saved or {}, now, settings, now["record"]["commits"])
+    saved, now = (one | {"trainer": _as_meant(one.get("trainer", {}), settings.trainer)} for one in (saved, now))
     # A plug-in's value was stored, and is now left out if a newer key of ours has that name and that default.
     defaults = {key: value for key, value in trainer_defaults().items() if key not in now["trainer"]}
-    stored = {key: value for key, value in saved.get("trainer", {}).items() if value != defaults.get(key)}
+    stored = {key: value for key, value in saved["trainer"].items() if value != defaults.get(key)}
     saved["trainer"] = stored | {key: now["trainer"].get(key) for key in free}
     if changes := [*_changes(saved, now, settings)]:
         raise ValueError(
             f"can't resume from {checkpoint}, because the run has changed: {shortened(changes, _MOST_LISTED, '; ')}. "
             "Undo the change, or start afresh in another folder."
         )
+
+
+def _as_meant(keys: Json, trainer: MethodSettings) -> Json:
+    """Without those that only spell out what they mean when unset, which a user may add or drop between two starts."""
+    own, traits = declared(type(trainer)), trainer.method_traits
+    unset: Json = {name: value for name, value in _UNSET.items() if own[name].key is declared(MethodSettings)[name].key}
+    if traits.method.startswith("easydel.trainers."):
+        unset |= _UNSET_IN_OUR_METHODS
+    if not traits.takes_dict:  # In a dict, a method can tell a key that is unset.
+        unset |= {name: one.key.usual for name, one in own.items() if one.key.usual is not None}
+    if trainer.max_completion_length:  # It stands in for this one.
+        unset.pop("max_new_tokens", None)
+    if keys.get("clip_grad", 1) is None:  # That is off, and would be taken for the default.
+        keys = keys | {"clip_grad": 0}
+    return {name: value for name, value in keys.items() if name not in unset or value != unset[name]}
 
 
 def check_same_model(checkpoint: Path, settings: Settings, commits: dict[str, str], cure: str) -> None:

@@ -57,8 +57,10 @@ class Resumption:
             if self._job.loaded is not None:  # It would stand in for whatever the config named.
                 raise
             raise CannotResume(str(error), going_on(self.folder, given)) from None
-        for change in differences(saved.fingerprint["trainer"], self.fingerprint["trainer"], "trainer"):
-            logger.warning("The run had diverged, and goes on from step %d with a change: %s.", saved.step, change)
+        then, now = saved.fingerprint["trainer"], self.fingerprint["trainer"]
+        for key in self._free_keys(saved.folder):
+            for change in differences(then.get(key), now.get(key), f"trainer.{key}"):
+                logger.warning("The run had diverged, and goes on from step %d with a change: %s.", saved.step, change)
         if "record" not in saved.fingerprint:
             logger.warning(
                 "This run began with an earlier release. It keeps that release's data rules (mixture.rules: 1), "
@@ -67,8 +69,11 @@ class Resumption:
             )
 
     def check_fingerprint(self, checkpoint: Path, saved: Json | None) -> None:
-        after_divergence = checkpoint.name.isdecimal() and int(checkpoint.name) <= self._diverged_at
-        check_same_run(checkpoint, saved, self.fingerprint, self._job.resolved, _RATE_KEYS * after_divergence)
+        check_same_run(checkpoint, saved, self.fingerprint, self._job.resolved, self._free_keys(checkpoint))
+
+    def _free_keys(self, checkpoint: Path) -> tuple[str, ...]:
+        """The rate may change in a run that has diverged since this checkpoint."""
+        return _RATE_KEYS * (checkpoint.name.isdecimal() and int(checkpoint.name) <= self._diverged_at)
 
     @contextlib.contextmanager
     def noting_divergence(self, graph: HyperGraph) -> Iterator[None]:
