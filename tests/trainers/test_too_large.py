@@ -12,9 +12,11 @@ import pytest
 
 from easydel.infra.elarge_model import load_settings
 from easydel.infra.elarge_model.cli import main
+from easydel.trainers import train
 from easydel.trainers.plan import estimate, memory
 from easydel.trainers.preparation import prepare
 from tests.trainers import tiny
+from tests.trainers.data.tokenizers import VOCAB_SIZE, write_tokenizer
 
 GB = 10**9
 GRPO = {"trainer_type": "grpo", "reward_funcs": ["exact_match"], "num_return_sequences": 4096}
@@ -51,6 +53,41 @@ def test_what_certainly_cannot_fit_is_refused_with_no_compilation(
 def test_rows_count_at_their_own_width(tmp_path, llama, small_machine, monkeypatch):
     monkeypatch.delattr(memory, "estimate")
     memory.check_memory(job(tmp_path, llama, total_batch_size=512, max_length=10**7))
+
+
+def test_samples_may_be_far_shorter_than_their_limit(tmp_path, llama, small_machine, monkeypatch):
+    monkeypatch.delattr(memory, "estimate")
+    memory.check_memory(
+        job(tmp_path, llama, **GRPO | {"num_return_sequences": 64, "max_completion_length": 2**15, "max_length": 2**16})
+    )
+
+
+def test_packed_pairs_count_what_they_share_once(tmp_path, llama, monkeypatch):
+    def check(pack):
+        rows = [{"prompt": "?" * 400, "chosen": "a", "rejected": "b"}] * 256
+        trainer = {"trainer_type": "orpo", "total_batch_size": 256, "max_length": 512}
+        config = tiny.config(tmp_path, llama, rows, trainer=trainer, mixture={"pack_tokens": pack})
+        memory.check_memory(prepare(load_settings(config)))
+
+    monkeypatch.setattr(memory, "_DOUBTFUL", 1)  # Nothing is compiled.
+    monkeypatch.setattr(memory, "_host_memory", lambda: GB // 8)
+    check(True)
+    with pytest.raises(ValueError, match="at least"):  # 512 sequences of over 400 tokens, each with 6 x 128 bytes
+        check(False)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "message"),
+    [
+        ({}, "rows of 96: lower trainer.max_length"),
+        (GRPO | {"max_prompt_length": 40, "max_completion_length": 25}, "rows of 65: lower trainer.max_prompt_length"),
+    ],
+)
+def test_rows_beyond_learned_positions_are_refused_with_no_weights(tmp_path, trainer, message):
+    sizes = {"model_type": "gpt2", "vocab_size": VOCAB_SIZE, "n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 64}
+    (write_tokenizer(tmp_path / "gpt2") / "config.json").write_text(json.dumps(sizes))
+    with pytest.raises(ValueError, match=f"64 positions, too few for {message}"):
+        train(tiny.config(tmp_path, tmp_path / "gpt2", trainer=trainer))
 
 
 def test_a_model_too_large_to_load(tmp_path, llama, small_machine):

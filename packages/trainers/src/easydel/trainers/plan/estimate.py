@@ -150,7 +150,7 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
         flops += forward if guide is None else guide.row_flops(length)[0]
     by_kind = _bytes_by_kind(step, judge, trainer.optimizer == "adamw_8bit")
     uncompiled = trainer.gradient_accumulation_steps - small.trainer.gradient_accumulation_steps
-    stacked = uncompiled * _whole_bytes(list(batch.values())) // (model.mesh.size if model.mesh else 1)
+    stacked = uncompiled * whole_bytes(batch) // (model.mesh.size if model.mesh else 1)
     by_kind["activations and buffers"] = round((by_kind["activations and buffers"] + stacked) * more_rows)
     return Estimate(
         mesh=dict(model.mesh.shape) if model.mesh else {},
@@ -167,13 +167,22 @@ def estimate(settings: Settings, target: Target | None = None, dump: Callable[[s
     )
 
 
+def samples_of(trainer: TrainerSettings, kind: str | None) -> tuple[int, int] | None:
+    """If the step reads samples: how many a prompt has, and the most tokens of one with its prompt."""
+    if isinstance(trainer, SampledSettings):
+        return trainer.samples_per_prompt(), trainer.longest_row()
+    if kind != "prompts":
+        return None
+    prompt, completion = trainer.max_prompt_length, trainer.max_completion_length
+    return trainer.to_dict()[
+        "num_return_sequences"
+    ], prompt + completion if prompt and completion else trainer.max_length
+
+
 def _cut_down(settings: Settings, devices: int) -> Settings:
     """A step that compiles quickly and within 32-bit indices. The figures of a larger one grow in proportion."""
     trainer = settings.trainer
-    length = max(trainer.max_length, (trainer.max_prompt_length or 0) + (trainer.max_completion_length or 0))
-    tokens = length * (trainer.to_dict()["num_return_sequences"] if trainer.method_traits.kind == "prompts" else 1)
-    if isinstance(trainer, SampledSettings):
-        tokens = trainer.longest_row() * trainer.samples_per_prompt()
+    tokens = math.prod(samples_of(trainer, trainer.method_traits.kind) or [trainer.max_length])
     if tokens > _MOST_TOKENS:
         raise ValueError(f"A prompt's samples come to {tokens:,} tokens, and a device takes {_MOST_TOKENS:,} at most.")
     rows = min(trainer.total_batch_size, devices * (_MOST_TOKENS // tokens))
@@ -195,7 +204,7 @@ def _bytes_by_kind(step: Step, judge: EasyDeLBaseModule | None, narrow_gradients
         working = memory.temp_size_in_bytes + memory.output_size_in_bytes - donated
     else:  # The state is split as the weights are.
         given = [leaf for leaf in jax.tree.leaves(step.lowered.args_info) if leaf.donated]
-        donated = weights * _whole_bytes(given) // _whole_bytes(jax.tree.leaves(trained))
+        donated = weights * whole_bytes(given) // whole_bytes(trained)
         working = step.needed_bytes - donated - frozen
     gradients = min(_shard_bytes(trained, None if narrow_gradients else 4), working)
     return {
@@ -232,8 +241,8 @@ def _compilable(settings: Settings) -> Settings:
     return settings.with_value("platform.platform", None).with_value("platform.backend", None)
 
 
-def _whole_bytes(arrays: list[Any]) -> int:
-    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+def whole_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def _shard_bytes(tree: Any, itemsize: int | None = None) -> int:
@@ -246,12 +255,8 @@ def _shard_bytes(tree: Any, itemsize: int | None = None) -> int:
 
 def _longest_batch(kind: str, trainer: TrainerSettings, hf_config: Json) -> dict[str, jax.ShapeDtypeStruct]:
     rows, length = trainer.total_batch_size, trainer.max_length
-    if isinstance(trainer, SampledSettings):
-        kind, rows, length = "tokens", rows * trainer.samples_per_prompt(), trainer.longest_row()
-    elif kind == "prompts":  # The step reads the sampled completions.
-        rows *= trainer.to_dict()["num_return_sequences"]
-        if trainer.max_prompt_length and trainer.max_completion_length:
-            length = trainer.max_prompt_length + trainer.max_completion_length
+    if samples := samples_of(trainer, kind):
+        kind, rows, length = "tokens" if isinstance(trainer, SampledSettings) else kind, rows * samples[0], samples[1]
     elif kind == "retrieval":
         return _retrieval_batch(trainer, min(length, hf_config.get("max_position_embeddings") or length))
     elif kind == "labelled":

@@ -5,18 +5,24 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import psutil
 from flax import nnx
 
+from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.elarge_model import Settings
-from easydel.infra.elarge_model.methods.distillation import SampledSettings
+from easydel.infra.elarge_model.methods.sampling import SamplingSettings
 from easydel.infra.factory.hub import Json
+from easydel.modules.decoder.tasks import DecoderModule
+from easydel.trainers.data.batching.sharing import count_distinct
 from easydel.trainers.job import Job
 from easydel.trainers.methods import Method
-from easydel.trainers.plan.estimate import estimate, reads_media
+from easydel.trainers.methods.pairs import packing_of
+from easydel.trainers.methods.scoring import flat_rows
+from easydel.trainers.plan.estimate import estimate, reads_media, samples_of, whole_bytes
 from easydel.trainers.plan.sizes import size_text
 from easydel.trainers.step.models import load_trained_model, trained_filter
 
@@ -25,6 +31,7 @@ _WIDTHS = ("hidden_size", "n_embd", "d_model", "dim")
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
 _NARROWEST_ROW = 64
 _SAMPLED_ROWS = 2**16
+_READ_ROWS = 32
 _DOUBTFUL = 1 / 32  # Past this share of the memory, a lower bound on the activations proves nothing.
 _SURE = 0.7  # A compiler's figure may be too high, but not by more than this allows for.
 # Orbax reports a full disk as RESOURCE_EXHAUSTED too.
@@ -32,8 +39,17 @@ _EXHAUSTED = re.compile(r"(?s)RESOURCE_EXHAUSTED.*(?i:memory|allocat)|INTERNAL.*
 _ASKED = re.compile(r"(?i)allocat\w* (?:of )?([\d.]+) ?([KMGTP]?)(?:iB|B|bytes)")
 
 
+class _Row(NamedTuple):
+    """What one of `total_batch_size` becomes in the step."""
+
+    sequences: int
+    width: int
+    size: int  # in bytes
+    computed: float = 1.0  # the share of its positions that packing leaves
+
+
 def check_memory(job: Job[Method]) -> None:
-    """Refuses a step that certainly can't fit, before any weights are read.
+    """Refuses a step that certainly can't fit the memory or the model's positions, before any weights are read.
 
     It goes by a lower bound. Only on CPUs, where too large a step may get the process killed, and only if that bound
     leaves a doubt, does it compile the step to be sure.
@@ -46,19 +62,20 @@ def check_memory(job: Job[Method]) -> None:
     own = (local.memory_stats() or {}).get("bytes_limit", math.inf) * len(devices)
     memory = host if local.platform == "cpu" else own
 
-    sequences, width, row_bytes = _row(job)
+    row = _row(job, model)
+    _check_positions(settings, model, row.width)
     rows, (hidden, layers) = trainer.total_batch_size, _sizes(job.hf_config)
-    layer = sequences * width * hidden * model.runtime.dtype.itemsize
+    layer = round(row.sequences * row.width * row.computed) * hidden * model.runtime.dtype.itemsize
     values = settings.base_config.values
     # Every layer keeps its input. With no recomputation it keeps its queries and a part of its MLP too.
     kept = 1 if values.offload_activations else layers * (1 if values.gradient_checkpointing else 3)
-    weights = _bytes(nnx.state(model, nnx.Param))
+    weights = whole_bytes(nnx.state(model, nnx.Param))
     if trainer.optimizer == "adamw" and not settings.model.adapter:
-        weights += 2 * _bytes(nnx.state(model, trained_filter(model, job.data.text_only)))
+        weights += 2 * whole_bytes(nnx.state(model, trained_filter(model, job.data.text_only)))
 
     needs = [
         (weights + rows * layer * kept, memory, "total_batch_size"),
-        (rows * row_bytes * trainer.gradient_accumulation_steps, host, "total_batch_size"),
+        (rows * row.size * trainer.gradient_accumulation_steps, host, "total_batch_size"),
         (weights + (trainer.eval_batch_size or 0) * layer * 3 if job.data.eval else 0, memory, "eval_batch_size"),
     ]
     for needed, available, key in needs:
@@ -68,7 +85,9 @@ def check_memory(job: Job[Method]) -> None:
     is_ours = type(job.method).__module__.startswith("easydel.trainers.")
     can_plan = is_ours and job.method.kind != "seq2seq" and not reads_media(job.hf_config)
     if local.platform == "cpu" and can_plan and rows * layer * kept > _DOUBTFUL * memory:
-        needed = estimate(_with_width(settings, width)).bytes_per_device * len(devices)
+        planned = estimate(_with_width(settings, row.width))  # Its rows are not packed.
+        spared = round((1 - row.computed) * planned.bytes_by_kind["activations and buffers"])
+        needed = (planned.bytes_per_device - spared) * len(devices)
         if _SURE * needed > memory:
             raise ValueError(_message(settings, f"about {size_text(needed)}", memory, "total_batch_size"))
 
@@ -99,25 +118,32 @@ def _cure(settings: Settings, key: str, memory: str) -> str:
     )
 
 
-def _row(job: Job[Method]) -> tuple[int, int, int]:
-    """For one row of the first batch: the sequences that the model is given, their width, and the row's bytes."""
-    trainer, split = job.resolved.trainer, job.data.train
-    if job.resolved.mixture.streaming:  # It can't be read ahead cheaply.
-        ids, size = np.empty((1, min(trainer.max_length, _NARROWEST_ROW))), 0
-    else:
+def _row(job: Job[Method], model: EasyDeLBaseModule) -> _Row:
+    """By the start of the first batch."""
+    settings, trainer, packing = job.resolved, job.resolved.trainer, packing_of(job.resolved, job.method, model)
+    sides = 2 if job.method.kind == "pairs" else 1  # KTO's second side has no backward pass.
+    width, size, computed = min(trainer.max_length, _NARROWEST_ROW), 0, 1.0
+    if not settings.mixture.streaming:  # A stream can't be read ahead cheaply.
         rows = min(trainer.total_batch_size, _SAMPLED_ROWS)
-        batch = split.batches(0, rows, trainer.gradient_accumulation_steps, (0, rows))[0]
-        ids = batch.get("input_ids", np.empty((1, 1)))
-        size = sum(getattr(array, "nbytes", 0) for array in batch.values())
-    if isinstance(trainer, SampledSettings):  # Samples may be short.
-        return trainer.samples_per_prompt(), ids.shape[-1], size
-    if trainer.method_traits.kind == "prompts":
-        completion = trainer.max_completion_length or trainer.max_length - (
-            trainer.max_prompt_length or trainer.max_length // 2
-        )
-        return trainer.to_dict()["num_return_sequences"], ids.shape[-1] + completion, size
-    # KTO's second side has no backward pass.
-    return 2 if job.method.kind == "pairs" else 1, ids.shape[-1], size or 4 * ids.size
+        read = math.gcd(rows, _READ_ROWS) if packing else 1
+        batch = job.data.train.batches(0, rows, trainer.gradient_accumulation_steps, (0, rows // read))[0]
+        width = batch.get("input_ids", np.empty(1)).shape[-1]
+        size = sum(getattr(array, "nbytes", 0) for array in batch.values()) // read
+        if packing:
+            ids, segments = flat_rows(batch).values()
+            computed = count_distinct(np.asarray(ids), np.asarray(segments), 1).item() / ids.size
+    if samples := samples_of(trainer, trainer.method_traits.kind):  # They may be short, whatever their limit.
+        return _Row(samples[0], min(samples[1], _NARROWEST_ROW), size)
+    return _Row(sides, width, size or 4 * width, computed)
+
+
+def _check_positions(settings: Settings, model: EasyDeLBaseModule, width: int) -> None:
+    """For a decoder with learned positions. Other models' rows are cut to theirs."""
+    trainer, keys = settings.trainer, "trainer.max_length"
+    if isinstance(trainer, SamplingSettings) and (width := trainer.longest_row()) != trainer.max_length:
+        keys = "trainer.max_prompt_length or trainer.max_completion_length"
+    if isinstance(model, DecoderModule) and model.max_positions and width > model.max_positions:
+        raise ValueError(f"The model has {model.max_positions} positions, too few for rows of {width}: lower {keys}.")
 
 
 def _with_width(settings: Settings, width: int) -> Settings:
@@ -134,10 +160,6 @@ def _sizes(hf_config: Json) -> tuple[int, int]:
         return next((sizes[name] for name in names if isinstance(sizes.get(name), int)), 1)
 
     return first(_WIDTHS), first(_DEPTHS)
-
-
-def _bytes(state: nnx.State) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
 
 def _host_memory() -> int:
