@@ -1,14 +1,12 @@
 """Models with images, from a config to an export that the engine runs."""
 
 import json
-import signal
 
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from easydel.core.hypergraph.tracking.trackers import MetricsFile
 from easydel.inference import SamplingParams, eSurge
 from easydel.modules import load_model
 from easydel.modules.vision_language import VisionLanguageModel
@@ -65,15 +63,8 @@ def test_text_leaves_the_towers_as_they_were_through_a_resume(lora, tmp_path, mo
     rows = [*tiny.chats(6), {"text": "Plain text."}]
     config = tiny.config(tmp_path, model, rows, trainer={"weight_decay": 0.5, "max_training_steps": 4, "lora": lora})
 
-    def log(self, line, log=MetricsFile.log):
-        log(self, line)
-        if line["step"] == 1:
-            signal.raise_signal(signal.SIGTERM)
-
     monkeypatch.setattr(VisionLanguageModel, "with_features", lambda *args: pytest.fail("the tower ran"))
-    with monkeypatch.context() as patch:
-        patch.setattr(MetricsFile, "log", log)
-        assert train(config).step < 4
+    tiny.stopped(config, 1)
     run = train(config).folder
     before = load_file(model / "model.safetensors")
     untouched = {name: tensor for name, tensor in before.items() if "language_model" not in name}

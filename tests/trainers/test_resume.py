@@ -1,10 +1,7 @@
 """Every method, stopped by a signal and started again, ends with the bits of an unbroken run."""
 
-import signal
-
 import pytest
 
-from easydel.core.hypergraph.tracking.trackers import MetricsFile
 from easydel.infra.elarge_model.schema.registry import built_in_methods
 from easydel.trainers import train
 from tests.trainers import tiny
@@ -34,13 +31,13 @@ METHODS = {
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("method", built_in_methods())
-def test_a_method_resumes_exactly(tmp_path, llama, method, monkeypatch):
-    def run(name):
+def test_a_method_resumes_exactly(tmp_path, llama, method):
+    def config(name):
         rows, trainer = METHODS[method]
         trainer = trainer | {"trainer_type": method, "scheduler": "cosine"}
         taught = "teacher_model" in built_in_methods()[method].method_traits.uses
         teacher = {"teacher_model": {"name_or_path": str(llama)}} if taught else {}
-        return train(tiny.config(tmp_path / name, llama, rows, trainer=trainer, **teacher))
+        return tiny.config(tmp_path / name, llama, rows, trainer=trainer, **teacher)
 
     def outcome(folder):
         lines = [line | {"tokens_per_second": None} for line in tiny.metrics(folder)]
@@ -49,13 +46,6 @@ def test_a_method_resumes_exactly(tmp_path, llama, method, monkeypatch):
             for path in [*folder.glob("*/*.safetensors"), *folder.glob("completions.jsonl")]
         }
 
-    def log(self, line, log=MetricsFile.log):
-        log(self, line)
-        if line["step"] == 2:
-            signal.raise_signal(signal.SIGTERM)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(MetricsFile, "log", log)
-        assert run("broken").step == 3
-    lines, weights = outcome(run("whole").folder)
-    assert len(lines) == 6 and weights and outcome(run("broken").folder) == (lines, weights)
+    tiny.stopped(config("broken"), 2)
+    lines, weights = outcome(train(config("whole")).folder)
+    assert len(lines) == 6 and weights and outcome(train(config("broken")).folder) == (lines, weights)

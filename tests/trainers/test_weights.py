@@ -1,7 +1,6 @@
 """What a run trains: frozen weights, new tokens, and NEFTune's noise."""
 
 import json
-import signal
 
 import jax
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
-from easydel.core.hypergraph.tracking.trackers import MetricsFile
 from easydel.infra.base_module.dropout import drawing_from
 from easydel.infra.base_module.frozen import freeze, stop_frozen_gradients
 from easydel.infra.base_module.hf.table import entries
@@ -95,18 +93,6 @@ def test_one_frozen_expert_alone_loses_its_gradient():
     assert still == ["model.layers.1.block_sparse_moe.experts.2.w2.weight"]
 
 
-def stopped_and_resumed(config, monkeypatch):
-    def log(self, line, log=MetricsFile.log):
-        log(self, line)
-        if line["step"] == 2:
-            signal.raise_signal(signal.SIGTERM)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(MetricsFile, "log", log)
-        assert train(config).step == 3
-    return train(config).folder
-
-
 @pytest.mark.parametrize(
     ("trainer", "loader"),
     [
@@ -116,11 +102,12 @@ def stopped_and_resumed(config, monkeypatch):
         pytest.param({"lora": {"rank": 2, "modules_to_save": ["norm", "lm_head"]}}, {}, marks=pytest.mark.slow),
     ],
 )
-def test_frozen_values_stay_and_a_noisy_run_resumes_exactly(trainer, loader, llama, tmp_path, monkeypatch):
+def test_frozen_values_stay_and_a_noisy_run_resumes_exactly(trainer, loader, llama, tmp_path):
     frozen = ("model.layers.0.", "model.norm", "model.embed_tokens")
     trainer = trainer | {"frozen_parameters": list(frozen), "weight_decay": 0.5, "neftune_noise_alpha": 5}
     whole, broken = (tiny.config(tmp_path / name, llama, trainer=trainer, loader=loader) for name in "ab")
-    whole, broken = train(whole).folder, stopped_and_resumed(broken, monkeypatch)
+    tiny.stopped(broken, 2)
+    whole, broken = train(whole).folder, train(broken).folder
     assert tiny.losses(whole) == tiny.losses(broken)
     folders = llama, whole / "export", export(broken, tmp_path / "again")
     before, after, again = (load_file(folder / "model.safetensors") for folder in folders)

@@ -1,7 +1,9 @@
 """A tiny Llama with a byte-level tokenizer, and configs that train it."""
 
 import json
+import signal
 from pathlib import Path
+from unittest import mock
 
 from easydel.infra.elarge_model import deep_merge
 from tests.trainers.data.tokenizers import BOS, EOS, PAD, VOCAB_SIZE, write_tokenizer
@@ -65,6 +67,20 @@ def config(folder, model, /, rows=None, **sections):
         },
     }
     return deep_merge(base, sections)
+
+
+def stopped(config, step):
+    """Trains until SIGTERM comes as `step` is logged, when the next step is running already."""
+    from easydel.core.hypergraph.tracking.trackers import MetricsFile
+    from easydel.trainers import train
+
+    def log(self, line, log=MetricsFile.log):
+        log(self, line)
+        if line["step"] == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    with mock.patch.object(MetricsFile, "log", log):
+        assert train(config).step == step + 1
 
 
 def metrics(run, key="loss"):
