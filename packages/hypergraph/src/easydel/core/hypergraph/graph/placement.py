@@ -20,6 +20,10 @@ def is_host_list(value: Any) -> bool:
     return isinstance(value, list) and not (value and all(map(is_array, value)))
 
 
+def _needs_no_cast(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.char in "fi?"
+
+
 def copy_of(array: jax.Array) -> jax.Array:
     """The same value and sharding in new buffers, with nothing to compile."""
     shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
@@ -73,11 +77,11 @@ class Placement:
 
     def batch(self, batch: Any, whole: bool) -> Any:
         """A host node's output as the step takes it, with None in place of what stays on the host."""
+        if self.mesh is None and type(batch) is dict and all(map(_needs_no_cast, batch.values())):
+            return dict(batch)  # The usual case, which every step pays for.
         return jax.tree.map(functools.partial(self._batch_leaf, whole=whole), batch, is_leaf=is_host_list)
 
     def _batch_leaf(self, leaf: Any, whole: bool) -> Any:
-        if self.mesh is None and type(leaf) is np.ndarray and leaf.dtype.char in "fi?":
-            return leaf  # The usual case, which every step pays for.
         if isinstance(leaf, bool | int | float):
             leaf = np.asarray(leaf)
         if not is_array(leaf):

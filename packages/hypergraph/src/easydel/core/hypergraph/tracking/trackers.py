@@ -4,15 +4,19 @@ import contextlib
 import json
 import math
 import os
+import socket
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from . import events
+
 Line = Mapping[str, float]  # `step`, and the figures of a training step or of an evaluation.
 
-_SECONDS_BETWEEN_FLUSHES = 5.0
+_SECONDS_BETWEEN_SENDS = 5.0
+_LINES_IN_A_SEND = 32  # Much cheaper than one at a time, and still few enough to hide behind the running step.
 
 
 @runtime_checkable
@@ -66,40 +70,32 @@ class TensorBoard(Tracker):
 
     def __init__(self, out_dir: Path) -> None:
         self._folder = out_dir / "tensorboard"
-        self._events: Any = None
+        self._path: Path | None = None
 
     def start(self, history: Sequence[Line]) -> None:
         self._unsent = [(time.time(), line) for line in history]
-        self._flush_at = time.monotonic() + _SECONDS_BETWEEN_FLUSHES  # Also puts off a slow import.
+        self._send_at = time.monotonic() + _SECONDS_BETWEEN_SENDS
 
     def log(self, line: Line) -> None:
         self._unsent.append((time.time(), line))
-        if time.monotonic() >= self._flush_at:
-            self._send()
-            self._events.flush()
-            self._flush_at = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
-        elif self._events:  # One line at a time hides behind the running step; a backlog would stall it.
+        if len(self._unsent) >= _LINES_IN_A_SEND or time.monotonic() >= self._send_at:
             self._send()
 
     def finish(self) -> None:
-        if self._unsent or self._events:
+        if self._unsent:
             self._send()
-            self._events.close()
 
     def _send(self) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.proto.summary_pb2 import Summary
-
-        if self._events is None:
+        records = [events.scalars_record(moment, line) for moment, line in self._unsent]
+        self._unsent, self._send_at = [], time.monotonic() + _SECONDS_BETWEEN_SENDS
+        if self._path is None:
             self._folder.mkdir(exist_ok=True)
             for old in self._folder.glob("events.out.tfevents.*.hypergraph"):
                 old.unlink()
-            self._events = EventsWriter(str(self._folder / "events"), ".hypergraph")
-        for moment, line in self._unsent:
-            values = [Summary.Value(tag=k, simple_value=v) for k, v in line.items() if k != "step" and math.isfinite(v)]
-            self._events.write_event(Event(wall_time=moment, step=line["step"], summary=Summary(value=values)))
-        self._unsent = []
+            self._path = self._folder / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.hypergraph"
+            records.insert(0, events.first_record(time.time()))
+        with open(self._path, "ab") as file:
+            file.write(b"".join(records))
 
 
 class LossPlot(Tracker):
