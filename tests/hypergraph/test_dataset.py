@@ -40,6 +40,7 @@ def grain_rows():
     [
         lambda: rows(7),
         lambda: {"id": np.arange(7)},
+        lambda: {"id": np.arange(7).repeat(2)[::2]},
         grain_rows,
         lambda: grain_rows().to_iter_dataset(grain.ReadOptions(0, 0)),
         lambda: lambda epoch: iter(rows(7)),

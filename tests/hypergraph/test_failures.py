@@ -13,8 +13,20 @@ from flax import nnx
 
 from easydel.core.hypergraph import Node, Repeat, Task, Tracker, find_checkpoint
 from easydel.core.hypergraph.checkpoint import keeper
-from tests.hypergraph.test_resume import Crash, Tally, at, crash
-from tests.hypergraph.toys import Linear, descend, host_graph, metrics, regression, rows, saved_steps, weight
+from tests.hypergraph.toys import (
+    Crash,
+    Linear,
+    Tally,
+    at,
+    crash,
+    descend,
+    host_graph,
+    metrics,
+    regression,
+    rows,
+    saved_steps,
+    weight,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 

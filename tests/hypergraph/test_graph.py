@@ -65,6 +65,8 @@ def test_look_up_and_removal(graph):
         (lambda g: g.select_nodes("*/none"), "selects no node"),
         (lambda g: g.select_egraph("*"), "'train/data' and 'val/data' share a name"),
         (lambda g: g.run(Task(epochs=1, tags="a")), "no DatasetNode"),
+        (lambda g: Task(False, steps=1), "train= and steps= by name"),
+        (lambda g: Task(steps=1, every=(2, [print])), "list of pairs"),
         (lambda g: g.run(["train"]), "task list"),
         (lambda g: g.run([], seed=-1), "seed"),
         (lambda g: g.run([], save_steps=2), "out_dir"),
@@ -157,6 +159,6 @@ def test_importing_starts_no_device_and_loads_no_slow_library():
     check = (
         "import sys, easydel.core.hypergraph, jax._src.xla_bridge as bridge;"
         "print(bridge.backends_are_initialized(), "
-        "{'orbax', 'matplotlib', 'tensorboardX', 'grain', 'wandb', 'tqdm', 'torch'} & set(sys.modules))"
+        "{'orbax', 'matplotlib', 'grain', 'wandb', 'tqdm', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "False set()"

@@ -1,6 +1,5 @@
 """Intervals within an epoch, the time limit, and what a run says while it keeps its user waiting."""
 
-import io
 import os
 import signal
 import socket
@@ -10,7 +9,7 @@ import threading
 import pytest
 
 from easydel.core.hypergraph import Node, PerEpoch, Task
-from tests.hypergraph.toys import host_graph, regression, rows, saved_steps
+from tests.hypergraph.toys import Terminal, host_graph, regression, rows, saved_steps
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -41,6 +40,13 @@ def test_saves_and_a_failed_hook_keep_their_places_across_a_resume(tmp_path):
         run()
     run()
     assert (called, saved_steps(tmp_path)) == ([3, 3, 5], [3, 5, 7])
+
+
+@pytest.mark.parametrize(("every", "saves"), [([(PerEpoch(), [])], None), ([], 1)])
+def test_a_stream_has_no_epoch_to_divide_and_says_so(every, saves, tmp_path, caplog):
+    for source, warnings in (rows(), 0), (lambda epoch: iter(rows()), 1):
+        host_graph(source)[0].run(Task(steps=2, every=every), out_dir=tmp_path / str(warnings), saves_per_epoch=saves)
+        assert caplog.text.count("no data of known length") == warnings
 
 
 def test_each_start_makes_a_step_and_the_last_is_not_called_late(tmp_path):
@@ -79,10 +85,6 @@ def test_ctrl_c_is_acknowledged_before_its_handler_can_run(monkeypatch):
 
 
 def test_compiling_the_epoch_and_the_rate_are_shown(capsys, monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
     graph = regression(rows(6), learning_rate=0.1)
     graph.verbose = True
     graph.run(Task(name="fit", steps=3))

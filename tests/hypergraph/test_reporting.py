@@ -1,13 +1,14 @@
 import importlib.util
-import io
 import sys
+import time
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from easydel.core.hypergraph import MetricNode, Task, Tracker
-from tests.hypergraph.toys import descend, host_graph, metrics, regression, rows
+from easydel.core.hypergraph.tracking.trackers import TensorBoard
+from tests.hypergraph.toys import Terminal, descend, host_graph, metrics, regression, rows
 
 
 def counting_graph():
@@ -26,6 +27,19 @@ def test_the_run_folder_shows_each_step_once_after_a_rewind(tmp_path):
     assert [event.step for event in events] == [line["step"] for line in metrics(tmp_path)] == [1, 2, 3, 4]
     np.testing.assert_allclose([event.value for event in events], descend([rows()[:4], rows()[4:]] * 2)[1], rtol=1e-5)
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_tensorboard_reads_long_names_and_late_steps_and_gets_no_value_beyond_float32(tmp_path):
+    name, steps = "é" * 100, [0, 127, 128, *range(2**40, 2**40 + 40)]
+    (board := TensorBoard(tmp_path)).start([])
+    for index, step in enumerate(steps):
+        board.log({"step": step, name: -index / 4, "nan": np.nan, "infinite": -np.inf, "huge": 1e39})
+    reader = EventAccumulator(str(tmp_path / "tensorboard"))
+    assert len(reader.Reload().Scalars(name)) == 32  # A kill would leave these.
+    board.finish()
+    assert reader.Reload().Tags()["scalars"] == [name] and reader.file_version == 2
+    assert [(event.step, event.value) for event in reader.Scalars(name)] == [(s, -i / 4) for i, s in enumerate(steps)]
+    assert abs(reader.Scalars(name)[0].wall_time - time.time()) < 600
 
 
 class Recorder(Tracker):
@@ -66,10 +80,6 @@ def test_log_steps_and_plain_lines(tmp_path, capsys, no_plot):
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
     monkeypatch.setattr(sys, "stderr", Terminal())
     counting_graph().run(Task(epochs=2))
     assert "100%" in sys.stderr.getvalue() and "8/8" in sys.stderr.getvalue()

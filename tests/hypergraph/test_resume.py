@@ -17,42 +17,22 @@ from easydel.core.hypergraph import (
     global_shared_events,
     lock_run_folder,
 )
-from tests.hypergraph.toys import Linear, Noisy, host_graph, metrics, regression, rows, saved_steps, state_bytes
+from tests.hypergraph.toys import (
+    Crash,
+    Linear,
+    Noisy,
+    Tally,
+    at,
+    crash,
+    host_graph,
+    metrics,
+    regression,
+    rows,
+    saved_steps,
+    state_bytes,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plot")
-
-
-class Crash(Exception): ...
-
-
-class Tally(Node):
-    """Counts steps within a task, and within an epoch."""
-
-    in_task = in_epoch = 0
-
-    def prepare(self):
-        self.in_task = 0
-
-    def epoch_start(self):
-        self.in_epoch = 0
-
-    def forward_impl(self, x):
-        self.in_task, self.in_epoch = self.in_task + 1, self.in_epoch + 1
-        return 100 * self.in_task + self.in_epoch
-
-    def state_dict(self):
-        return {"counts": (self.in_task, self.in_epoch)}
-
-    def load_state_dict(self, state):
-        self.in_task, self.in_epoch = state["counts"]
-
-
-def at(step, action, train=True):
-    return Node(lambda n, x: n.training == train and n.step == step and action())
-
-
-def crash():
-    raise Crash
 
 
 def test_a_broken_run_ends_bit_for_bit_like_an_unbroken_one(tmp_path):

@@ -1,5 +1,6 @@
 """Small graphs that the tests share, and a NumPy reference for the linear one."""
 
+import io
 import json
 
 import jax
@@ -110,3 +111,41 @@ class Holder(Node):
 
     def load_state_dict(self, state):
         self.state = state
+
+
+class Crash(Exception): ...
+
+
+class Tally(Node):
+    """Counts steps within a task, and within an epoch."""
+
+    in_task = in_epoch = 0
+
+    def prepare(self):
+        self.in_task = 0
+
+    def epoch_start(self):
+        self.in_epoch = 0
+
+    def forward_impl(self, x):
+        self.in_task, self.in_epoch = self.in_task + 1, self.in_epoch + 1
+        return 100 * self.in_task + self.in_epoch
+
+    def state_dict(self):
+        return {"counts": (self.in_task, self.in_epoch)}
+
+    def load_state_dict(self, state):
+        self.in_task, self.in_epoch = state["counts"]
+
+
+def at(step, action, train=True):
+    return Node(lambda n, x: n.training == train and n.step == step and action())
+
+
+def crash():
+    raise Crash
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True

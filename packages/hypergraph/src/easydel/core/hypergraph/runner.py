@@ -152,6 +152,8 @@ class Runner:
                         bound.step.before_compile = functools.partial(self._before_compile, task, progress)
                     self._size, self._since = 0.0, time.perf_counter()
                 self._run_step(bound, progress, nested)
+                if task.steps_done == 1 and task.place is None and self.leads and self._paces_by_epoch(task, nested):
+                    logger.warning("%s has no data of known length, so nothing is done per epoch", task)
                 if task.train and self.options.after_step:
                     self._read()
                 if due := task.due_hooks():
@@ -168,6 +170,10 @@ class Runner:
         if self.options.before_compile:
             self.options.before_compile(task, lowered)
         progress.compiling(again)
+
+    def _paces_by_epoch(self, task: Task, nested: bool) -> bool:
+        saves = task.train and not nested and self.options.saves_per_epoch
+        return bool(saves) or any(isinstance(interval, PerEpoch) for interval, _ in task.every)
 
     def _save_is_due(self, task: Task) -> bool:
         every, times = self.options.save_steps, self.options.saves_per_epoch

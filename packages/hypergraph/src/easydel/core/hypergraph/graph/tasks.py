@@ -100,6 +100,11 @@ class Task(_Runnable):
         steps, epochs = _either(steps=steps, total_steps=total_steps), _either(epochs=epochs, total_epochs=total_epochs)
         if steps is None and epochs is None:
             raise ValueError("a Task needs steps= or epochs=")
+        if isinstance(node, int):
+            raise ValueError(f"a Task's first argument is a node, not {node!r}; give train= and steps= by name")
+        every = list(every)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in every):
+            raise ValueError(f"every must be a list of pairs, such as [(100, [validate])], not {every!r}")
         self.total_steps = None if steps is None else whole_number("steps", steps, minimum=0)
         self.total_epochs = None if epochs is None else whole_number("epochs", epochs, minimum=0)
         self.node, self.name, self.train, self.tags = node, name, bool(train), parse_tags(tags)
