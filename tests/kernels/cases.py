@@ -5,7 +5,12 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from easydel.kernels import linear_cross_entropy
 from tests.kernels.compare import Case
+
+
+def total(*arrays, **options):
+    return linear_cross_entropy(*arrays, **options)[0]
 
 
 def segments(*rows):

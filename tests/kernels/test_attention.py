@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from easydel.kernels import attention
-from easydel.kernels._attention.problem import UNLIMITED, Mask, live_span
+from easydel.kernels._arrays import UNLIMITED
+from easydel.kernels._attention.problem import Mask, live_span
 from tests.kernels import oracle
 from tests.kernels.cases import ATTENTION, MORE_ATTENTION, PACKED, attention_case, segments
 from tests.kernels.compare import assert_as_good_as_plain, assert_exact, on, over, temporary_bytes

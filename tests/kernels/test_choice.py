@@ -19,8 +19,9 @@ from jax.sharding import Mesh
 from easydel import kernels
 from easydel.kernels import __main__ as doctor
 from easydel.kernels import _choice, _trial
+from easydel.kernels._arrays import UNLIMITED
 from easydel.kernels._attention import pallas
-from easydel.kernels._attention.problem import UNLIMITED, Options
+from easydel.kernels._attention.problem import Options
 from easydel.kernels._attention.trial import AttentionTrial
 from easydel.kernels._grouped_matmul import megablox, tiled
 from easydel.kernels._grouped_matmul.trial import GroupedTrial

@@ -10,14 +10,10 @@ import pytest
 from easydel.kernels import linear_cross_entropy, token_logprobs
 from easydel.kernels._loss import reference, tiled
 from tests.kernels import oracle
-from tests.kernels.cases import LOSS, MORE_LOSS, loss_case
+from tests.kernels.cases import LOSS, MORE_LOSS, loss_case, total
 from tests.kernels.compare import assert_as_good_as_plain, assert_exact, on, over, temporary_bytes
 
 everywhere = on("jax", "pallas", "triton")
-
-
-def total(*arrays, **options):
-    return linear_cross_entropy(*arrays, **options)[0]
 
 
 def plain_total(hidden, weight, labels, softcap=None, chunk_size=None):

@@ -16,10 +16,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from easydel.infra.etils.axes import axis_rules
-from easydel.kernels import attention, compiling_for, grouped_matmul, linear_cross_entropy, token_logprobs
+from easydel.kernels import attention, compiling_for, grouped_matmul, token_logprobs
 from easydel.kernels._attention import blockwise
 from tests.kernels import oracle, stand_ins
-from tests.kernels.cases import PACKED, attention_case, grouped_case, loss_case
+from tests.kernels.cases import PACKED, attention_case, grouped_case, loss_case, total
 from tests.kernels.compare import assert_exact
 from tests.kernels.conftest import HAS_TRITON
 from tests.kernels.paged import Call, assert_matches
@@ -30,10 +30,6 @@ PALLAS = {"platform": "pallas", "interpret": True}
 def mesh(**sizes):
     devices = np.array(jax.devices()[: np.prod([*sizes.values()])])
     return jax.set_mesh(Mesh(devices.reshape(*sizes.values()), tuple(sizes)))
-
-
-def total(*arrays, **options):
-    return linear_cross_entropy(*arrays, **options)[0]
 
 
 def attention_over_a_split_sequence(**back_end):

@@ -38,6 +38,14 @@ def test_lowers_for_tpu(function, case, dtype, kernels):
     assert case.lower(partial(function, platform="pallas"), dtype, "tpu").count("@tpu_custom_call") == kernels
 
 
+def test_bfloat16_products_do_not_inherit_a_raised_precision():
+    hidden, weight = (jax.ShapeDtypeStruct((size, 8), "bfloat16") for size in (4, 9))
+    loss = partial(token_logprobs, labels=np.arange(4), platform="pallas")
+    with jax.default_matmul_precision("highest"):
+        program = str(jax.make_jaxpr(loss)(hidden, weight))
+    assert "dot_general" in program and "HIGHEST" not in program
+
+
 @pytest.mark.parametrize(
     "name", ["decoding", *(pytest.param(name, marks=pytest.mark.heavy) for name in list(SERVED)[1:])]
 )

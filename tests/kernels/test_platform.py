@@ -76,13 +76,13 @@ def test_a_missing_extra_is_named(monkeypatch):
         check_platform("triton")
 
 
-def test_a_triton_that_cannot_be_imported_is_left_out(tmp_path, monkeypatch, choices):
+def test_a_triton_that_cannot_be_imported_is_left_out(tmp_path, monkeypatch, caplog, choices):
     (tmp_path / "jax_triton.py").write_text("from jax import gone")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "jax_triton", raising=False)
     with compiling_for(stand_ins.H100):
         jax.eval_shape(attention, *[jax.ShapeDtypeStruct((1, 520, 1, 8), "float32")] * 3)
-    assert "jax-triton can't be imported" in choices()[0] and choices()[1:] == ["attention: blockwise kernel on gpu"]
+    assert "jax-triton can't be imported" in caplog.text and choices() == ["attention: blockwise kernel on gpu"]
 
 
 DEVICES = {"cpu": Device("cpu"), "gpu": stand_ins.H100, "tpu": stand_ins.TPU}

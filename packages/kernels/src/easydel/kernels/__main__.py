@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from easydel.infra.etils.terminal import say
 
 from . import _trial
+from ._arrays import UNLIMITED
 from ._attention import back_ends as attention
-from ._attention.problem import UNLIMITED, Options
+from ._attention.problem import Options
 from ._attention.trial import AttentionTrial
 from ._device import Device, current_device
 from ._grouped_matmul import back_ends as grouped

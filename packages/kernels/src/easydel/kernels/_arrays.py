@@ -12,6 +12,8 @@ from ._device import current_device
 
 Index = Int[Array, ""]
 
+UNLIMITED = 2**30  # A window beyond any length, to which an index can still be added in 32 bits.
+
 _LOW_PRECISIONS = (None, "default", "fastest", "bfloat16", Precision.DEFAULT)
 _TF32_PRECISIONS = ("high", "tensorfloat32", "bfloat16_3x", Precision.HIGH)
 
@@ -38,6 +40,11 @@ def needs_every_bit(dtype: DTypeLike, precision: PrecisionLike) -> bool:
     return needs_full_precision(dtype, precision) and precision not in _TF32_PRECISIONS
 
 
+def pallas_precision(dtype: DTypeLike, precision: PrecisionLike) -> str | None:
+    """For a product inside a TPU kernel. Narrow operands must not inherit `jax.default_matmul_precision`."""
+    return "highest" if needs_full_precision(dtype, precision) else None if dtype == jnp.float32 else "default"
+
+
 def cap(logits: Float[Array, "*shape"], softcap: float | None) -> Array:
     return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
@@ -50,6 +57,18 @@ def cap_gradient(gradient: Float[Array, "*shape"], capped: Float[Array, "*shape"
 def check_softcap(softcap: float | None) -> None:
     if softcap is not None and not softcap > 0:
         raise ValueError(f"softcap must be positive or None, not {softcap}.")
+
+
+def check_window(window: int) -> None:
+    if window < 1:
+        raise ValueError(f"window counts the query's own token, so it must be at least 1 or None, not {window}.")
+
+
+def check_queries(q: Float[Array, "_ _ heads _"], sinks: Float[Array, "heads"] | None) -> None:
+    if not jnp.issubdtype(q.dtype, jnp.floating):
+        raise ValueError(f"q must be floating-point, not {q.dtype}.")
+    if sinks is not None and sinks.shape != (q.shape[2],):
+        raise ValueError(f"sinks must hold one value for each of the {q.shape[2]} heads, but is {sinks.shape}.")
 
 
 def known_values(x: Shaped[Array, "..."]) -> np.ndarray | None:

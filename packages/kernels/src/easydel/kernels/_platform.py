@@ -1,13 +1,13 @@
 """The settings that name kernels, and why a requested one can't run."""
 
-import functools
 import importlib.metadata
 import importlib.util
-import logging
 import re
 from collections.abc import Mapping, Sequence
 
 import jax
+
+from easydel.infra.etils.notices import warn_once
 
 from ._device import current_device
 
@@ -91,14 +91,9 @@ def has_triton() -> bool:
     try:
         importlib.import_module("jax_triton")
     except Exception as error:  # It imports private parts of JAX and of Triton.
-        _warn_once(f"The Triton kernels are left out, since jax-triton can't be imported: {error!r}")
+        warn_once(f"The Triton kernels are left out, since jax-triton can't be imported: {error!r}")
         return False
     return jax.__version_info__ < (0, 12) or _release(importlib.metadata.version("jax-triton")) > (0, 4, 1)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("easydel.kernels").warning(message)
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -14,24 +14,11 @@ from jaxtyping import Float, Int
 from easydel.infra.etils.axes import DEFAULT_RULES, Rules
 
 from .. import _choice, _mesh
-from .._arrays import Index, check_softcap, pad_to, wide
+from .._arrays import UNLIMITED, Index, check_queries, check_softcap, check_window, pad_to, wide
 from .._device import current_device
 from .._platform import resolve_mechanism
 from . import back_ends, ring
-from .problem import (
-    UNLIMITED,
-    Keys,
-    KeySegments,
-    Mask,
-    Operands,
-    Options,
-    Queries,
-    QuerySegments,
-    Result,
-    Values,
-)
-from .problem import Bias as Bias
-from .problem import PerQuery as PerQuery
+from .problem import Keys, KeySegments, Mask, Operands, Options, Queries, QuerySegments, Result, Values
 from .trial import AttentionTrial
 
 
@@ -178,8 +165,7 @@ def _check_shapes(
         raise ValueError(f"q and k must agree in batch and dim, and k and v in batch, length and heads, but {shapes}.")
     if not k.shape[2] or q.shape[2] % k.shape[2]:
         raise ValueError(f"The {q.shape[2]} query heads must be a multiple of the {k.shape[2]} key heads.")
-    if not jnp.issubdtype(q.dtype, jnp.floating):
-        raise ValueError(f"q must be floating-point, not {q.dtype}.")
+    check_queries(q, sinks)
     scores = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
     if bias is not None:
         if bias.ndim > 4 or any(a not in (1, b) for a, b in zip(bias.shape[::-1], scores[::-1], strict=False)):
@@ -188,8 +174,6 @@ def _check_shapes(
             )
         if not jnp.issubdtype(bias.dtype, jnp.floating):
             raise ValueError(f"bias is added to the scores, so it can't be {bias.dtype}. Mask with segment_ids.")
-    if sinks is not None and sinks.shape != (q.shape[2],):
-        raise ValueError(f"sinks must hold one value for each of the {q.shape[2]} heads, but is {sinks.shape}.")
 
 
 def _build_mask(
@@ -218,8 +202,8 @@ def _build_mask(
         return value.astype(jnp.int32) if isinstance(value, jax.core.Tracer) else int(value)
 
     window = UNLIMITED if window is None else scalar("window", window)
-    if isinstance(window, int) and window < 1:
-        raise ValueError(f"window counts the query's own token, so it must be at least 1 or None, not {window}.")
+    if isinstance(window, int):
+        check_window(window)
     window = min(window, UNLIMITED) if isinstance(window, int) else jnp.minimum(window, UNLIMITED)
     offset = k.shape[1] - q.shape[1] if offset is None else scalar("q_offset", offset)
     return Mask(q_segments, kv_segments, offset, window, bool(causal))

@@ -7,15 +7,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from .. import _work
+from .._arrays import UNLIMITED
 from .._device import current_device
-from .problem import (
-    SAVED,
-    UNLIMITED,
-    Mask,
-    Operands,
-    Options,
-    Result,
-)
+from .problem import SAVED, Mask, Operands, Options, Result
 
 
 def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:

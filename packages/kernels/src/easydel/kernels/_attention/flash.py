@@ -8,14 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from .problem import (
-    SAVED,
-    Mask,
-    Operands,
-    Options,
-    PerQuery,
-    Result,
-)
+from .problem import SAVED, Mask, Operands, Options, PerQuery, Result
 
 
 class Kernel(Protocol):

@@ -22,15 +22,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float
 
-from .._arrays import Index, cap, cap_gradient, even_block, needs_full_precision, pad_to
-from .problem import (
-    Mask,
-    Operands,
-    Options,
-    PerQuery,
-    Result,
-    live_span,
-)
+from .._arrays import Index, cap, cap_gradient, even_block, pad_to, pallas_precision
+from .problem import Mask, Operands, Options, PerQuery, Result, live_span
 
 BLOCK = 512
 
@@ -67,8 +60,7 @@ class _Launcher:
 
     def dot(self, a: Float[Array, "_ _"], b: Float[Array, "_ _"], a_axis: int = 1, b_axis: int = 0) -> Array:
         dtype = self.q.dtype
-        exact = needs_full_precision(dtype, self.options.precision)
-        precision = "highest" if exact else None if dtype == jnp.float32 else "default"
+        precision = pallas_precision(dtype, self.options.precision)
         axes = ((a_axis,), (b_axis,)), ((), ())
         return jax.lax.dot_general(
             a.astype(dtype), b.astype(dtype), axes, precision, preferred_element_type=jnp.float32

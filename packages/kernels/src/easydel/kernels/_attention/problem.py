@@ -10,10 +10,9 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jaxtyping import Bool, Float, Int
 
-from .._arrays import Index, pad_to
+from .._arrays import UNLIMITED, Index, pad_to
 
 SAVED = "attn_context"  # A `jax.checkpoint` policy that saves this name doesn't run the forward kernel twice.
-UNLIMITED = 2**30  # A window beyond any length, to which an index can still be added in 32 bits.
 
 Queries = Float[Array, "batch queries heads dim"]
 Keys = Float[Array, "batch keys kv_heads dim"]

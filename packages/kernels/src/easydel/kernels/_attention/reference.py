@@ -5,13 +5,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from .._arrays import cap, product
-from .problem import (
-    SAVED,
-    Mask,
-    Operands,
-    Options,
-    Result,
-)
+from .problem import SAVED, Mask, Operands, Options, Result
 
 
 def attend(operands: Operands, mask: Mask, options: Options) -> Result:

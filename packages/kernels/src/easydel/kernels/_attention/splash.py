@@ -5,15 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-from .._arrays import even_block, needs_full_precision, pad_to
-from .problem import (
-    SAVED,
-    UNLIMITED,
-    Mask,
-    Operands,
-    Options,
-    Result,
-)
+from .._arrays import UNLIMITED, even_block, needs_full_precision, pad_to
+from .problem import SAVED, Mask, Operands, Options, Result
 
 
 def obstacle(operands: Operands, mask: Mask, options: Options) -> str | None:

@@ -9,9 +9,10 @@ from jax import Array, ShapeDtypeStruct
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
+from .._arrays import UNLIMITED
 from .._trial import Arrays, Trial, rounded_up
 from . import back_ends
-from .problem import UNLIMITED, Mask, Operands, Options
+from .problem import Mask, Operands, Options
 
 _SMALL = 1100  # More than two of the largest blocks, and a multiple of none.
 

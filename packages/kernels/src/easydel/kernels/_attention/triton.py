@@ -10,16 +10,7 @@ from jaxtyping import Float, Shaped
 from .. import _triton, _work
 from .._arrays import pad_to
 from . import triton_kernels as kernels
-from .problem import (
-    Mask,
-    Operands,
-    Options,
-    PerQuery,
-    Result,
-    broadcast_axes,
-    live_span,
-    pad_bias,
-)
+from .problem import Mask, Operands, Options, PerQuery, Result, broadcast_axes, live_span, pad_bias
 
 
 class _Blocks(NamedTuple):

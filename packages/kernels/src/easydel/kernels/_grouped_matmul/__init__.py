@@ -9,12 +9,10 @@ from jaxtyping import Float, Int
 from easydel.infra.etils.axes import DEFAULT_RULES, Rules
 
 from .. import _choice, _mesh
-from .._arrays import Index as Index
 from .._arrays import known_values
 from .._device import current_device
 from .._platform import resolve_platform
 from . import back_ends
-from .problem import Products as Products
 from .problem import Rows, Sizes, Weights
 from .trial import GroupedTrial
 

@@ -11,16 +11,11 @@ from jaxtyping import Bool, Float, Int
 from easydel.infra.etils.axes import DEFAULT_RULES, Rules
 
 from .. import _choice, _mesh
-from .._arrays import Index as Index
 from .._arrays import check_softcap, known_values, wide
 from .._device import current_device
 from .._platform import offered, resolve_platform
 from . import chunks
 from .problem import IGNORED, Options
-from .problem import Hidden as Hidden
-from .problem import Labels as Labels
-from .problem import PerToken as PerToken
-from .problem import Weight as Weight
 from .trial import HEADS, LossTrial
 
 

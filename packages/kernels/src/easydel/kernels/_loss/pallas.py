@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float
 
-from .._arrays import Index, cap, cap_gradient, dividing_block, even_block, needs_full_precision
+from .._arrays import Index, cap, cap_gradient, dividing_block, even_block, pallas_precision
 from .problem import Gradients, Hidden, Labels, Options, PerToken, Softmax, Weight
 
 
@@ -23,7 +23,7 @@ class _Grid:
     def __init__(self, order: str, hidden: Hidden, weight: Weight, options: Options) -> None:
         (tokens, width), self.vocabulary = hidden.shape, len(weight)
         self.order, self.options = order, options
-        self.precision = jax.lax.Precision.HIGHEST if needs_full_precision(hidden.dtype, options.precision) else None
+        self.precision = pallas_precision(hidden.dtype, options.precision)
         self.block = {
             "t": dividing_block(tokens, 512, 16),
             "v": even_block(self.vocabulary, 512, 128),

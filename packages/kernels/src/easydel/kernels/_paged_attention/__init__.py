@@ -13,13 +13,13 @@ from jaxtyping import Float, Int
 from easydel.infra.etils.axes import DEFAULT_RULES, Rules
 
 from .. import _choice, _mesh
-from .._arrays import check_softcap, pad_to
+from .._arrays import UNLIMITED, check_queries, check_softcap, check_window, pad_to
 from .._device import current_device
 from .._platform import resolve_platform
 from . import back_ends
 from .pages import Pages as Pages
 from .pages import PerRow, Table, check_rows
-from .problem import UNLIMITED, Operands, Options
+from .problem import Operands, Options
 from .trial import PagedTrial
 
 
@@ -62,8 +62,8 @@ def paged_attention(
     value_dim = _check_shapes(q, pages, value_dim, sinks)
     check_rows(len(q), table, held, counts)
     check_softcap(softcap)
-    if window is not None and window < 1:
-        raise ValueError(f"window counts the query's own token, so it must be at least 1 or None, not {window}.")
+    if window is not None:
+        check_window(window)
     device = current_device()
     platform = resolve_platform(platform, device.backend, interpret)
     if not q.size or not table.size:
@@ -120,10 +120,7 @@ def _check_shapes(q: Array, pages: Pages, value_dim: int | None, sinks: Array | 
         raise ValueError(
             f"q must be [rows, length, a multiple of {kv_heads}, {key_dim}] for this cache, not {q.shape}."
         )
-    if not jnp.issubdtype(q.dtype, jnp.floating):
-        raise ValueError(f"q must be floating-point, not {q.dtype}.")
-    if sinks is not None and sinks.shape != (q.shape[2],):
-        raise ValueError(f"sinks must hold one value for each of the {q.shape[2]} heads, but is {sinks.shape}.")
+    check_queries(q, sinks)
     if stored is None:
         if value_dim is None or not 0 < value_dim <= key_dim:
             raise ValueError(f"A latent cache needs a value_dim from 1 to its keys' {key_dim}, not {value_dim}.")

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float
 
-from .._arrays import Index, cap, dividing_block, even_block, needs_full_precision, pad_to
+from .._arrays import Index, cap, dividing_block, even_block, pad_to, pallas_precision
 from .problem import FLOOR, Operands, Options, Result, query_spans, visible
 
 BLOCK = 256  # queries
@@ -70,9 +70,7 @@ def attend(operands: Operands, options: Options) -> Result:
         return entries[row * table.shape[1] + entry], head, 0, 0
 
     def dot(subscripts: str, a: Float[Array, "_ _ _"], b: Float[Array, "_ _ _"]) -> Array:
-        exact = needs_full_precision(q.dtype, options.precision)
-        precision = "highest" if exact else None if q.dtype == jnp.float32 else "default"
-        a, b = a.astype(q.dtype), b.astype(q.dtype)
+        a, b, precision = a.astype(q.dtype), b.astype(q.dtype), pallas_precision(q.dtype, options.precision)
         return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
     def kernel(begins: Any, start: Any, _: Any, stop: Any, held: Any, counts: Any, *refs: Any) -> None:

@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from .._device import Device
 from .pages import Pages, PerRow, Table
 
-UNLIMITED = 2**30  # A window beyond any length, to which a place can still be added in 32 bits.
 FLOOR = -3e38  # Where a running maximum starts. Being finite, it keeps a query that sees nothing from NaN.
 
 Indices = Int[Array, "..."]

@@ -10,10 +10,11 @@ from jax import Array, ShapeDtypeStruct
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
+from .._arrays import UNLIMITED
 from .._trial import Arrays, Trial, rounded_up
 from . import back_ends
 from .pages import Contents, Pages
-from .problem import UNLIMITED, Operands, Options
+from .problem import Operands, Options
 
 _HELD = 1100  # In the longest row: more than two of the largest blocks, and a multiple of none.
 
