@@ -10,14 +10,16 @@ from unittest.mock import Mock
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from easydel.inference import loading
 from easydel.inference.loading import default_sampling, open_model
 from easydel.infra.base_module.text import Tokenizer
 from easydel.infra.elarge_model.cli import main
 from easydel.modules import load_model, lora
+from tests.models.adapters import write_adapter
 from tests.trainers import tiny
-from tests.trainers.data.tokenizers import IM_END, IM_START, write_tokenizer
+from tests.trainers.data.tokenizers import IM_END, IM_START, VOCAB_SIZE, write_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +135,29 @@ def test_mistakes_are_reported_before_weights_load(weightless, served, monkeypat
     (folder / "run/config.json").write_text('{"format_version": 2, "trainer": {}}')
     assert main(["serve", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_an_adapter_brings_its_tokenizer_if_that_has_new_tokens(weightless, tmp_path):
+    def ids(**options):
+        return open_model(weightless, **options).tokenizer.encode_prompt("<a>")
+
+    adapter = write_tokenizer(tmp_path / "adapter", chat_template="{{ messages[0].content }}")
+    plain = [IM_START, *b"user\n<a>", IM_END, 10, IM_START, *b"assistant\n"]
+    assert ids(adapter=adapter) == plain
+    write_tokenizer(adapter, chat_template="{{ messages[0].content }}", extra_tokens=["<a>"])
+    assert ids(adapter=adapter) == ids(overrides=[f"model.adapter={adapter}"]) == [VOCAB_SIZE]
+    assert ids(adapter=adapter, overrides=[f"model.tokenizer={weightless}"]) == plain
+
+
+def test_new_tokens_that_no_tokenizer_has_are_named(llama, served, tmp_path, capsys):
+    weights, names = load_file(llama / "model.safetensors"), ("model.embed_tokens.weight", "lm_head.weight")
+    adapter = write_adapter(tmp_path / "adapter", {name: np.pad(weights[name], ((0, 2), (0, 0))) for name in names})
+    assert main(["serve", str(llama), "--adapter", str(adapter)]) == 0
+    assert "has 2 tokens that the tokenizer lacks" in capsys.readouterr().err
+    write_tokenizer(adapter, extra_tokens=["<a>", "<b>"])
+    assert main(["serve", str(llama), "--adapter", str(adapter)]) == 0
+    assert "warning" not in capsys.readouterr().err
+    assert served.settings["tokenizer"].decode([VOCAB_SIZE + 1], skip_special_tokens=False) == "<b>"
 
 
 def test_a_missing_extra_is_named(monkeypatch, capsys):

@@ -118,9 +118,20 @@ def build_engine(opened: "Opened", *, precompile: bool = True, own_weights: bool
     opened.tokenizer.encode("")  # Its file is read on first use, and may be missing or damaged.
     logger.info("Loading %s.", opened.settings.model.name_or_path)
     model = opened.load()
+    _warn_of_nameless_tokens(opened, model)
     if precompile:
         logger.info("Compiling the engine. The first start takes half a minute or more; later ones are quicker.")
     return eSurge(model, tokenizer=opened.tokenizer, own_weights=own_weights, precompile=precompile, **esurge.to_dict())
+
+
+def _warn_of_nameless_tokens(opened: "Opened", model: Any) -> None:
+    """A base's spare rows are usual. Those that an adapter adds were most likely trained."""
+    section, config = opened.settings.model, opened.tokenizer.model_config
+    if section.adapter and not section.tokenizer and (base := (config.get("text_config") or config).get("vocab_size")):
+        new = model.config.vocab_size - max(base, opened.tokenizer.backend.get_vocab_size())
+        if new > 0:
+            cure = "Name the one that it was trained with in model.tokenizer"
+            logger.warning("%s has %d tokens that the tokenizer lacks. %s.", section.adapter, new, cure)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, overrides: bool) -> None:

@@ -73,7 +73,15 @@ def open_config(settings: Settings) -> Opened:
 
 
 def open_settings(settings: Settings) -> Opened:
-    return Opened(settings, load_tokenizer(settings.model, settings.loader), partial(build_model, settings))
+    """Unless a tokenizer is named, an adapter that has new tokens brings its own. The base's would split them."""
+    model, loader = settings.model, settings.loader
+    tokenizer = load_tokenizer(model, loader)
+    adapter = None if model.tokenizer else model.adapter
+    if adapter and ModelFiles(adapter, None, loader.token, loader.cache_dir).find("tokenizer.json"):
+        adapted = settings.with_value("model.tokenizer", adapter)
+        if _tokens(own := load_tokenizer(adapted.model, loader)) - _tokens(tokenizer):
+            settings, tokenizer = adapted, own
+    return Opened(settings, tokenizer, partial(build_model, settings))
 
 
 def check_writes_text(settings: Settings) -> None:
@@ -93,6 +101,13 @@ def default_sampling(tokenizer: Tokenizer) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"In the model's generation config, {error}") from None
     return sampling
+
+
+def _tokens(tokenizer: Tokenizer) -> set[str]:
+    try:
+        return set(tokenizer.backend.get_vocab())
+    except FileNotFoundError:  # A folder without a vocabulary has a `Tokenizer` too.
+        return set()
 
 
 def _inspect(config: Json, overrides: Sequence[str]) -> Inspection:
