@@ -1,6 +1,5 @@
 """The engine on a tiny Llama, against its forward pass in float64."""
 
-import functools
 import json
 import shutil
 import sys
@@ -13,31 +12,16 @@ import jax
 import jsonschema
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 from easydel.inference import Prompt, SamplingParams, eSurge
 from easydel.inference.pages import PagePool
 from easydel.infra.base_module.text import Tokenizer
 from easydel.modules import load_model
-from tests.models import tiny
+from tests.inference.llama import PROMPTS, SMALL, logits_of, write_llama
 from tests.trainers.data.tokenizers import EOS
-from tests.trainers.tiny import write_model
 
-SIZES = {"hidden_size": tiny.WIDTH, "intermediate_size": tiny.HIDDEN, "initializer_range": 0.3}
-SMALL = {"max_model_len": 96, "max_num_seqs": 4, "page_size": 4, "num_pages": 30, "max_num_batched_tokens": 32}
 GREEDY = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
-PROMPTS = [np.random.default_rng(length).integers(0, 256, length).tolist() for length in (1, 5, 17, 50, 33, 9)]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("llama"), **SIZES)
-
-
-@pytest.fixture(scope="module")
-def logits(folder):
-    return functools.partial(tiny.logits, weights=load_file(folder / "model.safetensors"))
 
 
 @pytest.fixture(scope="module")
@@ -187,10 +171,11 @@ def test_a_listener_that_fails_harms_no_other_request(engine, logits, listener):
         ("Hi", {"json_schema": {"title": "x" * 100_000}}, "limit is 100,000"),
         ([1] * 98, {"max_tokens": 0, "prompt_logprobs": 0}, "98 tokens and 0 new"),
         ("Hi", {"prompt_logprobs": 0, "last_token_alternatives": [260]}, "alternatives has the token 260"),
+        ("H", {"prompt_logprobs": 0, "last_token_alternatives": [3]}, "needs the prompt's last token to be scored"),
         ("Hi", {"prompt_logprobs_from": 2}, "need prompt_logprobs"),
         (Prompt([1], {"pixel_values": np.zeros(3)}), {}, "pixel_values"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_bad_request_is_refused_and_starts_no_other(engine, prompt, settings, message):
     before = engine.stats()
@@ -206,10 +191,10 @@ def test_a_bad_setting_is_refused_before_anything_loads(setting):
 
 
 def test_new_weights_are_read_in_place_and_old_pages_forgotten(folder, tmp_path):
-    engine, trained = eSurge(load_model(folder), **SMALL), load_model(write_model(tmp_path, seed=1, **SIZES))
+    engine, trained = eSurge(load_model(folder), **SMALL), load_model(write_llama(tmp_path, seed=1))
     engine.generate(PROMPTS[3], GREEDY)
     engine.update_weights(trained)
-    logits = functools.partial(tiny.logits, weights=load_file(tmp_path / "model.safetensors"))
+    logits = logits_of(tmp_path)
     check_greedy(logits, [PROMPTS[3]], tokens(engine.generate(PROMPTS[3], GREEDY)))
     ours, theirs = (next(iter(one.model.layers.runs)).mlp.up_proj.kernel.get_value() for one in (engine.model, trained))
     assert np.shares_memory(np.asarray(ours), np.asarray(theirs))

@@ -1,6 +1,5 @@
 """lm-eval's tasks on a tiny Llama, against its forward pass in float64. tests/parity compares with lm-eval's `hf`."""
 
-import functools
 import json
 import shutil
 import subprocess
@@ -12,7 +11,6 @@ import pytest
 import yaml
 from lm_eval.api.registry import get_model
 from lm_eval.api.task import ConfigurableTask
-from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 from easydel.inference import CompletionOutput, Logprob, RequestOutput, harness
@@ -24,22 +22,9 @@ from easydel.inference.programs import Programs
 from easydel.infra.elarge_model import load_settings
 from easydel.modules import load_model
 from tests.inference.tasks import NAMES, rows, write_tasks
-from tests.inference.test_engine import SIZES
-from tests.models import tiny
 from tests.trainers.data.tokenizers import write_tokenizer
-from tests.trainers.tiny import write_model
 
 ESURGE = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 32}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("llama"), **SIZES)
-
-
-@pytest.fixture(scope="module")
-def logits(model):
-    return functools.partial(tiny.logits, weights=load_file(model / "model.safetensors"))
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +45,8 @@ def tasks(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def settings(model, tasks):
-    def made(name=model, **keys):
+def settings(folder, tasks):
+    def made(name=folder, **keys):
         config = {"model": {"name_or_path": str(name)}, "loader": {"dtype": "fp32"}, "esurge": ESURGE, "actions": []}
         return load_settings(config | {"eval": {"include_path": str(tasks), **keys}})
 
@@ -75,9 +60,9 @@ def no_weights(monkeypatch):
         yield
 
 
-def test_the_command_scores_choices_and_compiles_nothing_that_generates(model, tasks, logits, tmp_path, capsys):
+def test_the_command_scores_choices_and_compiles_nothing_that_generates(folder, tasks, logits, tmp_path, capsys):
     argv = [
-        str(model),
+        str(folder),
         "--tasks",
         "sums_letters",
         "--include-path",
@@ -100,14 +85,14 @@ def test_the_command_scores_choices_and_compiles_nothing_that_generates(model, t
 
 
 @pytest.mark.heavy
-def test_a_loaded_model_replies_as_the_eval_section_says_and_stays_usable(settings, model, logits, tmp_path):
+def test_a_loaded_model_replies_as_the_eval_section_says_and_stays_usable(settings, folder, logits, tmp_path):
     def replies(task, **keys):
         chosen = settings(log_samples=True, limit=1, max_new_tokens=7, batch_size=1, **keys)
         harness.evaluate(chosen, [task], num_fewshot=0, output_path=tmp_path / "out.json", model=loaded)
         (sample,) = json.loads((tmp_path / "out.json").read_text())["samples"][task]
         return sample["arguments"][0][0], sample["resps"][0]
 
-    loaded = load_model(model)
+    loaded = load_model(folder)
     prompt, (reply,) = replies("sums_reply", gen_kwargs={"until": []})
     assert prompt == f"Q: {next(rows(1))['question']}\nA:"
     ids = list(prompt.encode())
@@ -118,8 +103,8 @@ def test_a_loaded_model_replies_as_the_eval_section_says_and_stays_usable(settin
 
 
 @pytest.mark.slow
-def test_lm_evals_own_command_line_has_the_model(model, tasks, logits, tmp_path):
-    arguments = f"pretrained={model},max_length=256,esurge.max_num_batched_tokens=32"
+def test_lm_evals_own_command_line_has_the_model(folder, tasks, logits, tmp_path):
+    arguments = f"pretrained={folder},max_length=256,esurge.max_num_batched_tokens=32"
     options = ["--tasks", "sums_text", "--include_path", tasks, "--limit", "1", "--output_path", tmp_path / "out.json"]
     command = [
         sys.executable,
@@ -191,17 +176,17 @@ def test_the_models_defaults_fill_in_but_never_turn_sampling_on():
     assert (params.stops, params.max_tokens) == (("\n",), 9)
 
 
-def test_a_system_message_that_the_template_refuses_is_left_out(settings, model, tmp_path, caplog):
+def test_a_system_message_that_the_template_refuses_is_left_out(settings, folder, tmp_path, caplog):
     template = "{{ raise_exception('No system') if messages[0].role == 'system' else messages[0].content }}"
-    shutil.copy(model / "config.json", write_tokenizer(tmp_path, chat_template=template))
+    shutil.copy(folder / "config.json", write_tokenizer(tmp_path, chat_template=template))
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
     assert harness.EasyDeLLM(open_config(settings(tmp_path))).apply_chat_template(chat) == "1+1?"
     assert "refuses system messages" in caplog.text
 
 
-def test_with_thinking_only_what_follows_the_thought_is_the_answer(settings, model, tmp_path):
+def test_with_thinking_only_what_follows_the_thought_is_the_answer(settings, folder, tmp_path):
     template = "{{ messages[0].content }}{% if enable_thinking %}<think>{% endif %}"
-    shutil.copy(model / "config.json", write_tokenizer(tmp_path, chat_template=template))
+    shutil.copy(folder / "config.json", write_tokenizer(tmp_path, chat_template=template))
     lm = harness.EasyDeLLM(open_config(settings(tmp_path, enable_thinking=True, apply_chat_template=True)))
     assert (prompt := lm.apply_chat_template([{"role": "user", "content": "1+1?"}])) == "1+1?<think>"
     reply = CompletionOutput(0, text := "Hm.\n\nOne more.</think>\n\nTwo.\n\nNext", list(text.encode()))

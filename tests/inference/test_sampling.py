@@ -71,6 +71,9 @@ def test_penalties_biases_and_masks():
         ({"top_p": None}, "top_p must be"),
         ({"stop": [""]}, "1 to 1000 characters"),
         ({"logit_bias": {3: 101}}, "from -100 to 100"),
+        ({"logit_bias": None}, "logit_bias must be a mapping, not None"),
+        ({"stop_token_ids": 2}, "stop_token_ids must be a list, not 2"),
+        ({"stop": 2}, "stop must be a text or a list"),
         ({"json_schema": "{}"}, "must be a mapping"),
     ],
 )

@@ -11,21 +11,18 @@ import numpy as np
 import openai
 import pytest
 from PIL import Image
-from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 from easydel.inference.prompts import Prompts
 from easydel.modules import load_model
+from tests.inference.llama import write_llama
 from tests.inference.servers import EASYDEL, start, until
-from tests.models import tiny
 from tests.trainers.data.tokenizers import BOS, IM_END, IM_START
-from tests.trainers.tiny import write_model
 
 # The client marks /v1/completions as deprecated.
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 CONTEXT, PLACES = 16384, 6
-SIZES = {"hidden_size": tiny.WIDTH, "intermediate_size": tiny.HIDDEN, "initializer_range": 0.3}
 ENGINE = ["loader.dtype=fp32", f"esurge.max_model_len={CONTEXT}", "esurge.max_num_seqs=2", "esurge.page_size=16"]
 HELLO = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}]}
 HELLO_IDS = [IM_START, *b"user\nHello", IM_END, 10, IM_START, *b"assistant\n"]
@@ -42,12 +39,7 @@ PLACE = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("llama"), max_position_embeddings=CONTEXT, **SIZES)
-
-
-@pytest.fixture(scope="module")
-def logits(folder):
-    return functools.partial(tiny.logits, weights=load_file(folder / "model.safetensors"))
+    return write_llama(tmp_path_factory.mktemp("llama"), max_position_embeddings=CONTEXT)
 
 
 @pytest.fixture(scope="module")

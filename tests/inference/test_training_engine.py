@@ -10,13 +10,12 @@ from scipy.stats import entropy
 from easydel.inference import SamplingParams
 from easydel.inference.training import TrainingEngine
 from easydel.modules import load_model
-from tests.inference.test_engine import PROMPTS, SIZES, SMALL
+from tests.inference.llama import PROMPTS, SMALL, write_llama
 from tests.models import tiny
-from tests.trainers.tiny import write_model
 
 
 def test_it_samples_from_the_arrays_that_it_is_lent_and_keeps_none_of_them(tmp_path):
-    model, weights = load_model(write_model(tmp_path, **SIZES)), load_file(tmp_path / "model.safetensors")
+    model, weights = load_model(write_llama(tmp_path)), load_file(tmp_path / "model.safetensors")
     model.generation_config.suppress_tokens = list(range(200))
     engine, halve = (
         TrainingEngine(model, **SMALL),

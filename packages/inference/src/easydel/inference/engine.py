@@ -214,6 +214,11 @@ class eSurge:
             )
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.last_token_alternatives, "last_token_alternatives")
+        if len(params.last_token_alternatives) and params.prompt_logprobs_from >= len(ids):
+            raise ValueError(
+                f"last_token_alternatives needs the prompt's last token to be scored, but its place is {len(ids) - 1} "
+                f"and prompt_logprobs_from is {params.prompt_logprobs_from}."
+            )
         if params.stops:
             self._tokenizer_for("A stop string")
         matcher = None if params.json_schema is None else self._grammars.matcher(params.json_schema)

@@ -1,7 +1,7 @@
 """What a request asks for."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -27,7 +27,14 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs_from": (Integral, 1, 2**31 - 1),
 }
-_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
+_CONTAINERS: dict[str, tuple[type, str]] = {
+    "logit_bias": (Mapping, "a mapping"),
+    "stop": (Collection, "a text or a list of texts"),
+    "stop_token_ids": (Collection, "a list"),
+    "last_token_alternatives": (Collection, "a list"),
+    "json_schema": (Mapping, "a mapping"),
+}
+_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs", "stop", "json_schema")
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,9 @@ class SamplingParams:
         for name, (kind, low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None or name not in _OPTIONAL:
                 _check(name, value, kind, low, high)
+        for name, (kind, noun) in _CONTAINERS.items():
+            if not isinstance(value := getattr(self, name), kind) and not (value is None and name in _OPTIONAL):
+                raise ValueError(f"{name} must be {noun}, not {value!r:.60}")
         if len(self.stops) > MAX_STOPS or len(self.stop_token_ids) > MAX_STOPS:
             raise ValueError(f"stop and stop_token_ids may each have at most {MAX_STOPS} items")
         if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stops):
@@ -84,8 +94,6 @@ class SamplingParams:
             raise ValueError("prompt_logprobs_from and last_token_alternatives need prompt_logprobs")
         for bias in self.logit_bias.values():
             _check("A value of logit_bias", bias, Real, -100, 100)
-        if self.json_schema is not None and not isinstance(self.json_schema, Mapping):
-            raise ValueError(f"json_schema must be a mapping, not a {type(self.json_schema).__name__}")
 
     @property
     def stops(self) -> tuple[str, ...]:

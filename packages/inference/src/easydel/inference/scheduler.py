@@ -131,20 +131,19 @@ class Scheduler:
             length, found = self._cached(sample, usable)
         if length + layout.block <= usable and self._is_coming(sample, length // layout.block):
             return False
-        for index, (pool, pages) in enumerate(zip(self.pools, found, strict=True)):
-            shared = pages[:-1] if length % size else pages
+        shared = [pages[:-1] if length % size else pages for pages in found]
+        tables = [[0] * pool.live(length, length).start + pages for pool, pages in zip(self.pools, shared, strict=True)]
+        for index, (pool, pages, table) in enumerate(zip(self.pools, shared, tables, strict=True)):
             promised = sum(self._lacking(pool, other.length, other.tables[index]) for other in self.running)
-            table = [0] * pool.live(length, length).start + shared
-            if self._lacking(pool, sample.length, table) + sum(map(pool.is_free, shared)) + promised > pool.free:
+            if self._lacking(pool, sample.length, table) + sum(map(pool.is_free, pages)) + promised > pool.free:
                 return False
-        for index, (pool, pages) in enumerate(zip(self.pools, found, strict=True)):
-            shared = pages[:-1] if length % size else pages
-            for page in shared:
+        for index, (pool, pages, table) in enumerate(zip(self.pools, shared, tables, strict=True)):
+            for page in pages:
                 pool.hold(page)
-            sample.tables.append([0] * pool.live(length, length).start + shared)
             if length % size and self._copier:  # The sample will write to its last page, so that must be its own.
-                sample.tables[-1].append(pool.take())
-                self._copier.copy_page(index, pages[-1], sample.tables[-1][-1])
+                table.append(pool.take())
+                self._copier.copy_page(index, found[index][-1], table[-1])
+        sample.tables = tables
         if sample.index == 0 and len(sample.tokens) == sample.prompt_length and not sample.request.output.cached_tokens:
             sample.request.output.cached_tokens = length
             self.cached_tokens += length

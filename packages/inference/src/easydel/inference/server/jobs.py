@@ -16,7 +16,7 @@ from .limits import MAX_SAMPLES
 from .metrics import Metrics
 
 if TYPE_CHECKING:
-    from ..engine import Request
+    from ..requests import Request
 
 
 class Places:
