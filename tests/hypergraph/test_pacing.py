@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 
@@ -82,6 +83,36 @@ def test_ctrl_c_is_acknowledged_before_its_handler_can_run(monkeypatch):
         graph.run(Task(steps=9))
     assert said[0].startswith(b"Ctrl-C: finishing the step") and (graph.interrupted, len(seen)) == (signal.SIGINT, 1)
     assert signal.set_wakeup_fd(-1) == -1
+
+
+TWO_CTRL_CS = """
+import os, signal, threading, jax, jax.numpy as jnp
+from easydel.core.hypergraph import HyperGraph, Node, Task
+
+def slow_to_compile(node, x):
+    value = jnp.ones((8, 8)) * node.step
+    for index in range(200):
+        value = jnp.tanh(value @ value + index).cumsum(0)
+    return value
+
+def press_twice(task, lowered):
+    signal.raise_signal(signal.SIGINT)
+    threading.Timer(0.4, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+jax.config.update("jax_enable_compilation_cache", False)
+graph = HyperGraph()
+graph.add("value", Node(slow_to_compile, traced=True, keep=True))
+try:
+    graph.run(Task(steps=1), before_compile=press_twice)
+except KeyboardInterrupt:
+    raise SystemExit(7)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_ends_its_own_way_after_two_ctrl_cs_during_a_compilation():
+    done = subprocess.run([sys.executable, "-c", TWO_CTRL_CS], capture_output=True, text=True)
+    assert done.returncode == 7, done.stderr
 
 
 def test_compiling_the_epoch_and_the_rate_are_shown(capsys, monkeypatch):

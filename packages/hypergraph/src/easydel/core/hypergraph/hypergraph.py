@@ -238,8 +238,10 @@ class HyperGraph(Graph):
         self._runner, self._last_run = Runner(self, program, options), None
         try:
             self._last_run = self._runner.run(on_start=self._back_up_sources)
-        except BaseException:
+        except BaseException as error:
             cluster.run_failed.set()
+            if isinstance(error, KeyboardInterrupt):
+                cluster.outlive_python(devices[0].client)
             raise
         finally:
             self._runner = None
