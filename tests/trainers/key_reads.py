@@ -103,7 +103,12 @@ class Reads:
             case ast.Return(value=result) if result:
                 self.held["result", self.within.name] |= admitted(self.value(result, scope), self.within.returns)
                 return set()
-            case ast.Assign(targets=[target, *_], value=source) | ast.NamedExpr(target=target, value=source):
+            case ast.Assign(targets=targets, value=source):
+                found = self.value(source, scope)
+                for target in targets:
+                    self.bind(target, found, scope)
+                return found
+            case ast.NamedExpr(target=target, value=source):
                 self.bind(target, found := self.value(source, scope), scope)
                 return found
             case ast.For(target=target, iter=source) | ast.comprehension(target=target, iter=source):

@@ -50,6 +50,7 @@ def test_a_key_is_missed_when_only_its_namesake_is_still_read():
     ("source", "expected"),
     [
         ("def f(settings: Settings): return settings.trainer.alpha", {"trainer.alpha"}),
+        ("def f(s: Settings): a = b = s.trainer; b.seed", {"trainer.seed"}),
         ("def f(lora: LoraSettings): return lora.alpha", {"trainer.lora.alpha"}),
         ("loader = resolve_config(path)['loader']\nprint(loader['cache_dir'])", {"loader.cache_dir"}),
         ("def f(s: Settings): return [one.weight for one in s.mixture.informs]", {"mixture.informs.weight"}),
