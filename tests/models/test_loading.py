@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from easydel.infra.base_module.hf import loading
 from easydel.infra.factory import ModuleRegistration, registry
 from easydel.modules import load_model
+from easydel.modules.families.llama import LlamaForCausalLM
 from tests.models import tiny
 
 IDS = np.array([[3, 9, 27, 7, 21, 26, 4, 12]])
@@ -79,6 +80,7 @@ def test_a_tied_weight_under_either_name(tmp_path, kept):
         (tiny.WEIGHTS, {"partial_rotary_factor": 0.5}, "a llama model can't use"),
         (tiny.WEIGHTS, {"hidden_act": "sine"}, "activation 'sine'"),
         (tiny.WEIGHTS, {"num_key_value_heads": 3}, "4 attention heads can't share 3"),
+        (tiny.WEIGHTS, {"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers .* for each layer"),
         (tiny.WEIGHTS, {"hidden_size": 0}, "hidden_size in config.json must be a positive integer"),
         (tiny.WEIGHTS, {"rms_norm_eps": "small"}, "rms_norm_eps in config.json must be"),
     ],
@@ -149,6 +151,12 @@ def test_from_scratch_needs_only_the_config(folder):
     assert (kernels[0] == kernels[1]).all() and (kernels[0] != kernels[2]).all()
     assert (kernels[0][0] != kernels[0][1]).all()
     assert (np.asarray(first.model.norm.weight[...]) == 1).all()
+
+
+def test_random_weights_are_not_exported_as_quantized(tmp_path):
+    config = tiny.CONFIG | {"quantization_config": {"quant_method": "awq"}}
+    LlamaForCausalLM.from_config(config).save_pretrained(tmp_path)
+    assert "quantization_config" in config.keys() - json.loads((tmp_path / "config.json").read_text()).keys()
 
 
 def test_an_abstract_70b_llama_has_its_published_size(folder):

@@ -1,4 +1,4 @@
-"""What config.json says besides the architecture: generation settings, and keys that are slips."""
+"""What config.json says besides the weights' shapes: generation settings, overrides, slips, and what is refused."""
 
 import errno
 import json
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from easydel.infra.base_module.text import Tokenizer
+from easydel.infra.factory import registry
 from easydel.modules import load_model
 from tests.models import tiny, towers
 from tests.trainers.data.tokenizers import write_tokenizer
@@ -72,6 +73,58 @@ def test_a_slip_in_an_override(tmp_path, caplog):
         load_model(tmp_path, abstract=True, text_config={"num_hiden_layers": 1})
     load_model(tmp_path, abstract=True, text_config={"rope_scaling": {"rope_type": "yarn", "beta_fsat": 2}})
     assert "text_config.rope_scaling.beta_fsat in the llava config. Did you mean 'beta_fast'" in caplog.text
+
+
+BASES = {"full_attention": {"rope_theta": 7.0}, "sliding_attention": {"rope_theta": 7.0}}
+UNSCALED = {"rope_type": "default", "rope_theta": 7.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "saved", "override", "layer", "frequencies"),
+    [
+        ("gpt_neox", {"rotary_pct": 1.0}, {"rope_theta": 100.0}, 0, [1, 0.1]),
+        ("gpt_neox", {"rotary_pct": 1.0}, {"partial_rotary_factor": 0.5}, 0, [1]),
+        ("gpt_neox", {"rope_parameters": UNSCALED}, {"rotary_emb_base": 100.0, "rotary_pct": 1.0}, 0, [1, 0.1]),
+        ("gemma3_text", {"rope_parameters": BASES}, {"rope_local_base_freq": 100.0}, 0, [1, 0.1]),
+        ("gpt_oss", {"rope_parameters": UNSCALED}, {"rope_theta": 100.0}, 0, [1, 0.1]),
+        ("ministral3", {"rope_parameters": UNSCALED}, {"rope_theta": 100.0}, 0, [1, 0.1]),
+        ("modernbert", {"rope_parameters": BASES}, {"global_rope_theta": 100.0}, "full_attention", [1, 0.1]),
+        ("modernbert", {"rope_parameters": BASES}, {"local_rope_theta": 100.0}, "sliding_attention", [1, 0.1]),
+    ],
+)
+def test_a_rotary_override_wins_over_the_file_s_other_spelling(family, saved, override, layer, frequencies):
+    cls, sizes = registry.get_config(family), {"hidden_size": 8, "num_attention_heads": 2, "head_dim": 4}
+    config = cls.with_overrides(sizes | saved, override)
+    for one in config, cls(**config.exported()):
+        rotary = one.rotary_spec(layer)
+        assert rotary.frequencies == pytest.approx(frequencies) and rotary.magnitude == 1
+
+
+def test_a_size_s_override_wins_over_the_file_s_other_spelling():
+    config = registry.get_config("qwen3_moe").with_overrides({"num_local_experts": 16}, {"num_experts": 9})
+    assert config.mlp_spec(0).router.experts == 9
+    assert (
+        registry.get_config("gpt2").with_overrides({"n_layer": 2, "num_hidden_layers": 2}, {"n_layer": 1}).n_layer == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "tower"),
+    [("llama", ""), ("t5", ""), ("whisper", ""), ("qwen2_vl", ""), ("llava", "text_config"), ("clip", "text_config")],
+)
+def test_a_causal_network_that_is_to_read_both_ways_is_refused(tmp_path, family, tower):
+    def given(value, others=None):
+        return {tower: (others or {}) | {"is_causal": value}} if tower else {"is_causal": value}
+
+    changes = given(False, towers.TEXT)
+    tiny.save(tmp_path, **changes) if family == "llama" else towers.describe(tmp_path, family, **changes)
+    with pytest.raises(ValueError, match=r"is_causal in config\.json is false"):
+        load_model(tmp_path, abstract=True)
+    assert load_model(tmp_path, abstract=True, **given(True)).config.model_type == family
+
+
+def test_an_encoder_may_say_that_it_reads_both_ways(tmp_path):
+    assert not load_model(towers.describe(tmp_path, "bert", is_causal=False), abstract=True).model.spec.attention.causal
 
 
 def test_keys_that_published_configs_hold_raise_no_alarm(tmp_path, caplog):

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from functools import partial
 
 import jax
 import pytest
 
 from easydel.infra.base_module.text import Tokenizer
-from easydel.modules import load_model
+from easydel.modules import load_model, lora
 from tests.models import tiny
 from tests.trainers.data.tokenizers import CHATML, IM_END, write_tokenizer
 
@@ -39,6 +40,19 @@ def test_a_model_brings_its_own_files_even_if_their_folder_is_gone(base, tmp_pat
 def test_a_copy_of_a_folder_gives_the_same_pytree(base, tmp_path):
     copy = shutil.copytree(base, tmp_path / "copy")
     assert jax.tree.structure(load_model(base)) == jax.tree.structure(load_model(copy))
+
+
+def test_whatever_is_saved_goes_to_a_local_folder(base, tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    lora.add_lora(model := load_model(base))
+    savers = model.save_pretrained, partial(lora.save_adapter, model), Tokenizer.from_pretrained(base).save_pretrained
+    for index, save in enumerate(savers):
+        with pytest.raises(ValueError, match="is a URL"):
+            save(tmp_path.as_uri())
+        save(f"~/{index}")
+        assert any((tmp_path / str(index)).iterdir()) and not any(work.iterdir())
 
 
 def test_a_tokenizer_in_the_folder_stays(base, tmp_path):

@@ -1,10 +1,6 @@
 """What every family must show, whichever file holds its case: published sizes, packing, LoRA and meshes."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,6 +16,7 @@ from easydel.infra.base_module.hf.table import entries, matches
 from easydel.infra.factory import registry
 from easydel.modules import load_model, lora
 from tests.models.adapters import adapted
+from tests.models.devices import run_on_eight
 from tests.models.test_carried import assert_holds, with_tensors
 from tests.parity.models import suite
 from tests.parity.models.gradients import quickly_compiled
@@ -147,14 +144,18 @@ def test_experts_that_peft_holds_in_its_own_way(family, config, targets, tmp_pat
         np.testing.assert_allclose(again[name], tensor, atol=1e-6, err_msg=name)
 
 
+@pytest.mark.slow
+def test_experts_keep_pefts_way_beside_a_tower(tmp_path):
+    llava, text = suite.families()["llava"], suite.families()["llama4_text"].config | {"model_type": "llama4_text"}
+    (case := replace(llava, config=llava.config | {"text_config": text})).save(tmp_path / "base")
+    check_saved(case, adapted(load_model(tmp_path / "base")), tmp_path)
+
+
 def test_outputs_and_gradients_on_a_mesh(sharded, tmp_path):
     def in_a_child(model, inputs, name, direction, scratch):
         np.savez(scratch / "inputs.npz", **inputs)
         np.save(scratch / "direction.npy", direction)
-        command = [sys.executable, "-m", "tests.parity.models.gradients", tmp_path / "model", name, scratch]
-        environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-        child = subprocess.run(command, cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True)
-        assert child.returncode == 0, child.stderr
+        run_on_eight("tests.parity.models.gradients", tmp_path / "model", name, scratch, optimized=False)
         return np.load(scratch / "output.npy")
 
     suite.check_outputs_and_gradients(suite.made(sharded, tmp_path / "model"), tmp_path, in_a_child)

@@ -150,6 +150,7 @@ AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "o
 PIXTRAL = TOWER | {"model_type": "pixtral", "hidden_size": 24, "num_attention_heads": 2, "patch_size": 2}
 MINISTRAL = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 8}
 MINISTRAL = {"rope_parameters": MINISTRAL | {"llama_4_scaling_beta": 0.3}, "max_position_embeddings": 32}
+GLM = {"model_type": "glm4_moe", "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
 FAMILIES = {
     "llava": model("llava", llava_inputs, {}, VISION, Published),
     "idefics3": model("idefics3", idefics3_inputs, {}, VISION | {"image_size": 16}, pad_token_id=0),
@@ -202,6 +203,7 @@ VARIANTS = {
         vision_feature_select_strategy="full",
         multimodal_projector_bias=False,
     ),
+    "llava-glm4_moe": model("llava", llava_inputs, GLM, VISION),
     "qwen2_vl-flat-config": model(
         "qwen2_vl", qwen_inputs, QWEN_TEXT, QWEN_VISION, saved=QWEN_FLAT, tie_word_embeddings=True
     ),
@@ -221,7 +223,9 @@ VARIANTS = {
 }
 
 family = suite.each(FAMILIES, slow=("qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"))
-variant = suite.each(VARIANTS, slow=("qwen2_5_vl-flat-config", "qwen3_vl_moe-as-saved", "mistral3-untied-unsaid"))
+variant = suite.each(
+    VARIANTS, slow=("llava-glm4_moe", "qwen2_5_vl-flat-config", "qwen3_vl_moe-as-saved", "mistral3-untied-unsaid")
+)
 # The penalty keeps a random model from repeating one token. transformers penalizes padding too, so it is banned.
 GREEDY = {"max_new_tokens": 10, "repetition_penalty": 1.5, "suppress_tokens": [0, IMAGE]}
 

@@ -44,9 +44,9 @@ class VisionLanguageConfig(CompositeConfig):
             return self.text_class(**values | {"model_type": self.text_class.model_type})
         model_type = values.get("model_type", "llama")
         config = registry.get_config(model_type) if model_type in registry.model_types() else type(None)
-        if not issubclass(config, DecoderConfig) or config.weight_table.prefix != "model":
+        if not issubclass(config, DecoderConfig) or (text := config(**values)).weight_table.prefix != "model":
             raise ValueError(f"text_config in config.json is a {model_type} model, which {self.model_type} can't hold")
-        return config(**values)
+        return text
 
     def fit_checkpoint(self, source: Source | None) -> None:
         self.text_config.fit_checkpoint(source)
@@ -103,6 +103,7 @@ class VisionLanguageModel(CausalLM):
     language_names: ClassVar[dict[str, str]] = {}  # applied after the decoder's own renamings
 
     def __init__(self, config: VisionLanguageConfig, runtime: Runtime) -> None:
+        config.require_causal()
         super().__init__(cast(DecoderConfig, config), runtime)
         ids = {key: getattr(config.text_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         ids = {key: value for key, value in ids.items() if value is not None}
@@ -150,6 +151,7 @@ class VisionLanguageModel(CausalLM):
             carried=(*text.carried, *vision.carried),
             unadapted=vision.unadapted,
             joins_experts=text.joins_experts,
+            swaps_factors=text.swaps_factors,
         )
 
     def row_flops(self, length: int) -> tuple[int, int]:

@@ -57,11 +57,12 @@ class ModelConfig(EasyDeLBaseConfig):
 
     @classmethod
     def with_overrides(cls, values: Json, overrides: Json) -> Self:
-        known = {*values, *dir(cls)}
+        known = {*values, *dir(cls), *cls.own_names}
         for key in overrides.keys() - known:
             hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(key, known, n=1))
             raise ValueError(f"A {cls.model_type} config has no key {key!r}.{hint}")
-        merged = {**values, **overrides}
+        # In one spelling, or an override could lose to the file's other one.
+        merged = {cls.own_names.get(key, key): value for key, value in (*values.items(), *overrides.items())}
         if overrides.keys() & {"num_labels", "id2label"}:
             merged |= _label_maps(merged.get("id2label"), overrides)
             merged.pop("num_labels", None)
@@ -72,6 +73,14 @@ class ModelConfig(EasyDeLBaseConfig):
         if not isinstance(value := getattr(self, key), int | float) or not value > 0:
             raise ValueError(f"{key} in config.json must be positive, not {value!r}")
         return value
+
+    def require_causal(self) -> None:
+        """For a network that reads only earlier tokens. With this key, transformers makes it read both ways."""
+        if getattr(self, "is_causal", True) is False:
+            raise ValueError(
+                f"is_causal in config.json is false, but a {self.model_type} model here reads only earlier tokens; "
+                "to accept that, override it with true"
+            )
 
     def misspelt(self) -> Iterator[tuple[str, str]]:
         """Each key that nothing reads and that is probably a slip, by its path, with the key that was meant."""

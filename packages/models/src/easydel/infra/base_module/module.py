@@ -1,6 +1,7 @@
 """The base class of every model."""
 
 import contextlib
+import copy
 import logging
 import os
 import shutil
@@ -33,7 +34,7 @@ from .lora.factors import IN_USE, trainable_filter
 from .lora.reading import AdapterSource, StoredAdapter
 from .quant.choice import find_formats, take_quantization
 from .runtime import Runtime
-from .staging import write_files
+from .staging import local_folder, write_files
 from .text import RULES
 from .text.tokenizer import ALL_FILES, FILES, Tokenizer
 from .text.tokenizer_class import with_same_ids
@@ -143,7 +144,8 @@ class EasyDeLBaseModule(NamedWeights):
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | EasyDeLBaseConfig, *, seed: int = 0, **settings: Any) -> Self:
         """A model with random weights. `settings` are dtype, param_dtype, precision, base_config and sharding."""
-        values = config.to_dict() if isinstance(config, EasyDeLBaseConfig) else config
+        values = config.to_dict() if isinstance(config, EasyDeLBaseConfig) else copy.deepcopy(dict(config))
+        take_quantization(values)
         model = cls._declare(cls.config_class(**values), Runtime.from_settings(**settings), seed)
         fill(model, None, seed, *find_formats((settings.get("base_config") or {}).get("quantization")))
         return model
@@ -175,13 +177,11 @@ class EasyDeLBaseModule(NamedWeights):
         With no `tokenizer`, the folder keeps its own, or else gets the one that the model was loaded with.
         `stop_ids` and `tokenizer`'s join those in the generation config. Call it in every process.
         """
-        if "://" in os.fspath(folder):
-            raise ValueError(f"{folder} is a URL: save to a local or mounted folder, and copy it from there")
+        folder = local_folder(folder)
         precision = precision_for(self, dtype, self._carried.tensors)
         config = self.config.exported() | {"architectures": [type(self).__name__]} | precision.config()
         for stale in ("auto_map", "_name_or_path"):
             config.pop(stale, None)
-        folder = Path(folder).expanduser()
         documents = {"config.json": config} | self._extras([*stop_ids, *(tokenizer.stop_ids if tokenizer else ())])
         files = {name: json_bytes(values) for name, values in documents.items()}
         if tokenizer:

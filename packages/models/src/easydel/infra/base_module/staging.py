@@ -1,9 +1,17 @@
 """Writing into a folder so that a failure leaves its files as they were."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def local_folder(folder: str | os.PathLike[str]) -> Path:
+    """Where a user asks to save. `Path` would make a relative folder of a URL."""
+    if "://" in os.fspath(folder):
+        raise ValueError(f"{folder} is a URL: save to a local or mounted folder, and copy it from there")
+    return Path(folder).expanduser()
 
 
 @contextmanager

@@ -18,6 +18,7 @@ class DecoderConfig(ModelConfig):
 
     weight_table: ClassVar[WeightTable] = WeightTable()
     supports_partial_rotary: ClassVar[bool] = False
+    _rope_keys: ClassVar[tuple[str, ...]] = ("rope_theta", "rope_scaling", "partial_rotary_factor")  # transformers 4's
 
     vocab_size: int = 32000
     hidden_size: int = 4096
@@ -44,6 +45,7 @@ class DecoderConfig(ModelConfig):
     def decoder_spec(self) -> DecoderSpec:
         keys = "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"
         check_sizes({key: getattr(self, key) for key in keys})
+        self.require_causal()
         for key in ("use_bidirectional_attention", "add_cross_attention"):
             if getattr(self, key, False) not in (None, False, "vision"):
                 raise ValueError(f"{key} in config.json is not supported")
@@ -97,6 +99,14 @@ class DecoderConfig(ModelConfig):
             raise ValueError(f"layer_types in config.json needs {FULL!r} or {name!r} for each layer")
         return self.layer_types[index] == name
 
+    def listed_as_rotary(self, index: int) -> bool:
+        """What `no_rope_layers` says of a layer, for the families that read it. Despite the name, 1 means rotary."""
+        if not self.no_rope_layers:
+            return (index + 1) % self.positive("no_rope_layer_interval") != 0
+        if index >= len(self.no_rope_layers):
+            raise ValueError("no_rope_layers in config.json needs 0 or 1 for each layer")
+        return bool(self.no_rope_layers[index])
+
     def rotary_spec(self, index: int) -> Rotary | None:
         return Rotary.from_parameters(self.rope(), self.attention_spec().head_dim, self.max_position_embeddings)
 
@@ -130,8 +140,9 @@ class DecoderConfig(ModelConfig):
     @classmethod
     def with_overrides(cls, values: Json, overrides: Json) -> Self:
         # An exported config.json has both spellings, and an override of one must not lose to the other.
-        if overrides.keys() & {"rope_theta", "rope_scaling", "partial_rotary_factor"}:
-            values = {**values, **cls(**values).rope_spellings(), "rope_parameters": None}
+        if overrides.keys() & cls._rope_keys:
+            # With no settings at all, some families have a scaling.
+            values = {**values, **cls(**values).rope_spellings(), "rope_parameters": {"rope_type": "default"}}
         elif "rope_parameters" in overrides:
             values = {**values, **cls(**values).rope_spellings(), "rope_scaling": None}
         return super().with_overrides(values, overrides)
@@ -140,6 +151,7 @@ class DecoderConfig(ModelConfig):
 class TwoRopesConfig(DecoderConfig):
     """The sliding layers have rotary settings of their own, and `rope_scaling` is only for the others."""
 
+    _rope_keys = (*DecoderConfig._rope_keys, "rope_local_base_freq")
     rope_local_base_freq: float | None = None  # None is rope_theta
 
     def rope(self) -> dict[str, Any]:

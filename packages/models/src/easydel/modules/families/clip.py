@@ -27,6 +27,7 @@ class CLIPTextConfig(EncoderConfig):
     eos_token_id = 49407
 
     def text_spec(self) -> TextSpec:
+        self.require_causal()
         encoder = self.encoder_spec().with_attention(causal=True, dropout=self.attention_dropout or 0.0)
         return TextSpec(encoder, self.vocab_size, self.max_position_embeddings)
 

@@ -1,12 +1,15 @@
 """GPT-NeoX and Pythia: attention and MLP side by side, and rotary positions on part of each head."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from easydel.infra.base_module import WeightTable
+from easydel.infra.factory.hub import Json
 
 from ..decoder import DecoderConfig, DecoderSpec, LayerSpec, register_decoder
 from ..layers import AttentionSpec, MLPSpec, NormSpec
+
+_OWN_ROPE_KEYS = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 
 
 class GPTNeoXConfig(DecoderConfig):
@@ -29,6 +32,7 @@ class GPTNeoXConfig(DecoderConfig):
         droppable=("attention.bias", "attention.masked_bias"),
     )
     supports_partial_rotary = True
+    _rope_keys = (*DecoderConfig._rope_keys, *_OWN_ROPE_KEYS.values())
     vocab_size = 50432
     hidden_size = 6144
     intermediate_size = 24576
@@ -63,7 +67,12 @@ class GPTNeoXConfig(DecoderConfig):
 
     def rope_spellings(self) -> dict[str, Any]:
         values = super().rope_spellings()
-        return values | {"rotary_emb_base": values["rope_theta"], "rotary_pct": values["partial_rotary_factor"]}
+        return values | {own: values[common] for common, own in _OWN_ROPE_KEYS.items()}
+
+    @classmethod
+    def with_overrides(cls, values: Json, overrides: Json) -> Self:
+        spelt = {own: overrides[common] for common, own in _OWN_ROPE_KEYS.items() if common in overrides}
+        return super().with_overrides(values, spelt | overrides)
 
 
 GPTNeoXModel, GPTNeoXForCausalLM, GPTNeoXForSequenceClassification = register_decoder(GPTNeoXConfig)

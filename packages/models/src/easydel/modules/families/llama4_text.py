@@ -38,7 +38,7 @@ class Llama4TextConfig(DecoderConfig):
     floor_scale = 8192
     attn_scale = 0.1
     attention_chunk_size: int | None = 8192
-    no_rope_layers: list[int] | None = None  # despite the name, 1 marks a layer with rotary positions
+    no_rope_layers: list[int] | None = None
     no_rope_layer_interval = 4
     num_local_experts = 16
     num_experts_per_tok = 1
@@ -46,18 +46,12 @@ class Llama4TextConfig(DecoderConfig):
     interleave_moe_layer_step = 1
     router_aux_loss_coef = 0.001
 
-    def rotates(self, index: int) -> bool:
-        if not self.no_rope_layers:
-            return (index + 1) % self.positive("no_rope_layer_interval") != 0
-        if index >= len(self.no_rope_layers):
-            raise ValueError("no_rope_layers in config.json needs 0 or 1 for each layer")
-        return bool(self.no_rope_layers[index])
-
     def window(self, index: int) -> int | None:
-        return self.attention_chunk_size if self.listed_as_sliding(index, self.rotates(index), CHUNKED) else None
+        chunked = self.listed_as_sliding(index, self.listed_as_rotary(index), CHUNKED)
+        return self.attention_chunk_size if chunked else None
 
     def rotary_spec(self, index: int) -> Rotary | None:
-        rotary = super().rotary_spec(index) if self.rotates(index) else None
+        rotary = super().rotary_spec(index) if self.listed_as_rotary(index) else None
         # Llama normalizes after it rotates, and we before. That differs only by the rotation's magnitude.
         return replace(rotary, magnitude=1.0) if rotary and self.use_qk_norm else rotary
 
@@ -70,7 +64,7 @@ class Llama4TextConfig(DecoderConfig):
         return ExpertsSpec(router, replace(shared, fused="halves"), shared_mlp=shared, weigh_inputs=True)
 
     def layer_spec(self, index: int) -> LayerSpec:
-        norm = replace(self.norm_spec(), weight=False) if self.use_qk_norm and self.rotates(index) else None
+        norm = replace(self.norm_spec(), weight=False) if self.use_qk_norm and self.listed_as_rotary(index) else None
         attention = replace(self.attention_spec(), interleaved=True, qk_norm=norm, chunk=self.window(index))
         return replace(super().layer_spec(index), attention=attention)
 

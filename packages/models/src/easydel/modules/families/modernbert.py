@@ -1,13 +1,14 @@
 """ModernBERT: rotary positions, gated MLPs, no biases, and a window in two layers of three."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 
 from easydel.infra.base_module import EasyDeLBaseModule, Runtime, WeightTable, compiled
 from easydel.infra.base_module.shapes import Hidden, Ids, Mask
 from easydel.infra.factory import TaskType
+from easydel.infra.factory.hub import Json
 
 from ..decoder.config import FULL, SLIDING
 from ..decoder.tasks import Logits
@@ -50,6 +51,14 @@ class ModernBertConfig(EncoderConfig):
     local_rope_theta: float | None = 10000.0
     rope_parameters: Any = None
     rope_scaling: Any = None
+
+    @classmethod
+    def with_overrides(cls, values: Json, overrides: Json) -> Self:
+        # transformers 5 writes the two bases as rope_parameters, to which an override of one must not lose.
+        for kind, key in (FULL, "global_rope_theta"), (SLIDING, "local_rope_theta"):
+            if overrides.get(key) and (rope := values.get("rope_parameters") or {}).get(kind):
+                values = values | {"rope_parameters": rope | {kind: rope[kind] | {"rope_theta": overrides[key]}}}
+        return super().with_overrides(values, overrides)
 
     def encoder_spec(self, **options: Any) -> EncoderSpec:
         spec = super().encoder_spec(input_norm=True, first_attention_norm=False)

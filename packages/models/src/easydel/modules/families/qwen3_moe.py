@@ -7,6 +7,7 @@ from .qwen3 import Qwen3Config
 
 class Qwen3MoeConfig(Qwen3Config):
     model_type = "qwen3_moe"
+    own_names = {"num_local_experts": "num_experts"}  # noqa: RUF012
     hidden_size = 2048
     intermediate_size = 6144
     num_hidden_layers = 24
@@ -21,10 +22,10 @@ class Qwen3MoeConfig(Qwen3Config):
     router_aux_loss_coef = 0.001
 
     def mlp_spec(self, index: int) -> MLPSpec | ExpertsSpec:
-        experts = getattr(self, "num_local_experts", self.num_experts)  # as transformers 5 writes it
-        if not experts or index in (self.mlp_only_layers or ()) or (index + 1) % self.positive("decoder_sparse_step"):
+        dense = not self.num_experts or index in (self.mlp_only_layers or ())
+        if dense or (index + 1) % self.positive("decoder_sparse_step"):
             return super().mlp_spec(index)
-        router = RouterSpec(experts, self.num_experts_per_tok, normalize=self.norm_topk_prob)
+        router = RouterSpec(self.num_experts, self.num_experts_per_tok, normalize=self.norm_topk_prob)
         return ExpertsSpec(router, MLPSpec(self.moe_intermediate_size, self.hidden_act))
 
     def slides(self, index: int) -> bool:

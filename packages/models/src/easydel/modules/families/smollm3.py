@@ -16,16 +16,14 @@ class SmolLM3Config(DecoderConfig):
     pad_token_id = 128004
     rope_theta = 2e6
     use_sliding_window = False
-    no_rope_layers: list[int] | None = None  # despite the name, 1 marks a layer with rotary positions
+    no_rope_layers: list[int] | None = None
     no_rope_layer_interval = 4
 
     def rotary_spec(self, index: int) -> Rotary | None:
-        listed = self.no_rope_layers
-        rotary = listed[index] if listed else (index + 1) % self.positive("no_rope_layer_interval")
-        return super().rotary_spec(index) if rotary else None
+        return super().rotary_spec(index) if self.listed_as_rotary(index) else None
 
     def slides(self, index: int) -> bool:
-        return self.listed_as_sliding(index, self.use_sliding_window and self.rotary_spec(index) is None)
+        return self.listed_as_sliding(index, self.use_sliding_window and not self.listed_as_rotary(index))
 
 
 SmolLM3Model, SmolLM3ForCausalLM, SmolLM3ForSequenceClassification = register_decoder(SmolLM3Config)

@@ -95,6 +95,7 @@ class T5Config(ModelConfig):
         )
 
     def decoder_spec(self) -> EncoderSpec:
+        self.require_causal()
         return replace(self.encoder_spec(), depth=self.num_decoder_layers or self.num_layers).as_decoder()
 
 

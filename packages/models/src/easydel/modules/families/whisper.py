@@ -117,6 +117,7 @@ class AudioEncoder(Encoder):
 
 class TextDecoder(Encoder):
     def __init__(self, config: WhisperConfig, runtime: Runtime) -> None:
+        config.require_causal()
         super().__init__(config.spec("decoder").as_decoder(), runtime)
         self.embed_tokens = Embed(config.vocab_size, config.d_model, runtime, padding_id=config.pad_token_id)
         self.embed_positions = Embed(config.max_target_positions, config.d_model, runtime)

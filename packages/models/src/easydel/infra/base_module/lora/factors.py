@@ -233,7 +233,7 @@ def _saved_whole(model: NamedWeights, wanted: Sequence[str]) -> list[Entry]:
 
 def _targets(model: NamedWeights, wanted: str | Sequence[str] | None) -> list[Projection]:
     candidates = [p for p in projections(model) if p.linear.adaptable and not is_task_head(p.linear)]
-    if wanted is None or wanted in ("all-linear", ["all-linear"]):
+    if wanted is None or wanted in ("all-linear", ["all-linear"], ("all-linear",)):
         return [projection for projection in candidates if not projection.linear.is_head]
     if not wanted:
         raise ValueError("target_modules is empty; leave it out to adapt every linear layer but the head")

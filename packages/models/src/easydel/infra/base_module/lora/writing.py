@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from easydel.infra.factory.hub import Json
 from ..hf.export import json_bytes, reader, stored_tensors, write_folder
 from ..hf.precision import rounded
 from ..hf.table import NamedWeights, entries, matches
+from ..staging import local_folder
 from .factors import has_adapter, in_adapter
 from .peft_config import CONFIG, PREFIX, WEIGHTS
 from .projections import Projection, linears, projections, suffixes
@@ -36,6 +36,7 @@ def save_adapter(
 
     `base_model` and `revision` are recorded for tools that fetch the base model themselves. `dtype` rounds it.
     """
+    folder = local_folder(folder)
     if not has_adapter(model):
         raise ValueError("The model has no adapter to save; use save_pretrained for its weights")
     factors, scale = _factors(model)
@@ -83,7 +84,7 @@ def save_adapter(
     if dtype is not None:
         tensors = {name: rounded(name, np.asarray(values), dtype) for name, values in tensors.items()}
     shard = {PREFIX + name: np.asarray(values, order="C") for name, values in tensors.items()}
-    write_folder(Path(folder).expanduser(), [shard], {CONFIG: json_bytes(config)}, WEIGHTS)
+    write_folder(folder, [shard], {CONFIG: json_bytes(config)}, WEIGHTS)
 
 
 def _factors(model: NamedWeights) -> tuple[Factors, float]:

@@ -14,7 +14,7 @@ import tokenizers
 from easydel.infra.etils.notices import warn_once
 from easydel.infra.factory.hub import Json, ModelFiles, read_json
 
-from ..staging import staged, write_files
+from ..staging import local_folder, staged, write_files
 from . import token_lists
 from .special_tokens import Given, SpecialTokens
 from .template import RULES, ChatTemplate, Message, TemplateOptions
@@ -178,8 +178,9 @@ class Tokenizer:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the tokenizer, the chat template and the processor's files, as transformers reads them."""
-        files = {name: content for name, content in self.contents().items() if not _holds(Path(folder, name), content)}
-        with staged(Path(folder)) as staging:
+        folder = local_folder(folder)
+        files = {name: content for name, content in self.contents().items() if not _holds(folder / name, content)}
+        with staged(folder) as staging:
             write_files(staging, files)
         self.check_leftovers(folder)
 
