@@ -1,8 +1,5 @@
 """The families with an encoder: what holds without a reference, and the mistakes that they name."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +11,7 @@ from flax import nnx
 from easydel.infra.factory import TaskType, registry
 from easydel.modules import load_model
 from tests.models import towers
+from tests.models.devices import run_on_eight
 from tests.models.towers import IMAGE_ID
 
 RANDOM = np.random.default_rng(0)
@@ -156,9 +154,7 @@ def match_one_device(folder, family):
 
 @pytest.mark.slow
 def test_on_eight_devices():
-    command, environment = [sys.executable, "-m", "tests.models.test_encoders"], {"JAX_NUM_CPU_DEVICES": "8"}
-    child = subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | environment, capture_output=True)
-    assert child.returncode == 0, child.stderr.decode()
+    run_on_eight("tests.models.test_encoders")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Models on a mesh. The checks run in one child process, which has eight virtual devices."""
 
-import os
 import re
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +16,7 @@ from easydel.modules import build_mesh, load_model
 from tests.models import test_long_rows as long_rows
 from tests.models import test_shared_prefixes as shared
 from tests.models import tiny
+from tests.models.devices import run_on_eight
 
 pytestmark = pytest.mark.heavy
 PROMPT = [3, 9, 27, 7, 21]
@@ -123,10 +122,7 @@ SLOW = [experts_on_every_axis, shared_prefixes_stay_on_their_devices]
 
 @pytest.mark.parametrize("checks", [QUICK, *(pytest.param([check], marks=pytest.mark.slow) for check in SLOW)])
 def test_on_eight_devices(checks):
-    command = [sys.executable, "-m", "tests.models.test_mesh", *(check.__name__ for check in checks)]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
-    child = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
+    run_on_eight("tests.models.test_mesh", *(check.__name__ for check in checks), optimized=False)
 
 
 if __name__ == "__main__":

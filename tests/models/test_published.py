@@ -1,7 +1,5 @@
 """Published quantized formats, against what each one's own library decodes."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from easydel.infra.base_module.lora.projections import projections
 from easydel.modules import load_model, lora
 from tests.models import towers
 from tests.models.adapters import adapted
+from tests.models.devices import run_on_eight
 from tests.models.published import FIXTURES, IDS, NAMES, copy, decoded, read, unquantized
 
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -211,10 +210,7 @@ def check_on_a_mesh(name, folder):
 
 @pytest.mark.parametrize("name", cases(["fp8_blocks", "gptq_v2", "mxfp4", "nf4_with_a_wide_layer"], heavy=["gptq_v2"]))
 def test_on_eight_devices(name, tmp_path):
-    command = [sys.executable, "-m", "tests.models.test_published", name, tmp_path]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
-    child = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
+    run_on_eight("tests.models.test_published", name, tmp_path)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """NF4 and int8 kernels, against their definitions."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 from statistics import NormalDist
@@ -14,6 +12,7 @@ from safetensors.numpy import load_file
 
 from easydel.modules import load_model, lora
 from tests.models.adapters import IDS, adapted, logits, tiny
+from tests.models.devices import run_on_eight
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
@@ -122,10 +121,7 @@ def gradients_match_one_device(folder):
     [codes_and_factors_are_sharded_like_the_kernel, pytest.param(gradients_match_one_device, marks=pytest.mark.slow)],
 )
 def test_on_eight_devices(check, tmp_path):
-    command = [sys.executable, "-m", "tests.models.test_quantization", check.__name__, tmp_path]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
-    child = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
+    run_on_eight("tests.models.test_quantization", check.__name__, tmp_path)
 
 
 if __name__ == "__main__":

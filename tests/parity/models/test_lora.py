@@ -131,23 +131,28 @@ def test_experts_that_peft_does_not_join_are_saved_joined(tmp_path):
     np.testing.assert_equal(again, first)
 
 
-def test_gradients_and_greedy_tokens_are_pefts(tmp_path):
-    case = CASES["llama"]
-    case.save(tmp_path / "base")
-    model = adapted(load_model(tmp_path / "base"), target_modules=".*_proj|lm_head")
-    lora.save_adapter(model, tmp_path / "adapter")
-    reference = with_peft(case, tmp_path / "base", tmp_path / "adapter", is_trainable=True).eval()
-    ids = suite.padded_text(reference.config, rows=1)["input_ids"]
+def check_gradients(case, model, folder, ids):
+    """Against PEFT's model with our adapter, which it returns."""
+    lora.save_adapter(model, folder / "adapter")
+    reference = with_peft(case, folder / "base", folder / "adapter", is_trainable=True).eval()
     reference(input_ids=torch.from_numpy(ids)).logits.square().mean().backward()
 
     graph, factors, frozen = nnx.split(model, lora.trainable_filter(model), ...)
     loss = jax.jit(jax.grad(lambda factors, frozen: (nnx.merge(graph, factors, frozen)(ids).logits ** 2).mean()))
-    lora.save_adapter(nnx.merge(graph, loss(factors, frozen), frozen), tmp_path / "gradients")
-    ours = load_file(tmp_path / "gradients" / "adapter_model.safetensors")
+    lora.save_adapter(nnx.merge(graph, loss(factors, frozen), frozen), folder / "gradients")
+    ours = load_file(folder / "gradients" / "adapter_model.safetensors")
     theirs = {name.replace(".default", ""): p.grad for name, p in reference.named_parameters() if p.requires_grad}
     assert ours.keys() == theirs.keys()
     for name, gradient in theirs.items():
         np.testing.assert_allclose(ours[name], gradient, atol=1e-6, rtol=1e-4, err_msg=name)
+    return reference
+
+
+def test_gradients_and_greedy_tokens_are_pefts(tmp_path):
+    case = CASES["llama"]
+    case.save(tmp_path / "base")
+    model = adapted(load_model(tmp_path / "base"), target_modules=".*_proj|lm_head")
+    reference = check_gradients(case, model, tmp_path, np.random.default_rng(0).integers(3, 67, (1, 12)))
     suite.check_greedy_tokens((case, None, reference, model), repetition_penalty=1.5, suppress_tokens=[0])
 
 

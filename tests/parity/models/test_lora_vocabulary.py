@@ -7,13 +7,11 @@ import numpy as np
 import peft
 import pytest
 import torch
-from flax import nnx
-from safetensors.numpy import load_file
 
 from easydel.modules import load_model, lora
 from tests.models.adapters import adapted, perturb
 from tests.parity.models import suite
-from tests.parity.models.test_lora import CASES, check_saved, our_output, sampled, their_output, with_peft
+from tests.parity.models.test_lora import CASES, check_gradients, check_saved, our_output, sampled, their_output
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -136,16 +134,4 @@ def test_the_gradients_of_trained_tokens_are_pefts(name, count, targets, tmp_pat
     case = CASES[name]
     case.save(tmp_path / "base")
     model = adapted(load_model(tmp_path / "base"), trainable_tokens=range(4, 4 + count), target_modules=targets)
-    lora.save_adapter(model, tmp_path / "adapter")
-    reference = with_peft(case, tmp_path / "base", tmp_path / "adapter", is_trainable=True).eval()
-    ids = np.array([[5, 4, 50, 5, 6, 9]])
-    reference(input_ids=torch.from_numpy(ids)).logits.square().mean().backward()
-
-    graph, trained, frozen = nnx.split(model, lora.trainable_filter(model), ...)
-    loss = jax.jit(jax.grad(lambda trained, frozen: (nnx.merge(graph, trained, frozen)(ids).logits ** 2).mean()))
-    lora.save_adapter(nnx.merge(graph, loss(trained, frozen), frozen), tmp_path / "gradients")
-    ours = load_file(tmp_path / "gradients" / "adapter_model.safetensors")
-    theirs = {name.replace(".default", ""): p.grad for name, p in reference.named_parameters() if p.requires_grad}
-    assert ours.keys() == theirs.keys()
-    for name, gradient in theirs.items():
-        np.testing.assert_allclose(ours[name], gradient, atol=1e-6, rtol=1e-4, err_msg=name)
+    check_gradients(case, model, tmp_path, np.array([[5, 4, 50, 5, 6, 9]]))
