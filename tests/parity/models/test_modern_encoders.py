@@ -1,14 +1,16 @@
 """ModernBERT and XLM-RoBERTa: tiny random ones, and the published base models."""
 
-import functools
+import operator
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from easydel.modules import load_model
+from easydel.modules.layers import Scope
 from tests.parity.models import suite
 from tests.parity.models.test_encoders import classifier
 
@@ -60,7 +62,6 @@ def real_text(name):
     return dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="np"))
 
 
-@functools.cache
 def hidden_states(name):
     """Of real tokens: ours, transformers', and transformers' in float64."""
     inputs, reference = real_text(name), transformers.AutoModel.from_pretrained(name)
@@ -81,15 +82,45 @@ def test_a_published_encoder_classifies_alike(name, tmp_path):
     np.testing.assert_allclose(load_model(tmp_path)(**inputs).logits, expected, **suite.TOLERANCE)
 
 
-# Its activations reach 33,000, and transformers' own two forms of attention differ by 5e-3.
-ROUNDING = pytest.mark.xfail(reason="2 of 180,480 values differ by up to 4.3e-4", raises=AssertionError, strict=False)
+@pytest.mark.slow
+def test_the_published_xlm_roberta_has_the_same_hidden_states():
+    ours, theirs, _ = hidden_states(XLM)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [pytest.param(MODERNBERT, marks=ROUNDING), XLM])
-def test_a_published_encoder_has_the_same_hidden_states(name):
-    ours, theirs, _ = hidden_states(name)
-    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=1e-4)
+def test_each_block_of_the_published_modernbert_matches_float64():
+    """Each reads the float64 run's input. End to end, transformers' own float32 misses that run by 1.3e-2."""
+    inputs, reference = real_text(MODERNBERT), transformers.AutoModel.from_pretrained(MODERNBERT, dtype=torch.float64)
+    read, gave = {}, {}
+
+    def record(module, arguments, output):
+        read[module], gave[module] = arguments, output[0] if isinstance(output, tuple) else output
+
+    with torch.no_grad(), torch.nn.modules.module.register_module_forward_hook(record):
+        reference(**suite.tensors(inputs))
+    model, ids, mask = load_model(MODERNBERT, "base-module").model, inputs["input_ids"], inputs["attention_mask"]
+
+    def check(ours, module):
+        np.testing.assert_allclose(np.asarray(ours)[mask == 1], gave[module].numpy()[mask == 1], atol=1e-4, rtol=1e-4)
+
+    def input_of(module):
+        return read[module][0].float().numpy()
+
+    @jax.jit
+    def blocks(layer, x, y, window, angles):
+        x = layer.attention_norm(x) if layer.attention_norm else x
+        attended, _ = layer.attention(x, Scope(kv_segment_ids=mask, window=window), angles=angles)
+        return attended, layer.mlp(layer.mlp_norm(y))
+
+    check(model.input_norm(model.tokens(ids)), reference.embeddings)
+    for index, (theirs, (run, row)) in enumerate(zip(reference.layers, model.layers.places(), strict=True)):
+        layer = jax.tree.map(operator.itemgetter(row), model.layers.runs[run])
+        angles = model.rotaries[index].angles(np.arange(ids.shape[1])[None])
+        attended, fed = blocks(layer, input_of(theirs), input_of(theirs.mlp_norm), model.windows[index], angles)
+        check(attended, theirs.attn)
+        check(fed, theirs.mlp)
+    check(model.output_norm(input_of(reference.final_norm)), reference.final_norm)
 
 
 @pytest.mark.slow
