@@ -12,8 +12,8 @@ from benchmarks.report import table
 from benchmarks.steppers import Workload, compare
 
 
-def matrix_rate() -> float:
-    """The best float32 FLOP/s that either library reaches on one large matrix product."""
+def matrix_rates() -> list[float]:
+    """The best float32 FLOP/s that JAX and PyTorch each reach on one large matrix product."""
     import jax
     import torch
 
@@ -25,7 +25,7 @@ def matrix_rate() -> float:
         started = time.perf_counter()
         run()
         seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
+    return [2 * size**3 / min(seconds[side::2]) for side in (0, 1)]
 
 
 def flops_per_token(model: str, length: int) -> float:
@@ -49,7 +49,7 @@ def main() -> None:
     args = parser.parse_args()
 
     workload = Workload(args.model, args.batch, args.length, lora_rank=args.lora)
-    rate_before = matrix_rate()  # Also taken after, so that a slow moment doesn't raise the shares.
+    before = matrix_rates()  # Also taken after, so that a slow moment doesn't raise the shares.
     with tempfile.TemporaryDirectory() as empty:
         os.environ |= {"JAX_COMPILATION_CACHE_DIR": empty, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1"}
         first_runs = () if args.once else compare(workload, ["easydel", "torch"], 0).values()
@@ -64,8 +64,9 @@ def main() -> None:
     for name, run in zip(("first", "second"), filter(None, (first_runs, results)), strict=False):
         rows[f"start to end of step 1, {name} run, s"] = [result.first_step_seconds for result in run]
     if not args.lora:
-        share = 100 * flops_per_token(args.model, args.length) / max(rate_before, matrix_rate())
-        rows["% of the matrix-product rate"] = [rate * share for rate in rates]
+        peaks, flops = list(map(max, before, matrix_rates())), flops_per_token(args.model, args.length)
+        rows["one large product, GFLOP/s"] = [peak / 1e9 for peak in peaks]
+        rows["the step, % of that rate"] = [100 * rate * flops / peak for rate, peak in zip(rates, peaks, strict=True)]
     print(workload)
     table(["easydel", "PEFT" if args.lora else "PyTorch"], rows)
     print("step seconds:", *([round(seconds, 2) for seconds in result.step_seconds] for result in results))
