@@ -62,7 +62,7 @@ def easydel_epoch(model: str, pairs: Pairs, batch: int, folder: str) -> Epoch:
     trainer |= {"learning_rate": RATE, "weight_decay": 0, "clip_grad": 1, "num_train_epochs": 1, "max_length": 1024}
     config = {"model": {"name_or_path": model}, "loader": {"dtype": "fp32"}, "trainer": trainer}
     job = prepare(load_settings(config | {"mixture": {"informs": [{"data_files": pairs}], "cache_dir": folder}}))
-    graph = assemble(job)
+    graph = assemble(job, ahead=False)  # Compiling is subtracted, so all of it must be within the timing.
     graph.verbose = False
     compiling, losses = [], []
     jax.monitoring.register_event_duration_secs_listener(

@@ -30,7 +30,7 @@ def easydel_seconds(model: str, rows: list[dict[str, str]], folder: str) -> floa
 
     mixture = {"informs": [{"data_files": rows}], "cache_dir": folder}
     settings = load_settings({"model": {"name_or_path": model}, "loader": {"dtype": "fp32"}, "mixture": mixture})
-    graph = assemble(prepare(settings))
+    graph = assemble(prepare(settings), ahead=False)  # Compiling is subtracted, so it must be within the timing.
     graph.verbose = False
     compiling = []
     jax.monitoring.register_event_duration_secs_listener(

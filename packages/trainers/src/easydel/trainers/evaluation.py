@@ -92,7 +92,7 @@ def evaluate(config: ConfigSource) -> dict[str, float]:
         cure = "Set trainer.save_directory to this config's run, or to an unused path for the model as it is."
         check_same_model(folder, job.resolved, job.pins["commits"], cure)
     scorer = held_out_scorer(job, settings.metrics)
-    graph = assemble(job, resumes=trained)
+    graph = assemble(job, resumes=trained, ahead=False)
     if job.data.eval is None:
         logger.warning("No rows are held out, so this evaluates on the training data.")
         add_data(graph, job.data.train, "eval", settings.trainer)

@@ -29,6 +29,8 @@ class Job(Generic[MethodType]):
     length_summary: str = ""
     loaded: EasyDeLBaseModule | None = None
     """The model that was passed from Python. It stands in for the files that `resolved.model` names."""
+    weight_bytes: int = 0
+    """Of the trained model, as it will be held."""
 
     @cached_property
     def config(self) -> Json:

@@ -4,6 +4,9 @@ import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
+import jax
+from flax import nnx
+
 from easydel.core.hypergraph import ElasticLauncher
 from easydel.inference.host.process import tune_process
 from easydel.infra.base_module import EasyDeLBaseModule
@@ -39,7 +42,8 @@ def prepare(
     if trains:
         check_training(settings, task)
     layout = {} if loaded is None else {"sharding": loaded.mesh}
-    check_model(settings, load_trained_model(settings, abstract=True, adapter=None, **layout))
+    check_model(settings, declared := load_trained_model(settings, abstract=True, adapter=None, **layout))
+    size = sum(weight.size * weight.dtype.itemsize for weight in jax.tree.leaves(nnx.state(declared, nnx.Param)))
     made = find_method(settings, task, method)
     tokenizer = load_tokenizer(settings.model, settings.loader, settings.mixture.rules)
     if trains and trainer.sample_prompts:  # A template may refuse a system prompt.
@@ -57,7 +61,9 @@ def prepare(
     if task is TaskType.SEQUENCE_CLASSIFICATION and hf_config.get("pad_token_id") is None:
         head["pad_token_id"] = tokenizer.pad_id  # transformers finds a row's last token by it
     labelled = settings.with_value("model.extra_kwargs", settings.model.extra_kwargs | head)
-    return Job(labelled, hf_config | head, made, tokenizer, data, length.steps, pins._asdict(), length.summary, loaded)
+    return Job(
+        labelled, hf_config | head, made, tokenizer, data, length.steps, pins._asdict(), length.summary, loaded, size
+    )
 
 
 def _check_packages(trainer: TrainerSettings) -> None:

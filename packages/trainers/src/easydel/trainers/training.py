@@ -14,6 +14,7 @@ from easydel.infra.elarge_model.files.document import read
 from easydel.infra.elarge_model.schema import MethodSettings
 from easydel.infra.elarge_model.validation import inspect_config
 from easydel.infra.elarge_model.values import lookup
+from easydel.kernels import recording_choices
 from easydel.trainers.data.kinds.recipe import recorded_files
 from easydel.trainers.job import ConfigSource
 from easydel.trainers.loaded import adapt_settings, put_on_record
@@ -28,7 +29,7 @@ from easydel.trainers.run.evaluations import Evaluations
 from easydel.trainers.run.folder import check_nothing_is_lost, check_usable, read_history, write_config
 from easydel.trainers.run.loop import fit
 from easydel.trainers.run.resuming import Resumption
-from easydel.trainers.run.summary import describe_run, hint_at_float32
+from easydel.trainers.run.summary import describe_run, hint_at_float32, naming_kernels
 from easydel.trainers.shipping.export_folder import export_is_current, read_mark
 from easydel.trainers.shipping.exporting import Exporter
 from easydel.trainers.step.assembly import assemble
@@ -73,14 +74,16 @@ def train(
             check_nothing_is_lost(folder, same_run=read_mark(export).get("run") == resumption.identity)
         exporter.check(export, job.config, job.hf_config, force=True)
         tell(f"{job.data.summary()}\n{job.length_summary}")
-        graph = assemble(job, resumes=resumption.saved is not None)
-        exporter.check_model(module := graph["*/model"].module)
-        tell(describe_run(job, module))
-        if resumption.saved is None:
-            hint_at_float32(job, module)
-        warn_of_untrained_tokens(job, module)
-        write_config(folder, job.resolved)
-        trained, step = fit(graph, job, resumption, evaluations, watching, profile, deadline)
+        with recording_choices(folder / "kernels.json"), naming_kernels() as name_kernels:
+            saved = resumption.saved
+            graph = assemble(job, resumes=saved is not None, ahead=not saved or saved.step < job.total_steps)
+            exporter.check_model(module := graph["*/model"].module)
+            tell(describe_run(job, module))
+            if saved is None:
+                hint_at_float32(job, module)
+            warn_of_untrained_tokens(job, module)
+            write_config(folder, job.resolved)
+            trained, step = fit(graph, job, resumption, evaluations, watching, name_kernels, profile, deadline)
         called = isinstance(graph.interrupted, str)
         stopped_by = str(graph.interrupted) if called and step < job.total_steps else None
         if not (interrupted := None if called else cast(int | None, graph.interrupted)):

@@ -39,6 +39,7 @@ class HyperGraph(Graph):
         compiler_options: XLA's options for every step, as `jax.jit` takes them.
 
     `resume_from`, `resume_tags`, `strict`, `save_to` and `save_tags` are the defaults for loading and saving.
+    `compiler` turns each lowered step into a program; one of your own may hand over what it has compiled ahead.
     `dry_run` turns saving off, and `verbose` shows progress. `interrupted` is the number of the signal that stopped
     the last run, True if the stop event did, the cause if `stop` or the time limit did, and otherwise None.
     """

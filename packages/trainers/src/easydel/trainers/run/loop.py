@@ -12,13 +12,11 @@ import numpy as np
 
 from easydel.core.hypergraph import HyperGraph, PerEpoch, Task
 from easydel.infra.base_module import EasyDeLBaseModule
-from easydel.kernels import recording_choices
 from easydel.trainers.job import Job
 from easydel.trainers.process import tell
 from easydel.trainers.run.callbacks import EVENTS, Callbacks
 from easydel.trainers.run.evaluations import Evaluations
 from easydel.trainers.run.resuming import Resumption
-from easydel.trainers.run.summary import naming_kernels
 
 _PROFILED_STEPS = 3
 _LARGEST_WEIGHT = 65504.0  # float16's. No sound model comes near it, and one step at 1e5, typed for 1e-5, passes it.
@@ -30,6 +28,7 @@ def fit(
     resumption: Resumption,
     evaluations: Evaluations,
     callbacks: Callbacks,
+    before_compile: Callable[[Task, jax.stages.Lowered], None],
     profile: bool,
     deadline: float | None = None,
 ) -> tuple[EasyDeLBaseModule, int]:
@@ -55,12 +54,7 @@ def fit(
         reported(evaluations.evaluate, graph)
         _show_samples(graph, job, folder / "samples.jsonl")
 
-    with (
-        recording_choices(folder / "kernels.json"),
-        _profiling(folder / "profile") as trace,
-        resumption.noting_divergence(graph),
-        naming_kernels() as name_kernels,
-    ):
+    with _profiling(folder / "profile") as trace, resumption.noting_divergence(graph):
         every: list[tuple[int | PerEpoch, object]] = [(1, trace)] if profile else []
         times = trainer.built_in("evals_per_epoch")
         for interval in trainer.evaluation_steps, times and PerEpoch(times):
@@ -82,7 +76,7 @@ def fit(
             wandb=trainer.use_wandb and {"project": trainer.wandb_project, "config": fingerprint},
             after_step=on_step and (lambda line: on_step(line["step"], line)),
             after_save=on_save,
-            before_compile=name_kernels,
+            before_compile=before_compile,
             time_limit=deadline and max(0.0, deadline - time.monotonic()),
         )
     model.eval()

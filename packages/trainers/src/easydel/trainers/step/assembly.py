@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, MetricNode, ModuleNode, Node
+from easydel.core.hypergraph import DatasetNode, HyperGraph, LossNode, MetricNode, ModuleNode, Node, Task
 from easydel.inference.host.process import DETERMINISTIC_FLAGS
 from easydel.infra.base_module import EasyDeLBaseModule
 from easydel.infra.base_module.frozen import stop_frozen_gradients
@@ -25,26 +25,49 @@ from easydel.trainers.data import Split
 from easydel.trainers.job import Job
 from easydel.trainers.methods.base import Batch, Method, Term, Terms
 from easydel.trainers.methods.pairs import packing_of
+from easydel.trainers.step.ahead import can_compile_ahead, compile_ahead
 from easydel.trainers.step.models import borrow_model, load_guide, load_trained_model, trained_filter
 from easydel.trainers.step.optimizers import build_optimizer
 from easydel.trainers.step.schedules import build_schedule
 
 
-def assemble(job: Job[Method], resumes: bool = False) -> HyperGraph:
-    """Loads the job's models and joins them to its data, under the tags `train` and `eval`."""
-    settings, trainer, method = job.resolved, job.resolved.trainer, job.method
-    method.before_loading(job)
+def assemble(job: Job[Method], resumes: bool = False, ahead: bool = True) -> HyperGraph:
+    """Loads the job's models and joins them to its data, under the tags `train` and `eval`.
+
+    With `ahead`, the first training step is compiled meanwhile.
+    """
+    job.method.before_loading(job)
+    compiler = compile_ahead(lambda: _first_step(job)) if ahead and can_compile_ahead(job) else None
     if job.loaded is None:
-        model = load_trained_model(settings, **({"warn_of_new_weights": False} if resumes else {}))
+        model = load_trained_model(job.resolved, **({"warn_of_new_weights": False} if resumes else {}))
     else:
-        model = borrow_model(job.loaded, settings)
+        model = borrow_model(job.loaded, job.resolved)
+    graph = _join(job, model)
+    graph.compiler = compiler or graph.compiler
+    return graph
+
+
+def _first_step(job: Job[Method]) -> jax.stages.Lowered:
+    """Traced on the shapes of the weights and of the first batch."""
+    trainer, model = job.resolved.trainer, load_trained_model(job.resolved, abstract=True)
+    packing, split = packing_of(job.resolved, job.method, model), job.data.train
+    batches = (split.packed(packing) if packing else split).batches(
+        0, trainer.total_batch_size, trainer.gradient_accumulation_steps
+    )
+    batch = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, jnp.result_type(array)), batches[0])
+    return _join(job, model, abstract=True).lower(Task(train=True, steps=1, tags="train"), {"data": batch})
+
+
+def _join(job: Job[Method], model: EasyDeLBaseModule, **options: object) -> HyperGraph:
+    """`options` are those with which a guide is loaded."""
+    settings, trainer, method = job.resolved, job.resolved.trainer, job.method
     graph = new_graph(trainer, model, scaled=settings.loader.dtype == "float16")
     packing = packing_of(settings, method, model)
     for tag, split in (("train", job.data.train), ("eval", job.data.eval)):
         if split:
             add_data(graph, split.packed(packing) if packing else split, tag, trainer)
     source = method.add_host_nodes(graph, job)
-    guide = load_guide(settings, method, model, job.loaded)
+    guide = load_guide(settings, method, model, job.loaded, **options)
     add_objective(graph, trainer, method, model, guide, source, job.total_steps, job.data.text_only)
     return graph
 

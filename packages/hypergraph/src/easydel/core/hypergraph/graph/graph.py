@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -91,6 +91,7 @@ class Graph:
         self.logger = logging.getLogger("easydel.core.hypergraph")
         self.mesh, self.batch_spec = mesh, batch_spec
         self.compiler_options = dict(compiler_options or {})
+        self.compiler: Callable[[jax.stages.Lowered], jax.stages.Compiled] = jax.stages.Lowered.compile
         self.gradient_accumulation = 1
         self.out_dir: Path | None = None
         self.interrupted: int | bool | str | None = None

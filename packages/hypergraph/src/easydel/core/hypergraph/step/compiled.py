@@ -99,6 +99,7 @@ class Step:
         graph = egraph.graph
         self.nodes, self.edges, self.returned, self.return_small = egraph.nodes, egraph.edges, returned, return_small
         self.placement, self.compiler_options = graph.placement, dict(graph.compiler_options)
+        self.compiler = graph.compiler
         self.dtype = graph.autocast_dtype if graph.is_autocast_enabled() else None
         self.modules = {name: node for name, node in self.nodes.items() if isinstance(node, ModuleNode)}
         self.losses = {name: node for name, node in self.nodes.items() if isinstance(node, LossNode)}
@@ -146,7 +147,7 @@ class Step:
             lowered = self._lower(arguments)
             if self.before_compile:
                 self.before_compile(lowered, bool(self.programs))
-            program = self.programs[signature] = lowered.compile()
+            program = self.programs[signature] = self.compiler(lowered)
         trained, slots, changed, scale, report, outputs = program(*arguments)
         if changed and self.placement.mesh:
             changed = jax.device_put(changed, _shardings({name: value_of(self.fixed[name]) for name in changed}))
@@ -180,6 +181,10 @@ class Step:
             whole = self.placement.replicated
             outputs = whole if self.placement.spans_processes else None  # A process reads only what it holds.
             options["out_shardings"] = *_shardings(arguments[:2]), None, whole, whole, outputs
+        else:  # Shapes alone then give the same program as arrays do, whether or not those are committed.
+            home = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+            if all(getattr(leaf, "sharding", None) in (None, home) for leaf in jax.tree.leaves(arguments)):
+                options["in_shardings"] = home
 
         def hypergraph_step(*arguments: Any) -> Any:
             return self._step(*arguments)
