@@ -159,6 +159,6 @@ def test_importing_starts_no_device_and_loads_no_slow_library():
     check = (
         "import sys, easydel.core.hypergraph, jax._src.xla_bridge as bridge;"
         "print(bridge.backends_are_initialized(), "
-        "{'orbax', 'matplotlib', 'grain', 'wandb', 'tqdm', 'torch'} & set(sys.modules))"
+        "{'orbax', 'matplotlib', 'tensorboardX', 'grain', 'wandb', 'tqdm', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "False set()"

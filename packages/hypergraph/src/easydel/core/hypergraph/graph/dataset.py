@@ -185,12 +185,10 @@ class _Columns:
         return {name: column[index] for name, column in self.columns.items()}
 
     def take(self, indices: np.ndarray) -> dict[str, Any]:
-        def rows(name: str, column: Any) -> Any:
-            if type(column) is np.ndarray and column.flags.c_contiguous and is_array(column):
-                return column.take(indices, axis=0)  # Faster than indexing, but it would copy a strided column whole.
-            return column[indices] if is_array(column) else _collate([column[int(i)] for i in indices], repr(name))
-
-        return {name: rows(name, column) for name, column in self.columns.items()}
+        return {
+            name: column[indices] if is_array(column) else _collate([column[int(i)] for i in indices], repr(name))
+            for name, column in self.columns.items()
+        }
 
 
 def _as_rows(source: Any) -> Any:
@@ -240,30 +238,25 @@ class _Prefetcher:
     """Reads ahead on a thread, and raises its errors where the batch is asked for."""
 
     def __init__(self, batches: Iterator[Batch], depth: int) -> None:
-        # A bounded Queue would do, but it is written in Python, and every step pays for it.
-        self._ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
-        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._queue: queue.Queue[Batch | BaseException] = queue.Queue(depth)
         self._closed = False
-        for _ in range(depth):
-            self._room.put(None)
         threading.Thread(target=self._fill, args=(batches,), name="hypergraph-prefetch", daemon=True).start()
 
     def _fill(self, batches: Iterator[Batch]) -> None:
         try:
             for batch in batches:
-                self._room.get()
+                self._queue.put(batch)
                 if self._closed:
                     return
-                self._ready.put(batch)
         except BaseException as error:
-            self._ready.put(error)
+            self._queue.put(error)
 
     def get(self) -> Batch:
-        if isinstance(item := self._ready.get(), BaseException):
+        if isinstance(item := self._queue.get(), BaseException):
             raise item
-        self._room.put(None)
         return item
 
     def close(self) -> None:
         self._closed = True
-        self._room.put(None)
+        while not self._queue.empty():
+            self._queue.get_nowait()

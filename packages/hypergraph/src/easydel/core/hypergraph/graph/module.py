@@ -30,14 +30,6 @@ def value_of(variable: Any) -> Any:
     return variable.get_raw_value() if isinstance(variable, nnx.Variable) else variable
 
 
-def set_value(variable: nnx.Variable, value: Any) -> None:
-    """`set_raw_value`, less its two checks of the trace level, which each step would pay for each weight."""
-    if type(variable).set_raw_value is nnx.Variable.set_raw_value and hasattr(nnx.Variable, "_raw_value"):
-        object.__setattr__(variable, "_raw_value", value)
-    else:
-        variable.set_raw_value(value)
-
-
 def _is_narrow(weight: Any) -> bool:
     return jnp.issubdtype(weight.dtype, jnp.floating) and weight.dtype.itemsize < 4
 

@@ -100,7 +100,7 @@ class Task(_Runnable):
         steps, epochs = _either(steps=steps, total_steps=total_steps), _either(epochs=epochs, total_epochs=total_epochs)
         if steps is None and epochs is None:
             raise ValueError("a Task needs steps= or epochs=")
-        if isinstance(node, int):
+        if node is False:  # Meant for `train`, and the task would train.
             raise ValueError(f"a Task's first argument is a node, not {node!r}; give train= and steps= by name")
         every = list(every)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in every):

@@ -15,7 +15,7 @@ import numpy as np
 from flax import nnx
 
 from ..graph.graph import ExecutableGraph
-from ..graph.module import ModuleNode, is_variable, named_leaves, path_name, set_value, value_of, widen
+from ..graph.module import ModuleNode, is_variable, named_leaves, path_name, value_of, widen
 from ..graph.nodes import LossNode, Node, Outputs, Scope
 from ..graph.precision import cast_floats
 from ..rounding import round_stochastically, rounding_noise
@@ -152,7 +152,7 @@ class Step:
         if changed and self.placement.mesh:
             changed = jax.device_put(changed, _shardings({name: value_of(self.fixed[name]) for name in changed}))
         for name, value in (trained | changed).items():
-            set_value(self.variables[name], value)
+            self.variables[name].set_raw_value(value)
         for name, node in self.optimized.items():
             node.optimizer_slots = slots[name]
         if self.scaler:

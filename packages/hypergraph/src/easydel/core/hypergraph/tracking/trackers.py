@@ -4,19 +4,17 @@ import contextlib
 import json
 import math
 import os
-import socket
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from . import events
-
 Line = Mapping[str, float]  # `step`, and the figures of a training step or of an evaluation.
 
-_SECONDS_BETWEEN_SENDS = 5.0
+_SECONDS_BETWEEN_FLUSHES = 5.0
 _LINES_IN_A_SEND = 32  # Much cheaper than one at a time, and still few enough to hide behind the running step.
+_LARGEST_FLOAT32 = 3.4e38
 
 
 @runtime_checkable
@@ -70,32 +68,41 @@ class TensorBoard(Tracker):
 
     def __init__(self, out_dir: Path) -> None:
         self._folder = out_dir / "tensorboard"
-        self._path: Path | None = None
+        self._events: Any = None
 
     def start(self, history: Sequence[Line]) -> None:
         self._unsent = [(time.time(), line) for line in history]
-        self._send_at = time.monotonic() + _SECONDS_BETWEEN_SENDS
+        self._flush_at = time.monotonic() + _SECONDS_BETWEEN_FLUSHES  # Also puts off a slow import.
 
     def log(self, line: Line) -> None:
         self._unsent.append((time.time(), line))
-        if len(self._unsent) >= _LINES_IN_A_SEND or time.monotonic() >= self._send_at:
+        if time.monotonic() >= self._flush_at:
+            self._send()
+            self._events.flush()
+            self._flush_at = time.monotonic() + _SECONDS_BETWEEN_FLUSHES
+        elif self._events and len(self._unsent) >= _LINES_IN_A_SEND:
             self._send()
 
     def finish(self) -> None:
-        if self._unsent:
+        if self._unsent or self._events:
             self._send()
+            self._events.close()
 
     def _send(self) -> None:
-        records = [events.scalars_record(moment, line) for moment, line in self._unsent]
-        self._unsent, self._send_at = [], time.monotonic() + _SECONDS_BETWEEN_SENDS
-        if self._path is None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        if self._events is None:
             self._folder.mkdir(exist_ok=True)
             for old in self._folder.glob("events.out.tfevents.*.hypergraph"):
                 old.unlink()
-            self._path = self._folder / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.hypergraph"
-            records.insert(0, events.first_record(time.time()))
-        with open(self._path, "ab") as file:
-            file.write(b"".join(records))
+            self._events = EventsWriter(str(self._folder / "events"), ".hypergraph")
+        for moment, line in self._unsent:
+            shown = {name: value for name, value in line.items() if name != "step" and abs(value) <= _LARGEST_FLOAT32}
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in shown.items()]
+            self._events.write_event(Event(wall_time=moment, step=line["step"], summary=Summary(value=values)))
+        self._unsent = []
 
 
 class LossPlot(Tracker):
