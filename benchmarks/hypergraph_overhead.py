@@ -8,6 +8,7 @@ import argparse
 import statistics
 import tempfile
 import time
+import timeit
 
 import jax
 import numpy as np
@@ -56,17 +57,29 @@ class HandWrittenLoop:
         jax.block_until_ready(self.state)
 
 
+def random_columns(batch_size: int, width: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return {name: rng.standard_normal((batch_size * 50, width), np.float32) for name in "xy"}
+
+
+def rows_in_a_step(width: int, optimizer: optax.GradientTransformation, size: int = 1024) -> int:
+    """The target is for a step of about 10 ms, and machines differ twofold in what that holds."""
+    loop = HandWrittenLoop(width, random_columns(size, width), size, optimizer)
+    seconds = statistics.median(timeit.repeat(lambda: loop.run(20), repeat=15, number=1)) / 20
+    return 64 * max(1, round(size * 0.010 / seconds / 64))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=256)
-    parser.add_argument("--batch-size", type=int, default=768, help="with the width, sets the length of a step")
+    parser.add_argument("--batch-size", type=int, help="by default, what makes a hand-written step take about 10 ms")
     parser.add_argument("--steps", type=int, default=80, help="per round")
     parser.add_argument("--rounds", type=int, default=41)
     args = parser.parse_args()
 
-    rng, size = np.random.default_rng(0), args.batch_size
-    columns = {name: rng.standard_normal((size * 50, args.width), np.float32) for name in "xy"}
     optimizer = optax.adamw(1e-4)
+    size = args.batch_size or rows_in_a_step(args.width, optimizer)
+    columns = random_columns(size, args.width)
     loop = HandWrittenLoop(args.width, columns, size, optimizer)
 
     graph = HyperGraph()
@@ -86,7 +99,7 @@ def main() -> None:
         graph.run(Repeat(turns, times=args.rounds + 1), devices=1, out_dir=out_dir)
     ours, theirs = np.diff(np.reshape(marks, (-1, 3))[1:]).T / args.steps * 1e3
     low, ratio, high = statistics.quantiles(ours / theirs, n=4)
-    print(f"hand-written loop  {np.median(theirs):.2f} ms per step")
+    print(f"hand-written loop  {np.median(theirs):.2f} ms per step of {size} rows")
     print(f"HyperGraph         {np.median(ours):.2f} ms per step")
     print(f"overhead           {ratio - 1:+.1%} (median of the rounds; quartiles {low - 1:+.1%}, {high - 1:+.1%})")
 
