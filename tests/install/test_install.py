@@ -21,7 +21,7 @@ BLOCKS = [
 ]
 COMMANDS = dict(zip(("uv-git", "pip-git", "uv-path", "pip-path", "pip-wheel"), BLOCKS, strict=True))
 COMMANDS["uv-wheel"] = [f"uv {line}" for line in COMMANDS["pip-wheel"]]
-*_, KERNELS, HYPERGRAPH, INFERENCE, EVERYTHING = COMMANDS["uv-wheel"]
+WHEELS = dict(zip(("kernels", "hypergraph", "models", "inference", "trainers"), COMMANDS["uv-wheel"][3:], strict=True))
 
 USES = {
     "etils": "from easydel.infra.etils import EasyDeLOptimizers as O; assert O('AdamW') == 'adamw'",
@@ -87,6 +87,17 @@ def environment(tmp_path, repository):
     shutil.rmtree(tmp_path / "new")
 
 
+@pytest.fixture(params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def install(request, environment):
+    """Installs one package with what it needs, and gives the names of all that came."""
+
+    def install(package, extras=""):
+        url = f'"easydel-{package}{extras} @ git+$REPO#subdirectory=packages/{package}"'
+        return environment.install(WHEELS[package] if request.param == "wheel" else f"uv pip install {url}")
+
+    return install
+
+
 def ours(installed):
     return {name.removeprefix("easydel-") for name in installed if name.startswith("easydel")}
 
@@ -113,8 +124,8 @@ def test_the_example_plugin(environment):
     assert re.search(r"model types +bigram", environment.run("easydel doctor").stdout)
 
 
-def test_kernels_alone(environment):
-    installed = environment.install(KERNELS)
+def test_kernels_alone(environment, install):
+    installed = install("kernels")
     assert ours(installed) == {"etils", "kernels"} and "flax" not in installed
     environment.python("""
 import jax, numpy as np
@@ -127,8 +138,8 @@ np.testing.assert_allclose([total, count], [np.log(5), 1], rtol=1e-6)
 """)
 
 
-def test_hypergraph_alone(environment):
-    assert ours(environment.install(HYPERGRAPH)) == {"hypergraph"}
+def test_hypergraph_alone(environment, install):
+    assert ours(install("hypergraph")) == {"hypergraph"}
     environment.python("""
 import numpy as np, optax
 from flax import nnx
@@ -170,8 +181,21 @@ def write_run(environment):
         (environment.work / name).write_text(json.dumps(content))
 
 
-def test_inference_alone(environment):
-    installed = environment.install(INFERENCE)
+def test_models_alone(environment, install):
+    installed = install("models")
+    assert ours(installed) == {"etils", "factory", "kernels", "models"} and not installed & {"torch", "transformers"}
+    write_run(environment)
+    environment.python("""
+import numpy as np
+from easydel.modules import load_model
+load_model("tiny", from_scratch=True).save_pretrained("saved")
+model = load_model("saved")
+assert model.generate([[1, 2]], max_new_tokens=1)[0, 2] == model(np.array([[1, 2]])).logits[0, -1].argmax()
+""")
+
+
+def test_inference_alone(environment, install):
+    installed = install("inference", "[serve]")
     assert ours(installed) == {"etils", "factory", "elm", "kernels", "models", "inference"}
     assert not installed & {"grain", "datasets", "eformer", "torch", "transformers"}
     environment.run("uv pip uninstall orbax-checkpoint")  # Flax brings it and Optax, and itself imports only Optax.
@@ -203,8 +227,8 @@ open("expected", "w").write(" ".join(words).partition("</s>")[0])
     assert server.returncode == 0
 
 
-def test_the_full_stack(environment):
-    installed = environment.install(EVERYTHING)
+def test_the_full_stack(environment, install):
+    installed = install("trainers")
     assert len(ours(installed)) == 8 and "torch" not in installed
     write_run(environment)
     environment.run("easydel train run.json trainer.save_directory=run")
