@@ -142,8 +142,8 @@ def _check_positions(settings: Settings, model: EasyDeLBaseModule, width: int) -
     trainer, keys = settings.trainer, "trainer.max_length"
     if isinstance(trainer, SamplingSettings) and (width := trainer.longest_row()) != trainer.max_length:
         keys = "trainer.max_prompt_length or trainer.max_completion_length"
-    if isinstance(model, DecoderModule) and model.max_positions and width > model.max_positions:
-        raise ValueError(f"The model has {model.max_positions} positions, too few for rows of {width}: lower {keys}.")
+    if isinstance(model, DecoderModule) and (most := model.model.spec.learned_positions) and width > most:
+        raise ValueError(f"The model has {most} positions, too few for rows of {width}: lower {keys}.")
 
 
 def _with_width(settings: Settings, width: int) -> Settings:
