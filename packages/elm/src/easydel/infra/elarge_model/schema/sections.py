@@ -96,7 +96,7 @@ class BaseValuesSettings(Section):
         "The activations meant by a `save_*` policy."
     )
     offload_activations: bool = key("Keep what the backward pass needs in host memory.", False)
-    scan_layers: bool | None = key("Compile one layer and loop over it. Unset: chosen for the device.")
+    scan_layers: bool | None = key("Compile one layer and loop over it. Unset: true.")
     partition_axis: PartitionAxis | None = key("Wins over `sharding.partition_axis`.")
     platform: str | None = key("Wins over `platform.platform`.", choices=etils.EasyDeLPlatforms)
     backend: str | None = key("Wins over `platform.backend`.", choices=etils.EasyDeLBackends)
