@@ -31,7 +31,11 @@ class Case:
             out, pull_back = jax.vjp(lambda arrays: function(**arrays, **self.options | traced), arrays)
             return {"value": out, **pull_back(d_out.astype(out.dtype))[0]}
 
-        return jax.jit(differentiate), traced
+        # XLA hands sums to YNNPACK on a CPU, which gets one wrong: of bfloat16 products, over two leading axes of
+        # length 1. Splash has that sum with one row and one key head, and no TPU would run it so.
+        interpreted = getattr(function, "keywords", {}).get("interpret")
+        options = {"xla_cpu_experimental_ynn_fusion_type": ""} if interpreted else None
+        return jax.jit(differentiate, compiler_options=options), traced
 
     def run(self, function, dtype="float32"):
         program, traced = self.program(function)

@@ -40,6 +40,14 @@ def test_bfloat16(back_end, case):
     assert_as_good_as_plain(case, partial(attention, **back_end), plain, oracle.attention)
 
 
+@on("blockwise", "pallas", "our_pallas")
+def test_the_scale_is_not_rounded_to_bfloat16(back_end):
+    """The score ties with the sink, so the value has half the weight. With 1/61 rounded it would have 0.44."""
+    q, k, v = (jnp.zeros((1, 1, 1, 16), jnp.bfloat16).at[..., 0].set(x) for x in (61, 64, 1))
+    out = attention(q, k, v, scale=1 / 61, sinks=jnp.array([64.0]), **back_end)
+    assert out[0, 0, 0, 0] == 0.5
+
+
 @on("cudnn")
 @over({"packed": ATTENTION["packed"], "window": attention_case(1, 150, 150, 2, 1, window=3)})
 def test_cudnn(back_end, case):

@@ -62,10 +62,12 @@ def attend(operands: Operands, mask: Mask, options: Options) -> Result:
     # JAX 0.10 traces this flag with the mask, then tests it in Python to name a profiler scope.
     kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
 
+    # Splash takes no scale. In bfloat16 the scale itself would be rounded, which shifts every score one way.
+    scaled = (q.astype(jnp.float32) * options.scale).astype(q.dtype)
     # The kernel takes one key head of one row, with the query heads that share it.
     over_rows_and_heads = jax.vmap(jax.vmap(kernel, (0, 0, 0, None, 0)), (0, 0, 0, 0, None))
     out = over_rows_and_heads(
-        pad_to(q * options.scale, q_block, 1).swapaxes(1, 2).reshape(len(q), -1, group, queries, q.shape[-1]),
+        pad_to(scaled, q_block, 1).swapaxes(1, 2).reshape(len(q), -1, group, queries, q.shape[-1]),
         *(pad_to(x, k_block, 1).swapaxes(1, 2) for x in (k, v)),
         splash.SegmentIds(q_segments, kv_segments),
         None if sinks is None else sinks.reshape(-1, group),
