@@ -37,6 +37,7 @@ GRPO = {
     "max_prompt_length": 28,
     "max_completion_length": 4,
     "beta": 0.1,
+    "adam_epsilon": 1e-6,  # Advantages sum to 0, so some gradients are only rounding, which 1e-8 makes into a step.
     "reward_funcs": [{"type": "regex", "pattern": "[a-z]"}],
 }
 _TEACHER = {"initializer_range": 0.2}

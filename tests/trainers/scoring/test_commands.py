@@ -136,7 +136,8 @@ def test_a_killed_job_ends_with_the_lines_of_one_that_ran_through(writer, tmp_pa
     command = [*runs.EASYDEL, "predict", writer, "--data", data, "--output", out, *options]
     for stop in (signal.SIGKILL, signal.SIGINT):
         done = out.stat().st_size if out.exists() else 0
-        with subprocess.Popen(command) as job:
+        # A shell's background job ignores SIGINT, and so would its children.
+        with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as job:
             while job.poll() is None and not (out.exists() and out.stat().st_size > done):
                 time.sleep(0.01)
             job.send_signal(stop)

@@ -69,6 +69,10 @@ def join_launcher(worker: Worker) -> None:
 
 def initialize(**arguments: Any) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # JAX 0.12 matches Gloo's messages by a digest of the program, with the Python stack that traced it. Processes that
+    # reach one collective by different lines, or from different install paths, would wait for each other for good.
+    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         # The others wait for the first process while it writes a run's last files, such as an export.
         jax.distributed.initialize(shutdown_timeout_seconds=3600, **arguments)
