@@ -111,6 +111,22 @@ class Logged:
         return self.rows[index]
 
 
+def test_processes_may_reach_a_collective_by_different_lines(tmp_path):
+    def gather(node, x):
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), "all")
+        split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("all"), jax.P()))
+        ranks = jax.make_array_from_process_local_data(split, np.float32([jax.process_index()]))
+        double = jax.jit(lambda ranks: 2 * ranks, out_shardings=whole)
+        lowered = double.lower(ranks) if jax.process_index() else double.trace(ranks).lower()
+        assert ".py" not in lowered.as_text(debug_info=True)  # Or what follows hangs on JAX 0.12.
+        np.save(tmp_path / str(jax.process_index()), lowered.compile()(ranks))
+
+    graph = regression(rows(4), 4)
+    graph.add("gather", Node(gather))
+    graph.run(Task(steps=1), nproc_per_node=2)
+    assert [np.load(tmp_path / f"{rank}.npy").tolist() for rank in (0, 1)] == [[0, 2]] * 2
+
+
 def test_two_processes_match_float64_stop_together_and_resume_in_one(tmp_path, capsys):
     def build():
         graph = regression(Logged(11, tmp_path), 4)

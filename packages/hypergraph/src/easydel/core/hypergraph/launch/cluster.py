@@ -73,6 +73,8 @@ def initialize(**arguments: Any) -> None:
     # reach one collective by different lines, or from different install paths, would wait for each other for good.
     if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
         jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Only the first process keeps programs, and it must not find one with the stack of an earlier run.
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)
     try:
         # The others wait for the first process while it writes a run's last files, such as an export.
         jax.distributed.initialize(shutdown_timeout_seconds=3600, **arguments)
