@@ -9,11 +9,12 @@ mixture:
     - data_files: examples/chats.jsonl
   eval_fraction: 8            # rows held out
 trainer:
-  learning_rate: 1e-4
+  lora: {rank: 16, alpha: 32} # leave out, and lower the rate to 1e-4, to train every weight
+  learning_rate: 1e-3
   scheduler: cosine
   total_batch_size: 1
   max_length: 256             # about four chats are packed into each row
-  max_training_steps: 12
+  num_train_epochs: 2
   sample_prompts: [What is the capital of Spain?]
   sample_max_new_tokens: 32
   save_directory: runs/quickstart
