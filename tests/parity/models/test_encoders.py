@@ -43,7 +43,7 @@ def dual(model_type, end, **config):
 
 FAMILIES = {
     "bert": classifier("bert", TEXT, inputs=sentence_pairs),
-    "roberta": classifier("roberta", TEXT),
+    "roberta": classifier("roberta", TEXT | {"max_position_embeddings": 18}),  # It reserves two.
     "distilbert": classifier(
         "distilbert", {"vocab_size": 67, "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}
     ),
