@@ -135,7 +135,9 @@ def check_outputs_and_gradients(pair, scratch, differentiate=gradients.different
     np.testing.assert_allclose(output * real, expected.detach().numpy() * real, **TOLERANCE)
     ours = dict(case.load_reference(scratch).named_parameters())
     for name, parameter in reference.named_parameters():
-        if parameter.requires_grad:
+        if name.startswith(("model.audio_tower.", "model.embed_audio.")):  # Gemma 4's only pass through.
+            assert parameter.grad is None and torch.equal(ours[name], parameter), name
+        elif parameter.requires_grad:
             wanted = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             np.testing.assert_allclose(ours[name].detach(), wanted, err_msg=name, **TOLERANCE)
 
