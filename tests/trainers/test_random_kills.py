@@ -1,6 +1,7 @@
 """200 kills at seeded random moments of steps, saves and exports cost no bit and leave no export half written."""
 
 import collections
+import contextlib
 import json
 import multiprocessing
 import os
@@ -42,7 +43,8 @@ def kill(arguments, log, moment, delay, number):
         time.sleep(0.0005)
     process.join(delay)
     if process.is_alive():
-        os.kill(process.pid, number)
+        with contextlib.suppress(ProcessLookupError):  # It ended just now, and the fork server has reaped it.
+            os.kill(process.pid, number)
     process.join()
     assert process.exitcode in (0, -number, 128 + number), log.read_text()
     return process.exitcode != 0
