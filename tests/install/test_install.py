@@ -238,6 +238,7 @@ def test_the_full_stack(environment, install):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="they have wheels only for our oldest Python")
 def test_the_oldest_versions_that_we_allow(environment):
     """They train, resume to the bits of an unbroken run, export and generate."""
     environment.install("uv pip install --no-editable --resolution lowest-direct ./packages/*")
