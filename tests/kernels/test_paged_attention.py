@@ -81,6 +81,13 @@ def test_write_touches_only_its_own_places_and_saturates():
     assert pages.decode(pages.keys, jnp.float32).reshape(4, 2).tolist() == [[0, 0], [0, 1], [4, 448], [2, 0]]
 
 
+@pytest.mark.parametrize(("count", "expected"), [(1, [0, 0, 0, 5]), (0, [0, 0, 0, 0])])
+def test_write_of_one_slot(count, expected):
+    places = jnp.array([[1]]), jnp.array([1]), jnp.array([count])
+    pages = Pages.empty(2, 2, 1, 1, None, jnp.float32).write(jnp.full((1, 1, 1, 1), 5.0), None, *places)
+    assert pages.keys.ravel().tolist() == expected
+
+
 @pytest.mark.parametrize(
     "name", ["decoding", *(pytest.param(name, marks=pytest.mark.slow) for name in ("float32", "float8", "latent"))]
 )

@@ -111,11 +111,14 @@ def _write(pages: Pages, new: Pages, table: Table, held: PerRow, counts: PerRow)
     page = jnp.take_along_axis(table.astype(jnp.int32), places // size, 1, fill_value=count)
     page = jnp.where(tokens < counts[:, None], page, count)  # There is no such page, so these are dropped.
     slots = ((page[..., None] * heads + jnp.arange(heads)) * size + places[..., None] % size).ravel()
+    # JAX 0.10.0 on a CPU would make a lone update a slice, and copy the pool for it. The second is dropped.
+    if len(slots) == 1:
+        slots = jnp.append(slots, count * heads * size)
 
     def scatter(pool: Pool, x: Float[Array, "rows length kv_heads _"]) -> Array:
         if (largest := float(jnp.finfo(dtype).max)) < float(jnp.finfo(x.dtype).max):
             x = x.clip(-largest, largest)
-        x = pad_to(x.reshape(len(slots), -1), pool.shape[3], 1).astype(dtype).view(pool.dtype)
+        x = pad_to(pad_to(x.reshape(-1, x.shape[3]), len(slots), 0), pool.shape[3], 1).astype(dtype).view(pool.dtype)
         # XLA would transpose an array whose scattered axes were not its first.
         return pool.reshape(-1, pool.shape[3]).at[slots].set(x, mode="drop").reshape(pool.shape)
 
