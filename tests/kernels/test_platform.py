@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from easydel.kernels import (
     attention,
     check_platform,
     compiling_for,
+    current_device,
     grouped_matmul,
     linear_cross_entropy,
     rms_norm,
@@ -138,3 +140,12 @@ def test_import_starts_no_device_and_loads_no_optional_back_end():
     check = "assert not {'triton', 'torch', 'jax.experimental.pallas'} & set(sys.modules)"
     program = f"import sys, jax; jax.config.update('jax_platforms', 'absent'); import easydel.kernels; {check}"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "kind, backend", [("cpu", "cpu"), ("TPU v6 lite", "tpu"), ("TPU7x", "tpu"), ("NVIDIA H100 80GB HBM3", "gpu")]
+)
+def test_a_mesh_names_its_device_by_what_every_jax_gives(monkeypatch, kind, backend):
+    mesh = SimpleNamespace(abstract_device=SimpleNamespace(device_kind=kind, num_cores=None))  # All of JAX 0.10.0's.
+    monkeypatch.setattr(jax.sharding, "get_abstract_mesh", lambda: mesh)
+    assert (current_device().backend, current_device().kind) == (backend, kind)

@@ -50,12 +50,17 @@ def compiling_for(device: Device) -> Iterator[None]:
         _target.reset(token)
 
 
+def _backend_of(kind: str) -> str:
+    """A mesh's abstract device has no `platform` on JAX 0.10.0, but its kind tells."""
+    return "cpu" if kind == "cpu" else "tpu" if kind.startswith("TPU") else "gpu"
+
+
 def current_device(backend: str | None = None) -> Device:
     """The target of `compiling_for`; else this machine's device of `backend`, of the ambient mesh, or JAX's default."""
     if target := _target.get():
         return target
     of_mesh = None if backend else jax.sharding.get_abstract_mesh().abstract_device
-    default = backend or (of_mesh and of_mesh.platform) or jax.default_device.value or jax.default_backend()
+    default = backend or (of_mesh and _backend_of(of_mesh.device_kind)) or jax.default_device.value or jax.default_backend()
     if not isinstance(default, str):
         return Device.of(default)
     with contextlib.suppress(RuntimeError):  # There is no such device here.
