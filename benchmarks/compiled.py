@@ -3,10 +3,12 @@
 hatch run accelerators:offline python -m benchmarks.compiled [WORD ...]
 
 With words, only the cases whose names have one of them. The status is 1 if a case is over its limit.
+Without libtpu, a TPU's cases are listed as not compiled.
 """
 
 import math
 import sys
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from tests.accelerators.plans import (
@@ -83,6 +85,9 @@ def main(words: list[str]) -> int:
     missed = []
     for name, case in CASES.items():
         if words and not any(word in name for word in words):
+            continue
+        if not case.target.startswith("h100") and not find_spec("libtpu"):
+            print(f"| {name} | {case.target} | | | | not compiled: needs libtpu |", flush=True)
             continue
         found = plan(case.sizes, case.target, *case.overrides)
         gb, host, tflop = found["bytes_per_device"] / 1e9, found["host_bytes"] / 1e9, found["compiled_flops"] or 0
