@@ -86,8 +86,13 @@ def test_ctrl_c_is_acknowledged_before_its_handler_can_run(monkeypatch):
 
 
 TWO_CTRL_CS = """
-import os, signal, threading, jax, jax.numpy as jnp
+import atexit, ctypes, os, signal, sys, threading, jax, jax.numpy as jnp
 from easydel.core.hypergraph import HyperGraph, Node, Task
+
+atexit.register(print, "tidied up")
+if sys.platform == "linux":  # XLA's own destructors crash only at some moments of a compilation. This one always does.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc.abort, None)
 
 def slow_to_compile(node, x):
     value = jnp.ones((8, 8)) * node.step
@@ -112,7 +117,7 @@ except KeyboardInterrupt:
 @pytest.mark.slow
 def test_a_script_ends_its_own_way_after_two_ctrl_cs_during_a_compilation():
     done = subprocess.run([sys.executable, "-c", TWO_CTRL_CS], capture_output=True, text=True)
-    assert done.returncode == 7, done.stderr
+    assert (done.returncode, done.stdout) == (7, "tidied up\n"), done.stderr
 
 
 def test_compiling_the_epoch_and_the_rate_are_shown(capsys, monkeypatch):

@@ -24,6 +24,7 @@ from .launch.lock import lock_run_folder
 from .launch.transport import call_in_workers
 from .run_options import RunOptions
 from .runner import Runner
+from .signals import spare_compiler_at_exit
 from .step.bound import BoundGraph
 from .tracking.sources import copy_sources
 from .tracking.trackers import Line, Tracker
@@ -242,7 +243,7 @@ class HyperGraph(Graph):
         except BaseException as error:
             cluster.run_failed.set()
             if isinstance(error, KeyboardInterrupt):
-                cluster.outlive_python(devices[0].client)
+                spare_compiler_at_exit(devices[0].client)
             raise
         finally:
             self._runner = None

@@ -1,10 +1,13 @@
 """Requests from outside a run: events that any thread may set, and the signals that ask a process to end."""
 
+import atexit
 import contextlib
+import ctypes
 import os
 import select
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
@@ -72,6 +75,15 @@ def acknowledging_ctrl_c(acknowledge: Callable[[], None]) -> Iterator[None]:
             signal.set_wakeup_fd(previous)
             writer.send(b"\0")
             listener.join()
+
+
+def spare_compiler_at_exit(client: object) -> None:
+    """XLA goes on with a compilation that Ctrl-C has left, and crashes if the process is taken apart around it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))  # Python would free it.
+    if sys.platform == "linux":
+        # Python still ends in full. C's last handler runs first, so this one leaves before LLVM's globals are freed.
+        libc = ctypes.CDLL(None)
+        atexit.register(libc.on_exit, libc._exit, None)
 
 
 def _discard_output_if_closed() -> None:

@@ -1,7 +1,6 @@
 """This process's place among the processes of a run, how it joins them, and how they agree."""
 
 import atexit
-import ctypes
 import dataclasses
 import functools
 import json
@@ -94,11 +93,6 @@ def _leave_at_once_if_failed() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
-
-
-def outlive_python(client: object) -> None:
-    """XLA goes on with a compilation that Ctrl-C has left, and crashes if Python frees its client on the way out."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
 
 
 def _obey_launcher() -> None:
