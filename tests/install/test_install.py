@@ -240,7 +240,7 @@ def test_the_full_stack(environment, install):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="they have wheels only for our oldest Python")
 def test_the_oldest_versions_that_we_allow(environment):
-    """They train, resume to the bits of an unbroken run, export and generate."""
+    """They train, resume to the bits of an unbroken run, export and generate, and two devices give one's losses."""
     environment.install("uv pip install --no-editable --resolution lowest-direct ./packages/*")
     listed = json.loads(environment.run("uv pip list --format json").stdout)
     installed = {package["name"]: Version(package["version"]) for package in listed}
@@ -256,3 +256,8 @@ def test_the_oldest_versions_that_we_allow(environment):
         environment.run(f"easydel export {name} {name}-out; easydel generate {name}-out --prompt one")
         resumed, whole = (environment.work / folder for folder in (f"{name}-out", f"{name}-whole/export"))
         assert (resumed / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+    environment.run("JAX_NUM_CPU_DEVICES=2 easydel train run.json mixture.eval_fraction=1 trainer.save_directory=mesh")
+    logs = ((environment.work / run / "metrics.jsonl").read_text().splitlines() for run in ("mesh", "full-whole"))
+    sharded, alone = ([row["loss"] for row in map(json.loads, lines) if "loss" in row] for lines in logs)
+    assert alone and sharded == pytest.approx(alone, rel=1e-4)
