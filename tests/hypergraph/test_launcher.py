@@ -127,6 +127,14 @@ def test_processes_may_reach_a_collective_by_different_lines(tmp_path):
     assert [np.load(tmp_path / f"{rank}.npy").tolist() for rank in (0, 1)] == [[0, 2]] * 2
 
 
+def test_cpu_processes_keep_no_step_since_a_kept_one_can_hang_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    for options, kept in ({"nproc_per_node": 2}, False), ({"max_restarts": 1}, True):  # The second is one worker.
+        regression(rows(4), 4).run(Task(steps=1), **options)
+        assert any(tmp_path.glob("*hypergraph_step*")) == kept
+
+
 def test_two_processes_match_float64_stop_together_and_resume_in_one(tmp_path, capsys):
     def build():
         graph = regression(Logged(11, tmp_path), 4)

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ..launch.cluster import keep_collectives_in_order
+
 
 def is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
@@ -51,6 +53,7 @@ class Placement:
         self.spans_processes = mesh is not None and mesh.is_multi_process
         if mesh is None:
             return
+        keep_collectives_in_order(mesh)
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self._split = NamedSharding(mesh, PartitionSpec(mesh.axis_names) if batch_spec is None else batch_spec)
         rows = NamedSharding(mesh, PartitionSpec(*self._split.spec[:1]))

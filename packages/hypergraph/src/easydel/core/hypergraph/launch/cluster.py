@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..signals import global_shared_events
@@ -85,6 +86,16 @@ def initialize(**arguments: Any) -> None:
             "before building any model, or pass devices= to run by itself"
         ) from None
     atexit.register(_leave_at_once_if_failed)
+
+
+def keep_collectives_in_order(mesh: Mesh) -> None:
+    """A CPU program from JAX's cache may run a loop's collectives and those beside it in either order, and Gloo hangs.
+
+    No time is lost: only the first process keeps programs, and it would wait for the others to compile theirs.
+    """
+    if mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads that setting once.
 
 
 def _leave_at_once_if_failed() -> None:
