@@ -60,7 +60,8 @@ def current_device(backend: str | None = None) -> Device:
     if target := _target.get():
         return target
     of_mesh = None if backend else jax.sharding.get_abstract_mesh().abstract_device
-    default = backend or (of_mesh and _backend_of(of_mesh.device_kind)) or jax.default_device.value or jax.default_backend()
+    named = _backend_of(of_mesh.device_kind) if of_mesh else backend
+    default = named or jax.default_device.value or jax.default_backend()
     if not isinstance(default, str):
         return Device.of(default)
     with contextlib.suppress(RuntimeError):  # There is no such device here.

@@ -83,7 +83,7 @@ def spare_compiler_at_exit(client: object) -> None:
     if sys.platform == "linux":
         # Python still ends in full. C's last handler runs first, so this one leaves before LLVM's globals are freed.
         libc = ctypes.CDLL(None)
-        atexit.register(libc.on_exit, libc._exit, None)
+        atexit.register(libc.on_exit, libc["_exit"], None)
 
 
 def _discard_output_if_closed() -> None:
