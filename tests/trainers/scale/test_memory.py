@@ -23,8 +23,10 @@ ROWS, LENGTH, WIDTH, VOCABULARY = 8, 1280, 32, 5002
 def fullest_device():
     held = collections.defaultdict(dict)
     for array in jax.live_arrays():
-        for shard in array.addressable_shards if array.ndim else ():
-            held[shard.device][shard.data.unsafe_buffer_pointer()] = shard.data.nbytes
+        # On JAX 0.10.0, asking a lone array for its shards makes a cycle, which would keep it alive.
+        parts = [array] if len(array.devices()) == 1 else [shard.data for shard in array.addressable_shards]
+        for part in parts if array.ndim else ():
+            held[part.device][part.unsafe_buffer_pointer()] = part.nbytes
     return max((sum(buffers.values()) for buffers in held.values()), default=0)
 
 
